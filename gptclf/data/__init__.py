@@ -1,0 +1,1 @@
+"""Labelled files, and their division into training, validation and test rows."""

@@ -1,0 +1,23 @@
+"""Failures that users can act on. Each carries the command's exit code."""
+
+
+class GptclfError(Exception):
+    """A failure with a known cause, shown as a message and not as a traceback."""
+
+    exit_code = 1
+
+
+class InputError(GptclfError, ValueError):
+    """A file, option or request is wrong."""
+
+    exit_code = 2
+
+
+class RefusedError(GptclfError):
+    """The gate refused, or the evidence that it needs is missing."""
+
+    exit_code = 3
+
+
+class DamagedError(GptclfError):
+    """Something in the store is missing or is not what its hash says."""

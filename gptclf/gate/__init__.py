@@ -1,0 +1,1 @@
+"""The regression suite, its baselines, and the decision on a candidate."""

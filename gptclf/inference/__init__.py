@@ -1,0 +1,1 @@
+"""The engine that generates from a base and classifies with its heads."""

@@ -1,0 +1,1 @@
+"""prepare, fine-tune, gate and promote, on Ray."""

@@ -1,0 +1,1 @@
+"""Immutable versions, and the pointer that makes one of them live."""

@@ -1,0 +1,1 @@
+"""One training loop for every method. It knows nothing of Ray."""
