@@ -38,7 +38,9 @@ class Case(Schema):
         asker, answerer = self.roles
         turns = [f"{asker}: {e.prompt}\n{answerer}: {e.reply}" for e in self.examples]
         # One newline: GPT-2 spells a blank line as one token or two, depending on what follows.
-        return "\n".join(filter(None, [self.system, *turns, f"{asker}: {self.prompt}\n{answerer}:"]))
+        return "\n".join(
+            filter(None, [self.system, *turns, f"{asker}: {self.prompt}\n{answerer}:"])
+        )
 
     def faults(self, reply: str) -> list[str]:
         """Why the reply fails this case. Empty if it passes."""

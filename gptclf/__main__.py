@@ -1,0 +1,3 @@
+from gptclf.cli.app import main
+
+main()

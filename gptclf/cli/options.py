@@ -1,0 +1,31 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gptclf.config import DEFAULT_BASE, DEFAULT_STORE, Device, OnForgetting
+
+Name = Annotated[str, Argument(metavar="NAME", help="The classifier.")]
+Number = Annotated[int | None, Argument(metavar="[VERSION]", help="By default, the newest.")]
+Store = Annotated[
+    str | None, Option(metavar="DIR", help=f"By default $GPTCLF_STORE, or else ./{DEFAULT_STORE}.")
+]
+Base = Annotated[
+    str | None,
+    Option(metavar="ID|DIR", help=f"A Hugging Face id or a folder. By default, {DEFAULT_BASE}."),
+]
+Suite = Annotated[
+    Path | None, Option(metavar="DIR", help="Regression cases to use in place of the built-in.")
+]
+WantedDevice = Annotated[Device | None, Option(help="By default auto: CUDA, or else the CPU.")]
+Forgetting = Annotated[
+    OnForgetting | None,
+    Option(help="block refuses tuned weights that forgot. route reports it and lets them pass."),
+]
+Address = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT|auto", help="Use this Ray cluster in place of an embedded Ray."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]

@@ -1,0 +1,58 @@
+"""Progress goes to standard error, and results to standard output."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from gptclf.progress import Reporter
+
+
+class Terminal(Reporter):
+    """One bar at a time. Where there is no terminal, a bar is printed once, when it is full."""
+
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+
+    def say(self, message: str) -> None:
+        self.close()
+        print(printable(message), file=sys.stderr, flush=True)
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        if self._bar is None or self._bar.tasks[0].description != task:
+            self.close()
+            self._bar = Progress(
+                TextColumn("{task.description:<21}"),
+                BarColumn(),
+                TaskProgressColumn(),
+                TimeElapsedColumn(),
+                console=Console(stderr=True),
+                redirect_stdout=False,
+            )
+            self._bar.add_task(task, total=total)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=done)
+        if done == total:
+            self.close()
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def result(self, lines: Iterable[str], values: Mapping[str, object], as_json: bool) -> None:
+        """With `as_json`, the lines for people join the progress on standard error."""
+        self.close()
+        print("\n".join(map(printable, lines)), file=sys.stderr if as_json else sys.stdout)
+        if as_json:
+            print(json.dumps(values))
+
+
+def printable(line: str) -> str:
+    """Labels and replies are text, and must not act as the terminal's control codes."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+terminal = Terminal()

@@ -1,0 +1,94 @@
+"""The settings of a run, from a job file and from options."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from gptclf.errors import InputError
+from gptclf.schema import Schema
+
+DEFAULT_BASE = "gpt2"
+DEFAULT_STORE = "gptclf-store"
+
+Method = Literal["readout", "linear", "last-block"]
+OnForgetting = Literal["block", "route"]
+Device = Literal["auto", "cpu", "cuda"]
+
+
+def check_name(name: str) -> str:
+    """A name becomes a folder, a URL and a metric's label, so it is kept plain."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise InputError(
+            f"{name[:80]!r} cannot name a classifier: use up to 64 letters, digits and '_.-', "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding") from None
+    return name
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().absolute()  # Ray's workers start in another folder
+
+
+File = Annotated[Path, AfterValidator(_absolute)]
+Column = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+
+
+class RunConfig(Schema):
+    """docs/training.md describes each key. None leaves the choice to the data or the method."""
+
+    data: File | None = None
+    validation: File | None = None
+    test: File | None = None
+    text_column: Column | None = None
+    label_column: Column | None = None
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
+    name: Annotated[str, AfterValidator(check_name)] | None = None
+    base: str = Field(default=DEFAULT_BASE, min_length=1)
+    method: Method = "readout"
+    lr: float | None = Field(default=None, gt=0)
+    epochs: int | None = Field(default=None, gt=0)
+    batch_size: int | None = Field(default=None, gt=0)
+    max_tokens: int | None = Field(default=None, gt=0)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    device: Device = "auto"
+    suite: File | None = None
+    on_forgetting: OnForgetting = "block"
+    promote: bool = True
+    store: str | None = None
+
+    @model_validator(mode="after")
+    def _held_out_files_need_data(self) -> Self:
+        if self.data is None and (self.validation or self.test):
+            raise ValueError("a validation or test file needs a training file, DATA")
+        return self
+
+
+def store_location(given: str | None) -> str:
+    return given or os.environ.get("GPTCLF_STORE") or DEFAULT_STORE
+
+
+def load_config(file: Path | None, options: Mapping[str, object]) -> RunConfig:
+    """Options that are not None override the file."""
+    values: object = {}
+    if file is not None:
+        try:
+            values = yaml.safe_load(file.read_bytes()) or {}
+        except (OSError, yaml.YAMLError) as error:
+            raise InputError(f"cannot read {file}: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{file} must hold keys and values, such as `name: spam`")
+    given = {key: value for key, value in options.items() if value is not None}
+    return RunConfig.checked(values | given, f"{file} with the options" if file else "options")

@@ -1,0 +1,23 @@
+"""A low-rank adapter for one block."""
+
+import torch
+from torch import Tensor, nn
+
+from gptclf.model.gpt import PROJECTIONS, Block
+
+
+class Adapter(nn.Module):
+    """Adds x @ down @ up to each projection. `up` starts at zero, so at first it adds nothing."""
+
+    def __init__(self, block: Block, rank: int) -> None:
+        super().__init__()
+        self.down = nn.ParameterDict()
+        self.up = nn.ParameterDict()
+        for name in PROJECTIONS:
+            outputs, inputs = getattr(block, name).weight.shape
+            self.down[name] = torch.empty(inputs, rank).uniform_(-(inputs**-0.5), inputs**-0.5)
+            self.up[name] = torch.zeros(rank, outputs)
+
+    def forward(self, name: str, x: Tensor, y: Tensor) -> Tensor:
+        """`y` is what the projection `name` made of `x`."""
+        return torch.addmm(y.float(), x.float() @ self.down[name], self.up[name])

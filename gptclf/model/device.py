@@ -1,0 +1,44 @@
+"""Where the model runs, and in which precision."""
+
+import torch
+
+from gptclf.errors import InputError
+
+CPU = torch.device("cpu")
+
+
+def choose_device(wanted: str = "auto", *, strict: bool = False) -> torch.device:
+    """CUDA if it is there and the CPU was not asked for. If `strict`, "cuda" has no fallback."""
+    if strict and wanted == "cuda" and not torch.cuda.is_available():
+        raise InputError("the device 'cuda' was asked for, but CUDA is not available")
+    if wanted == "cpu" or not torch.cuda.is_available():
+        return CPU
+    # TF32 would move fp32 logits by more than the gate's near-tie margin.
+    torch.set_float32_matmul_precision("highest")
+    return torch.device("cuda")
+
+
+def fastest_precision(device: torch.device) -> torch.dtype:
+    """bf16 where the hardware multiplies it natively. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = (
+            has_onednn()
+            and torch.cpu._is_avx512_bf16_supported()
+            and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+    return torch.bfloat16 if native else torch.float32
+
+
+def has_onednn() -> bool:
+    """Whether this is an x86 CPU for which oneDNN can prepack weights."""
+    return torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+
+
+def describe_device(device: torch.device) -> str:
+    precision = "bf16" if fastest_precision(device) == torch.bfloat16 else "fp32"
+    if device.type == "cuda":
+        return f"CUDA ({torch.cuda.get_device_name(device)}, {precision})"
+    why = "" if torch.cuda.is_available() else "; CUDA is not available"
+    return f"CPU ({torch.get_num_threads()} threads, {precision}{why})"

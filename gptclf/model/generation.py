@@ -1,0 +1,120 @@
+"""Generation through a KV cache. Any set of generations can take their next step together."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gptclf.model import attention
+from gptclf.model.gpt import GPT, Attend
+from gptclf.model.packing import Tokens, pack
+from gptclf.model.tokenizer import Tokenizer
+
+
+class Generation:
+    """One greedy reply in the making.
+
+    A `draft` is a guess at the reply. It is checked in the same pass as the prompt and kept as
+    far as it is right, so it changes the cost and never the result.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Tokens,
+        max_tokens: int,
+        stop: Sequence[str] = (),
+        draft: Tokens = (),
+    ) -> None:
+        assert prompt
+        assert max_tokens > 0
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self.max_tokens = max_tokens
+        self.stop = stop
+        self.draft = draft[: max_tokens - 1]
+        self.tokens: list[int] = []  # with the one that ended the reply
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.cache: Tensor | None = None  # [layers, 2, H, capacity, D]
+
+    @property
+    def text(self) -> str:
+        """The reply, up to its first stop string."""
+        text = self.tokenizer.decode(self.tokens)
+        return text[: min((text.index(s) for s in self.stop if s in text), default=None)]
+
+    def choose(self, logits: Tensor) -> int:
+        return int(logits.argmax())
+
+    def accept(self, logits: Tensor) -> None:
+        """Take a token from each row of logits, up to the first that departs from the draft."""
+        for row, guess in zip(logits, [*self.draft, None], strict=True):
+            token = self.choose(row)
+            self.tokens.append(token)
+            text = self.tokenizer.decode(self.tokens) if self.stop else ""
+            if token == self.tokenizer.end_of_text or any(s in text for s in self.stop):
+                self.finish_reason = "stop"
+            elif len(self.tokens) == self.max_tokens:
+                self.finish_reason = "length"
+            if self.finish_reason or token != guess:
+                break
+        self.draft = ()
+        if self.finish_reason:
+            self.cache = None
+
+
+class SampledGeneration(Generation):
+    """Draws each token from the likeliest ones that together hold `top_p` of the probability."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Tokens,
+        max_tokens: int,
+        stop: Sequence[str],
+        temperature: float,
+        top_p: float,
+        seed: int,
+    ) -> None:
+        super().__init__(tokenizer, prompt, max_tokens, stop)
+        self.temperature = temperature
+        self.top_p = top_p
+        self.random = torch.Generator().manual_seed(seed)
+
+    def choose(self, logits: Tensor) -> int:
+        # Shifted and in fp64, so that no temperature is small enough to overflow.
+        probs = ((logits - logits.max()).double() / self.temperature).softmax(0)
+        if self.top_p < 1:
+            ranked, order = probs.sort(descending=True)
+            probs[order[1:][ranked.cumsum(0)[:-1] >= self.top_p]] = 0
+        return int(torch.multinomial(probs, 1, generator=self.random))
+
+
+@torch.inference_mode()
+def step(model: GPT, running: Sequence[Generation]) -> None:
+    """Advance each generation: a new one by its prompt and draft, the others by one token."""
+    shape = model.shape
+    feeds, offsets, caches = [], [], []
+    rows: list[int] = []
+    end = 0
+    for one in running:
+        if one.cache is None:
+            capacity = len(one.prompt) + one.max_tokens
+            size = (shape.layers, 2, shape.heads, capacity, shape.width // shape.heads)
+            one.cache = torch.empty(size, dtype=model.precision, device=model.device)
+        caches.append(one.cache)
+        feeds.append(one.tokens[-1:] or [*one.prompt, *one.draft])
+        offsets.append(len(one.prompt) + len(one.tokens) - 1 if one.tokens else 0)
+        end += len(feeds[-1])
+        rows += range(end - len(one.draft) - 1, end)
+    lengths = [len(feed) for feed in feeds]
+
+    def attend_in(layer: int) -> Attend:
+        return partial(attention.cached, [cache[layer] for cache in caches], offsets, lengths)
+
+    tokens, positions = pack(feeds, model.device, offsets)
+    logits = model(tokens, positions, attend_in, torch.tensor(rows, device=model.device)).cpu()
+    for one, own in zip(running, logits.split([len(g.draft) + 1 for g in running]), strict=True):
+        one.accept(own)

@@ -1,0 +1,107 @@
+"""What a server holds: the store's live classifiers, and one engine for each of their bases."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from gptclf.errors import GptclfError, InputError
+from gptclf.gate.baseline import BaseRef
+from gptclf.inference.engine import Engine
+from gptclf.model.checkpoint import Base, checkpoint_files, load_base, read_shape
+from gptclf.model.classifier import Classifier
+from gptclf.model.generation import Generation
+from gptclf.model.hub import locate_base
+from gptclf.store.live import approved_manifest, live
+from gptclf.store.records import Pointer
+from gptclf.store.store import Store
+
+logger = logging.getLogger("ray.serve")
+
+Source = tuple[str, Callable[[], Base]]  # a base's id, and how to load it
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    pointer: Pointer
+    base: BaseRef
+    engine: Engine
+    classifier: Classifier
+
+
+class Catalog:
+    """`refresh` loads first and then swaps one reference, so requests need no lock."""
+
+    def __init__(self, store: Store, default_base: Source, device: torch.device) -> None:
+        self.store = store
+        self.device = device
+        self.classifiers: dict[str, Served] = {}
+        self.refused: dict[str, str] = {}  # why a live version is not served, by name
+        self.default_base, load = default_base  # answers completions that name no model
+        self._default_engine = self._start(load())
+        self.refresh()
+
+    def versions(self) -> dict[str, int]:
+        return {name: served.pointer.version for name, served in self.classifiers.items()}
+
+    def generators(self) -> dict[str, Engine]:
+        """By base id."""
+        engines = {served.base.id: served.engine for served in self.classifiers.values()}
+        return engines | {self.default_base: self._default_engine}
+
+    def refresh(self) -> None:
+        """Follow the live pointers. Whatever cannot be loaded leaves its predecessor serving."""
+        for name in self.store.names():
+            current = self.classifiers.get(name)
+            try:
+                pointer = live(self.store, name)
+                if pointer and (current is None or current.pointer != pointer):
+                    self.classifiers = self.classifiers | {name: self._load(name, pointer)}
+                why = None
+            except (GptclfError, OSError) as error:
+                why = str(error)
+                if self.refused.get(name) != why:
+                    logger.warning("Not loading the live version of %s: %s", name, why)
+            others = {key: value for key, value in self.refused.items() if key != name}
+            self.refused = others if why is None else others | {name: why}
+
+    def _load(self, name: str, pointer: Pointer) -> Served:
+        version = self.store.version(name, pointer.version)
+        manifest = approved_manifest(version, pointer)
+        engines = [self._default_engine, *(served.engine for served in self.classifiers.values())]
+        engine = next((e for e in engines if e.base.hash == manifest.base.hash), None)
+        if engine is None:
+            version.weights(manifest)  # refuse a damaged artifact before loading a base for it
+            engine = self._start(self.store.base(manifest.base))
+        classifier = version.classifier(manifest, engine.base).to(self.device)
+        engine.classify(classifier, [engine.encode(classifier, "warm up").tokens])
+        return Served(name, pointer, manifest.base, engine, classifier)
+
+    def _start(self, base: Base) -> Engine:
+        engine = Engine(base, self.device)
+        engine.step([Generation(base.tokenizer, [base.tokenizer.end_of_text], 1)])  # warm up
+        return engine
+
+
+def find_default_base(store: Store, wanted: str | None) -> Source:
+    """The base with that id, from the store if a classifier uses it.
+
+    With no id: that of the first live classifier, or else of the first prepared one.
+    """
+    for only_live in (True, False):
+        for name in store.names():
+            with suppress(GptclfError):  # one damaged classifier must not stop the others
+                pointer = live(store, name)
+                ref = store.version(name, pointer.version if pointer else None).plan().base
+                if (pointer or not only_live) and wanted in (None, ref.id):
+                    return ref.id, partial(store.base, ref)
+    if wanted is None:
+        raise InputError(f"{store.folder.root} holds no classifier: run one, or give --base")
+    folder = locate_base(wanted).absolute()
+    read_shape(folder)
+    checkpoint_files(folder)
+    return wanted, partial(load_base, folder)

@@ -1,0 +1,52 @@
+"""Runs the Serve application on an embedded Ray."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gptclf.config import Device
+from gptclf.errors import GptclfError, InputError
+from gptclf.pipeline.cluster import connected
+from gptclf.progress import Reporter
+from gptclf.serving.catalog import find_default_base
+from gptclf.store.store import Store
+
+
+@contextmanager
+def serving(
+    store: Store, base: str | None, device: Device, host: str, port: int, reporter: Reporter
+) -> Iterator[None]:
+    """Enters once requests are being answered."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    find_default_base(store, base)  # a mistake is best reported before Ray starts
+    reporter.say("Starting an embedded Ray")
+    with connected(None, reporter):
+        from ray import serve
+
+        from gptclf.pipeline.resources import worker_resources
+        from gptclf.serving.app import build
+
+        resources = worker_resources(device)
+        args = {"store": str(store.folder.root), "base": base, "device": device}
+        application = build(args | {"cpus": resources["CPU"], "gpus": resources.get("GPU", 0)})
+        logging.getLogger("ray.serve").disabled = True  # the driver's; replicas log to files
+        serve.start(
+            http_options={"host": host, "port": port}, logging_config={"enable_access_log": False}
+        )
+        try:
+            handle = serve.run(application, name="gptclf")
+        except RuntimeError as error:  # it holds the replica's traceback, which ends in the cause
+            cause = str(error).strip().splitlines()[-1]
+            raise GptclfError(f"the server could not start: {cause}") from None
+        used, generator, versions, refused = handle.status.remote().result()
+        for name, why in refused.items():
+            reporter.say(f"Not serving {name}: {why}")
+        listed = ", ".join(f"{name} (version {number})" for name, number in versions.items())
+        reporter.say(f"Base {generator} on {used}. Classifiers: {listed or 'none yet'}")
+        reporter.say(f"Serving on http://{host}:{port}")
+        yield

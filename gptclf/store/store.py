@@ -1,0 +1,114 @@
+"""A store: bases, suites and baselines by hash, and classifiers' versions by number."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, Self, TypeVar
+
+from gptclf.config import check_name
+from gptclf.data.splits import Assignments
+from gptclf.errors import DamagedError, InputError
+from gptclf.gate.baseline import Baseline, BaseRef
+from gptclf.gate.suite import Suite, load_suite
+from gptclf.hashing import hash_bytes
+from gptclf.model.checkpoint import Base, load_base
+from gptclf.schema import Schema
+from gptclf.store.folder import Folder
+from gptclf.store.records import Plan
+from gptclf.store.version import Version
+
+Hashed = TypeVar("Hashed", Base, Suite)
+
+
+class _Marker(Schema):
+    format: Literal[1] = 1
+
+
+class Store:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    @classmethod
+    def open(cls, location: str | Path, *, create: bool = False) -> Self:
+        if "://" in str(location):
+            raise InputError(f"the store {location} is a URI, and only folders are supported")
+        folder = Folder(Path(location).expanduser().absolute())
+        if not folder.exists("store.json"):
+            if not create:
+                raise InputError(f"there is no store at {folder.root}: see --store")
+            folder.create("store.json", _Marker().to_bytes())
+        folder.load("store.json", _Marker)
+        return cls(folder)
+
+    def add_base(self, base: Base) -> None:
+        self.folder.create_copies(f"bases/{base.hash}", base.files)
+
+    def base(self, ref: BaseRef) -> Base:
+        return _verified(load_base, self.folder.path(f"bases/{ref.hash}"))
+
+    def add_suite(self, suite: Suite) -> None:
+        self.folder.create_copies(f"suites/{suite.hash}", suite.files)
+
+    def suite(self, key: str) -> Suite:
+        return _verified(load_suite, self.folder.path(f"suites/{key}"))
+
+    def add_baseline(self, baseline: Baseline) -> str:
+        content = baseline.to_bytes()
+        key = hash_bytes(content)
+        self.folder.create(f"baselines/{key}.json", content)
+        return key
+
+    def baseline(self, key: str) -> Baseline:
+        if not self.folder.exists(f"baselines/{key}.json"):
+            raise DamagedError(f"the baseline {key} is missing from {self.folder.root}")
+        return self.folder.load(f"baselines/{key}.json", Baseline, key)
+
+    def baselines(self) -> list[Baseline]:
+        """Newest first."""
+        keys = [name.removesuffix(".json") for name in self.folder.names("baselines")]
+        return sorted(map(self.baseline, keys), key=lambda found: found.created, reverse=True)
+
+    def names(self) -> list[str]:
+        return [n for n in self.folder.names("classifiers") if self.folder.exists(_versions(n))]
+
+    def versions(self, name: str) -> Iterator[Version]:
+        """Newest first."""
+        for number in reversed(self.folder.numbers(_versions(check_name(name)))):
+            version = self._at(name, number)
+            if version.prepared:
+                yield version
+
+    def version(self, name: str, number: int | None = None) -> Version:
+        """The newest one, if no number is given."""
+        found = next(self.versions(name), None)
+        if found is None:
+            known = ", ".join(self.names()) or "none"
+            raise InputError(f"{self.folder.root} has no classifier {name!r}. It has: {known}")
+        if number is not None and not (found := self._at(name, number)).prepared:
+            raise InputError(f"{name} has no version {number}")
+        return found
+
+    def add_version(self, name: str, plan: Plan, assignments: Assignments) -> Version:
+        """Runs that start together get different numbers."""
+        number = max(self.folder.numbers(_versions(check_name(name))), default=0) + 1
+        while not (version := self._at(name, number)).claim(plan, assignments):
+            number += 1
+        return version
+
+    def _at(self, name: str, number: int) -> Version:
+        return Version(self.folder, f"{_versions(name)}/{number}", name, number)
+
+
+def _versions(name: str) -> str:
+    return f"classifiers/{name}/versions"
+
+
+def _verified(load: Callable[[Path], Hashed], path: Path) -> Hashed:
+    """Load a folder that is named by the hash of its content."""
+    try:
+        loaded = load(path)
+        if loaded.hash == path.name:
+            return loaded
+        how = "does not match its hash"
+    except InputError as error:
+        how = f"cannot be loaded ({error})"
+    raise DamagedError(f"{path} {how}. Delete it, and the next `gptclf prepare` copies it anew")

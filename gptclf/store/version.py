@@ -1,0 +1,100 @@
+"""One version of a classifier. Each stage adds files to it, and none is ever changed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+
+from gptclf.data.splits import Assignments
+from gptclf.errors import DamagedError, InputError
+from gptclf.gate.report import GateReport
+from gptclf.hashing import hash_bytes
+from gptclf.model.checkpoint import Base
+from gptclf.model.classifier import Classifier, swap_head
+from gptclf.store.folder import Folder
+from gptclf.store.records import Manifest, Plan
+
+
+@dataclass(frozen=True)
+class Version:
+    folder: Folder
+    key: str
+    name: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.name} version {self.number}"
+
+    @property
+    def prepared(self) -> bool:
+        return self.folder.exists(f"{self.key}/plan.json")
+
+    @property
+    def trained(self) -> bool:
+        return self.folder.exists(f"{self.key}/classifier.json")
+
+    def claim(self, plan: Plan, assignments: Assignments) -> bool:
+        """False if another run has this number. The plan comes last, and completes the stage."""
+        claimed = self.folder.create(f"{self.key}/rows.json", assignments.to_bytes())
+        return claimed and self.folder.create(f"{self.key}/plan.json", plan.to_bytes())
+
+    def plan(self) -> Plan:
+        return self.folder.load(f"{self.key}/plan.json", Plan)
+
+    def assignments(self) -> Assignments:
+        return self.folder.load(f"{self.key}/rows.json", Assignments)
+
+    def require_untrained(self) -> None:
+        if self.trained:
+            raise InputError(f"{self} is trained already and cannot change: prepare a new one")
+
+    def add_artifact(self, manifest: Manifest, weights: bytes) -> None:
+        self.folder.create(self._weights_key(manifest), weights)
+        if not self.folder.create(f"{self.key}/classifier.json", manifest.to_bytes()):
+            self.require_untrained()
+
+    def artifact_hash(self) -> str:
+        if not self.trained:
+            raise InputError(f"{self} is not trained: run `gptclf finetune {self.name}`")
+        return hash_bytes(self.folder.read(f"{self.key}/classifier.json"))
+
+    def manifest(self, artifact: str | None = None) -> Manifest:
+        """With `artifact`, only if it has that hash."""
+        return self.folder.load(f"{self.key}/classifier.json", Manifest, artifact)
+
+    def weights(self, manifest: Manifest) -> bytes:
+        return self.folder.read(self._weights_key(manifest), manifest.weights)
+
+    def classifier(self, manifest: Manifest, base: Base) -> Classifier:
+        """The trained classifier, on the CPU and ready to classify."""
+        if base.hash != manifest.base.hash:
+            raise DamagedError(f"{self} was trained on another base")
+        classifier = swap_head(base.model, manifest.spec)
+        classifier.load_state_dict(safetensors.torch.load(self.weights(manifest)))
+        return classifier.requires_grad_(False).eval()
+
+    def reports(self) -> list[int]:
+        """Each run of the gate adds one."""
+        return self.folder.numbers(f"{self.key}/gate")
+
+    def add_report(self, report: GateReport) -> None:
+        self.folder.append(f"{self.key}/gate", report.to_bytes())
+
+    def report(self, number: int, expected_hash: str | None = None) -> GateReport:
+        return self.folder.load(self._report_key(number), GateReport, expected_hash)
+
+    def latest_report(self) -> GateReport | None:
+        return self.report(numbers[-1]) if (numbers := self.reports()) else None
+
+    def report_hash(self, number: int) -> str:
+        return hash_bytes(self.folder.read(self._report_key(number)))
+
+    def report_path(self, number: int) -> Path:
+        return self.folder.path(self._report_key(number))
+
+    def _report_key(self, number: int) -> str:
+        return f"{self.key}/gate/{number}.json"
+
+    def _weights_key(self, manifest: Manifest) -> str:
+        # Named by hash, so that an interrupted attempt cannot block the next one.
+        return f"{self.key}/weights-{manifest.weights[:16]}.safetensors"
