@@ -16,7 +16,7 @@ def training_lines(manifest: Manifest) -> Iterator[str]:
         yield "Test: no rows, so the accuracy is unknown."
         return
     test, unseen = scores.test, scores.test_unseen
-    yield f"Test: accuracy {test.accuracy:.2%}, macro-F1 {test.macro_f1:.3f}, on {test.rows:,} rows."
+    yield f"Test: accuracy {test.accuracy:.2%}, macro-F1 {test.macro_f1:.3f} ({test.rows:,} rows)."
     if unseen and unseen.rows < test.rows:
         yield f"  {unseen.accuracy:.2%} on the {unseen.rows:,} that do not also occur in training."
     if scores.unevaluated:

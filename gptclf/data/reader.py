@@ -37,7 +37,7 @@ def read_labelled(
     """A column is a name, in any letter case, or a 0-based position."""
     table = read_table(path, encoding)
     records = table.records
-    names = table.keys or [str(cell).strip() for cell in records[0][1]]
+    names = [str(cell).strip() for cell in records[0][1]] if table.keys is None else table.keys
     text_at, text_named = _find(table, names, "text", text_column)
     label_at, label_named = _find(table, names, "label", label_column)
     if text_at == label_at:

@@ -45,7 +45,7 @@ def split(
         new = [key for key in keys if key not in side_of]
         new.sort(key=lambda key: hash_bytes(f"{seed}:{key}".encode()))
         for key in new:
-            side = min(held_out, key=counts.__getitem__, default="train")
+            side: Side = min(held_out, key=counts.__getitem__) if held_out else "train"
             if counts[side] >= wanted or not counts["train"]:
                 side = "train"
             side_of[key] = side

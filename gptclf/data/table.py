@@ -27,10 +27,18 @@ class Table:
 
 
 def read_table(path: Path, encoding: str | None = None) -> Table:
-    """Without an `encoding`, the file must be UTF-8, UTF-16 or UTF-32."""
     suffix = path.suffix.lower()
     if suffix not in _JSON_LINES | _DELIMITED:
         raise InputError(f"{path}: {suffix} files are not supported; use CSV, TSV or JSONL")
+    text = read_text(path, encoding)
+    keys, records = (_json_table if suffix in _JSON_LINES else _delimited)(path, text)
+    if not records:
+        raise InputError(f"{path} is empty")
+    return Table(path, hash_bytes(text.encode(errors="surrogatepass")), keys, records)
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Without an `encoding`, the file must be UTF-8, UTF-16 or UTF-32."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes")
@@ -46,13 +54,11 @@ def read_table(path: Path, encoding: str | None = None) -> Table:
         ) from None
     if "\0" in text:
         raise InputError(f"{path} is a binary file, not text")
-    keys, records = (_json_lines if suffix in _JSON_LINES else _delimited)(path, text)
-    if not records:
-        raise InputError(f"{path} is empty")
-    return Table(path, hash_bytes(raw), keys, records)
+    return text
 
 
-def _json_lines(path: Path, text: str) -> tuple[list[str] | None, list[Record]]:
+def json_lines(path: Path, text: str) -> list[tuple[int, dict[str, object]]]:
+    """Each object, with the number of its line."""
     objects = []
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if line.strip():
@@ -64,6 +70,11 @@ def _json_lines(path: Path, text: str) -> tuple[list[str] | None, list[Record]]:
             if not isinstance(value, dict):
                 raise InputError(f"{path}, line {number}: not a JSON object")
             objects.append((number, value))
+    return objects
+
+
+def _json_table(path: Path, text: str) -> tuple[list[str] | None, list[Record]]:
+    objects = json_lines(path, text)
     keys = list(dict.fromkeys(key for _, value in objects for key in value))
     return keys, [(number, [value.get(key) for key in keys]) for number, value in objects]
 

@@ -6,9 +6,10 @@ from itertools import cycle
 
 import torch
 
+from gptclf.config import OnForgetting
 from gptclf.gate.baseline import Baseline
 from gptclf.gate.replies import get_replies
-from gptclf.gate.report import Answer, Decision, OnForgetting
+from gptclf.gate.report import Answer, Decision
 from gptclf.gate.suite import Suite
 from gptclf.gate.verdicts import compare
 from gptclf.inference.engine import Engine

@@ -1,11 +1,11 @@
 """The cases of a regression suite: one JSONL file for each category."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import Field
 
+from gptclf.data.table import json_lines, read_text
 from gptclf.errors import InputError
 from gptclf.gate.checks import Check, Phrases
 from gptclf.hashing import hash_json
@@ -65,14 +65,8 @@ def load_suite(folder: Path = BUILT_IN) -> Suite:
     categories: dict[str, str] = {}
     written = []
     for file in files:
-        for number, line in enumerate(file.read_bytes().splitlines(), 1):
-            if not line.strip():
-                continue
+        for number, values in json_lines(file, read_text(file)):
             place = f"{file}, line {number}"
-            try:
-                values = json.loads(line)
-            except ValueError as error:
-                raise InputError(f"{place}: not UTF-8 JSON ({error})") from None
             case = Case.checked(values, place)
             if case.id in categories:
                 raise InputError(f"{place}: the id {case.id!r} is already taken")

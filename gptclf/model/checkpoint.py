@@ -74,7 +74,9 @@ def load_base(folder: Path) -> Base:
 
 def hash_weights(model: GPT) -> str:
     def one(tensor: Tensor) -> tuple[list[int], str]:
-        return list(tensor.shape), hashlib.sha256(tensor.cpu().contiguous().numpy()).hexdigest()
+        return list(tensor.shape), hashlib.sha256(
+            tensor.cpu().contiguous().numpy().data
+        ).hexdigest()
 
     state = model.state_dict()
     with ThreadPoolExecutor() as pool:
@@ -132,9 +134,11 @@ def _read_weights(folder: Path, files: list[Path], model: GPT) -> dict[str, Tens
             except SafetensorError as error:
                 raise InputError(f"cannot read {file}: {error}") from None
     saved = {name: tensor.float() for name, tensor in saved.items() if tensor.is_floating_point()}
-    if _read_json(folder / "config.json").get("tie_word_embeddings", True):
-        if (tied := saved.get("wte.weight", saved.get("lm_head.weight"))) is not None:
-            saved = {"wte.weight": tied, "lm_head.weight": tied} | saved
+    tied = saved.get("wte.weight", saved.get("lm_head.weight"))
+    if tied is not None and _read_json(folder / "config.json").get("tie_word_embeddings", True):
+        saved = {"wte.weight": tied, "lm_head.weight": tied} | saved
+    if f"h.{model.shape.layers}.ln_1.weight" in saved:
+        raise InputError(f"{folder} has more blocks than config.json gives")
     state = {}
     for name, expected in model.state_dict().items():
         theirs = re.sub(r"\w+", lambda part: _THEIR_NAMES.get(part[0], part[0]), name)

@@ -26,6 +26,7 @@ class Encoding(Schema):
     max_tokens: int = Field(gt=0)  # of the text, without the start token
 
     def encode(self, tokenizer: Tokenizer, text: str) -> Encoded:
-        text = unicodedata.normalize(self.unicode_form, text.strip().replace("\r\n", "\n"))
+        text = text.strip().replace("\r\n", "\n").replace("\r", "\n")
+        text = unicodedata.normalize(self.unicode_form, text)
         tokens, truncated = tokenizer.encode_start(self.prefix + text, self.max_tokens)
         return Encoded([self.start_token, *tokens], truncated)

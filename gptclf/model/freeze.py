@@ -35,11 +35,19 @@ class FrozenLinear(nn.Module):
         x = x.to(self.weight.dtype)
         if not self.weight.is_mkldnn:
             return F.linear(x, self.weight, self.bias)
-        y: Tensor = _PackedProduct.apply(x, self) if x.requires_grad else self.product(x)
+        if not x.requires_grad:
+            return self.product(x)
+        y: Tensor = _PackedProduct.apply(x, self)  # type: ignore[no-untyped-call]
         return y
 
-    def product(self, x: Tensor) -> Tensor:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+    def then_gelu(self, x: Tensor) -> Tensor:
+        """oneDNN applies it to each tile as that is finished, at a sixth of the cost."""
+        if self.weight.is_mkldnn and not x.requires_grad:
+            return self.product(x.to(self.weight.dtype), "gelu", "tanh")
+        return F.gelu(self(x), approximate="tanh")
+
+    def product(self, x: Tensor, then: str = "none", variant: str = "") -> Tensor:
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, then, [], variant)
         return y
 
 

@@ -50,7 +50,10 @@ class Block(nn.Module):
     def finish(self, x: Tensor, attended: Tensor, adapter: nn.Module | None = None) -> Tensor:
         # x stays fp32: a few residual channels are large enough for bf16 to lose the rest.
         x = x + self._project("attn_out", attended.flatten(1), adapter)
-        inner = F.gelu(self._project("mlp_in", self.mlp_norm(x), adapter), approximate="tanh")
+        if adapter is None and (fused := getattr(self.mlp_in, "then_gelu", None)):
+            inner = fused(self.mlp_norm(x))
+        else:
+            inner = F.gelu(self._project("mlp_in", self.mlp_norm(x), adapter), approximate="tanh")
         return x + self._project("mlp_out", inner, adapter)
 
     def _project(self, name: str, x: Tensor, adapter: nn.Module | None) -> Tensor:

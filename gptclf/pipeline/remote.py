@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
+from ray.train import WorkerGroupError
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from gptclf.config import OnForgetting
@@ -46,7 +47,7 @@ class Workers:
         self.version = version
         self.reporter = reporter
         self.resources = worker_resources(version.plan().config.device)
-        self.relay = ray.remote(Relay).options(num_cpus=0).remote()
+        self.relay: Any = ray.remote(Relay).options(num_cpus=0).remote()
 
     def finetune(self, dataset: Dataset) -> Manifest:
         work = self._on_worker(stages.finetune_version, dataset)

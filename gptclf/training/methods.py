@@ -12,7 +12,7 @@ from gptclf.training.records import Settings
 MAX_TOKENS = 256
 RANK = 16
 BATCH_SIZE = 32
-LEARNING_RATE: dict[Method, float] = {"readout": 2e-3, "linear": 1e-2, "last-block": 2e-4}
+LEARNING_RATE: dict[Method, float] = {"readout": 2e-3, "linear": 1e-2, "last-block": 1e-3}
 
 # Small data sets get more epochs, to reach a useful number of steps.
 FEWEST_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 10, 150

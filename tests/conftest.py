@@ -1,0 +1,78 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub.constants import HF_HOME
+from hypothesis import settings
+
+from gptclf.errors import GptclfError
+from gptclf.inference.engine import Engine
+from gptclf.model.checkpoint import load_base
+from gptclf.model.device import CPU
+from gptclf.model.hub import locate_base
+from tests import support
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return support.save_tiny_gpt(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    return load_base(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def engine(tiny):
+    return Engine(tiny, CPU, torch.float32)
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder():
+    try:
+        return locate_base("gpt2")
+    except GptclfError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def gpt2(gpt2_folder):
+    return Engine(load_base(gpt2_folder), CPU)
+
+
+@pytest.fixture(scope="session")
+def suite_folder(tmp_path_factory, engine):
+    return support.save_suite_passed_by(engine, tmp_path_factory.mktemp("suite"))
+
+
+@pytest.fixture
+def job(tmp_path, tiny_folder, suite_folder):
+    """The settings of a quick run on the tiny base, with a store of its own."""
+    return {
+        "data": support.save_rows(tmp_path / "rows.csv", support.toy_rows()),
+        "name": "toy",
+        "base": str(tiny_folder),
+        "suite": suite_folder,
+        "store": str(tmp_path / "store"),
+        "device": "cpu",
+        "epochs": 2,
+    }
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_home(tmp_path_factory):
+    """With this file in its home, no Ray that a test starts asks a cloud metadata address."""
+    home = Path(tmp_path_factory.mktemp("home"))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("HOME", str(home))
+        patch.delenv("GPTCLF_STORE", raising=False)
+        yield home

@@ -1,0 +1,86 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gptclf.data.reader import Row
+from gptclf.data.splits import Assignments, row_hash, split
+from gptclf.errors import InputError
+from tests.support import dataset_of, toy_rows
+
+HELD_OUT = ["validation", "test"]
+TEXT = st.builds(str.format, st.sampled_from(["row {}", "ROW  {}"]), st.integers(0, 80))
+ROWS = st.lists(st.builds(Row, TEXT, st.sampled_from("abc")), min_size=30, max_size=150)
+
+
+def side_of(sides):
+    return {row_hash(row.text): side for side, rows in sides.items() for row in rows}
+
+
+@given(ROWS, st.integers(0, 9))
+def test_every_row_is_kept_and_no_text_straddles(rows, seed):
+    sides = split(rows, HELD_OUT, {}, seed)
+    assert Counter(row for part in sides.values() for row in part) == Counter(rows)
+    assert sum(len({row_hash(r.text) for r in part}) for part in sides.values()) == len(
+        side_of(sides)
+    )
+    assert side_of(split(rows[::-1], HELD_OUT, {}, seed)) == side_of(sides)
+
+
+@given(st.lists(ROWS, min_size=3, max_size=3))
+def test_a_row_keeps_its_side_in_later_runs_even_after_an_absence(runs):
+    first_side, earlier = {}, {}
+    for seed, rows in enumerate(runs):
+        sides = split(rows, HELD_OUT, earlier, seed)
+        for key, side in side_of(sides).items():
+            assert first_side.setdefault(key, side) == side
+        earlier = Assignments.of(sides, earlier).sides()
+
+
+def test_each_class_gives_a_tenth_to_each_held_out_side_as_it_grows():
+    rows = toy_rows(100)
+    earlier = side_of(split(rows[::2], HELD_OUT, {}, 0))
+    sides = split(rows, HELD_OUT, earlier, 1)
+    for side, count in ("train", 80), ("validation", 10), ("test", 10):
+        assert set(Counter(row.label for row in sides[side]).values()) == {count}
+
+
+def test_the_seed_decides_the_split():
+    assert split(toy_rows(), HELD_OUT, {}, 0) != split(toy_rows(), HELD_OUT, {}, 1)
+
+
+def test_a_rare_class_goes_to_training_and_is_reported():
+    rare = [Row(f"odd {n}", "rare") for n in range(4)] * 3
+    dataset = dataset_of(toy_rows() + rare)
+    assert [row for row in dataset.sides["train"] if row.label == "rare"] == rare
+    assert any("unevaluated" in note and "'rare'" in note for note in dataset.notes)
+
+
+def test_given_sides_are_used_as_they_are_and_their_overlap_is_counted():
+    rows = toy_rows()
+    dataset = dataset_of(rows, validation=rows[::30], test=[*rows[:2], Row("new", "unheard")])
+    assert dataset.sides["train"] == rows
+    assert "2 test rows also occur in training" in dataset.notes
+    assert any("'unheard'" in note for note in dataset.notes)
+
+
+def test_labels_that_differ_in_case_are_one_class_and_conflicts_are_counted():
+    rows = toy_rows()
+    dataset = dataset_of([*rows, Row("more", "OFFER"), Row(rows[0].text, "plans")])
+    assert dataset.labels == ["offer", "plans", "thanks"]
+    assert "Read the label 'OFFER' as 'offer'" in dataset.notes
+    assert any(note.startswith("1 texts occur with more than one label") for note in dataset.notes)
+
+
+@pytest.mark.parametrize(
+    ("rows", "held_out", "message"),
+    [
+        (toy_rows()[:10], {}, "needs two classes"),
+        ([Row(f"text {n}", str(n)) for n in range(50)], {}, "is --label-column right"),
+        (toy_rows(), {"test": [Row("hi", "0"), Row("yo", "1")]}, "not those of the training"),
+    ],
+)
+def test_rows_that_cannot_make_a_classifier_are_refused(rows, held_out, message):
+    with pytest.raises(InputError, match=message):
+        dataset_of(rows, **held_out)

@@ -1,0 +1,87 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from gptclf.errors import InputError
+from gptclf.model.checkpoint import load_base
+from tests.support import save_tiny_gpt
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "base")
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_resaving_in_shards_keeps_the_hash(folder, tiny):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.save_pretrained(folder / "again", max_shard_size="60KB")
+    shutil.copy(folder / "tokenizer.json", folder / "again")
+    assert len(list((folder / "again").glob("*.safetensors"))) > 1
+    assert load_base(folder / "again").hash == tiny.hash
+
+
+def test_one_changed_weight_changes_the_hash(folder, tiny):
+    weights = {k: t.clone() for k, t in load_file(folder / "model.safetensors").items()}
+    weights["transformer.h.1.mlp.c_fc.weight"][3, 5] += 1e-6
+    save_file(weights, folder / "model.safetensors")
+    assert load_base(folder).hash != tiny.hash
+
+
+@pytest.mark.parametrize("change", [{"n_head": 2}, {"layer_norm_epsilon": 1e-3}])
+def test_a_setting_that_changes_outputs_changes_the_hash(folder, tiny, change):
+    edit_json(folder / "config.json", **change)
+    assert load_base(folder).hash != tiny.hash
+
+
+def test_half_precision_weights_load_as_fp32(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: t.half() for name, t in weights.items()}, folder / "model.safetensors")
+    assert {p.dtype for p in load_base(folder).model.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "bert"}, "'bert' is not supported"),
+        ({"activation_function": "relu"}, "activation_function = 'relu'"),
+        ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ({"n_layer": 4}, "no tensor h.3"),
+        ({"n_layer": 2}, "more blocks"),
+        ({"n_inner": 64}, "no tensor h.0.mlp.c_fc.weight"),
+        ({"vocab_size": 300}, "the tokenizer has 600 tokens"),
+    ],
+)
+def test_an_unsupported_or_wrong_config_is_refused_by_name(folder, change, message):
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(InputError, match=message):
+        load_base(folder)
+
+
+def test_pickled_weights_are_not_loaded(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="pickled weights are never loaded"):
+        load_base(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize("damage", ["cut", "removed"])
+def test_a_broken_file_is_named(folder, name, damage):
+    content = (folder / name).read_bytes()
+    (folder / name).unlink()
+    if damage == "cut":
+        (folder / name).write_bytes(content[: len(content) // 2])
+    with pytest.raises(InputError, match=name):
+        load_base(folder)
+
+
+def test_an_untied_vocabulary_head_is_the_checkpoints_own(tmp_path):
+    model = load_base(save_tiny_gpt(tmp_path, tie_word_embeddings=False)).model
+    assert model.out_head.weight.equal(load_file(tmp_path / "model.safetensors")["lm_head.weight"])

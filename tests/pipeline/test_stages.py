@@ -1,0 +1,86 @@
+import shutil
+
+import pytest
+
+from gptclf.config import RunConfig
+from gptclf.data.splits import row_hash
+from gptclf.errors import GptclfError, InputError, RefusedError
+from gptclf.pipeline import stages
+from gptclf.pipeline.prepare import prepare, reread
+from tests.support import flip_last_byte, run_here, save_rows, save_tiny_gpt, toy_rows
+
+
+def test_prepare_records_a_baseline_before_any_training(job):
+    store, version, _ = prepare(RunConfig(**job))
+    assert not version.trained
+    assert len(store.baseline(version.plan().baseline).outputs) == 6
+
+
+def test_a_changed_base_does_not_get_a_new_baseline_by_itself(job, tmp_path):
+    job["base"] = str(save_tiny_gpt(tmp_path / "base"))
+    store, _, _ = prepare(RunConfig(**job))
+    save_tiny_gpt(tmp_path / "base", seed=1)
+    with pytest.raises(RefusedError, match="stale"):
+        prepare(RunConfig(**job))
+    assert len(store.baselines()) == len(list(store.versions("toy"))) == 1
+
+
+def test_a_version_outlives_its_base_and_suite_folders(job, tmp_path):
+    base, suite = (shutil.copytree(job[key], tmp_path / key) for key in ("base", "suite"))
+    store, version, dataset = prepare(RunConfig(**job | {"base": str(base), "suite": suite}))
+    shutil.rmtree(base)
+    shutil.rmtree(suite)
+    stages.finetune_version(store, version, dataset)
+    assert stages.gate_version(store, version).passed
+
+
+def test_a_later_run_keeps_the_stored_sides(job):
+    _, first, _ = prepare(RunConfig(**job))
+    save_rows(job["data"], toy_rows(20, seed=3) + toy_rows())
+    _, second, dataset = prepare(RunConfig(**job, seed=7))
+    assert first.assignments().sides().items() < second.assignments().sides().items()
+    assert set(second.assignments().rows["test"]) == {row_hash(t) for t, _ in dataset.sides["test"]}
+    assert reread(second).sides == dataset.sides
+
+
+def test_data_that_changed_between_stages_is_refused(job):
+    _, version, _ = prepare(RunConfig(**job))
+    save_rows(job["data"], toy_rows(seed=1))
+    with pytest.raises(InputError, match="train file has changed"):
+        reread(version)
+
+
+def test_another_task_with_the_same_file_name_does_not_replace_the_live_one(job):
+    _, version = run_here(job, name=None)
+    assert version.name == "rows"
+    save_rows(job["data"], toy_rows()[:120])
+    with pytest.raises(InputError, match="--name rows"):
+        prepare(RunConfig(**job | {"name": None}))
+
+
+def test_training_that_writes_to_the_base_stores_nothing(job, monkeypatch):
+    real = stages.finetune
+
+    def careless(engine, *rest):
+        engine.base.model.final_norm.bias += 1
+        return real(engine, *rest)
+
+    monkeypatch.setattr(stages, "finetune", careless)
+    store, version, dataset = prepare(RunConfig(**job))
+    with pytest.raises(GptclfError, match="base's weights changed"):
+        stages.finetune_version(store, version, dataset)
+    with pytest.raises(InputError, match="not trained"):
+        stages.gate_version(store, version)
+
+
+@pytest.mark.parametrize("damage", [flip_last_byte, lambda path: path.unlink()])
+@pytest.mark.parametrize(
+    "pattern",
+    ["baselines/*", "bases/*/model.safetensors", "suites/*/first.jsonl", "**/weights-*"],
+)
+def test_missing_or_changed_evidence_never_passes(job, pattern, damage):
+    store, version = run_here(job, gated=False)
+    damage(next(store.folder.root.glob(pattern)))
+    report = stages.gate_version(store, version, "route")
+    assert (report.passed, report.serving) == (False, None)
+    assert version.latest_report() == report
