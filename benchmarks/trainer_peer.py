@@ -1,0 +1,107 @@
+"""The peer: full fine-tuning of GPT-2 by Hugging Face's Trainer, in bf16, grouped by length.
+
+python benchmarks/trainer_peer.py TRAIN TEST LR
+
+CSV files have the columns text and label. JSONL files have text and labels, a list; a tenth of
+their training rows is held out to tune one threshold for each label, as gptclf does.
+"""
+
+import csv
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    DataCollatorWithPadding,
+    Trainer,
+    TrainingArguments,
+)
+
+TOKENIZER = AutoTokenizer.from_pretrained("gpt2", pad_token="<|endoftext|>")
+
+
+def read(path: Path) -> list[tuple[str, list[str]]]:
+    with path.open(encoding="utf-8", newline="") as file:
+        if path.suffix == ".jsonl":
+            return [(row["text"], row["labels"]) for row in map(json.loads, file)]
+        return [(row["text"], [row["label"]]) for row in csv.DictReader(file)]
+
+
+def examples(rows: list[tuple[str, list[str]]], labels: list[str], multi: bool) -> list[Any]:
+    tokens = TOKENIZER([text for text, _ in rows], truncation=True, max_length=256)["input_ids"]
+    return [
+        {
+            "input_ids": ids,
+            "labels": [float(n in own) for n in labels] if multi else labels.index(own[0]),
+        }
+        for ids, (_, own) in zip(tokens, rows, strict=True)
+    ]
+
+
+def load_model(classes: int, multi: bool = False) -> Any:
+    return AutoModelForSequenceClassification.from_pretrained(
+        "gpt2",
+        num_labels=classes,
+        pad_token_id=TOKENIZER.pad_token_id,
+        problem_type="multi_label_classification" if multi else "single_label_classification",
+        use_cache=False,
+    )
+
+
+def make_trainer(model: Any, train: list[Any], lr: float, epochs: int, bf16: bool = True) -> Any:
+    arguments = TrainingArguments(
+        output_dir=tempfile.gettempdir(),
+        learning_rate=lr,
+        num_train_epochs=epochs,
+        per_device_train_batch_size=32,
+        per_device_eval_batch_size=32,
+        warmup_steps=0.06,
+        train_sampling_strategy="group_by_length",
+        bf16=bf16,
+        use_cpu=True,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    collator = DataCollatorWithPadding(TOKENIZER)
+    return Trainer(model, arguments, collator, train)
+
+
+def f1(chosen: Any, true: Any) -> Any:
+    """Over the first axis."""
+    return 2 * (chosen & true).sum(0) / np.maximum(chosen.sum(0) + true.sum(0), 1)
+
+
+def main(train_file: Path, test_file: Path, lr: float) -> None:
+    multi = train_file.suffix == ".jsonl"
+    rows = read(train_file)
+    labels = sorted({label for _, own in rows for label in own})
+    train = examples(rows, labels, multi)
+    random.Random(0).shuffle(train)
+    held_out = len(train) // 10 if multi else 0
+    trainer = make_trainer(load_model(len(labels), multi), train[held_out:], lr, epochs=3)
+    trainer.train()
+
+    def predict(part: list[Any]) -> Any:
+        return trainer.predict(sorted(part, key=lambda example: len(example["input_ids"])))[:2]
+
+    logits, true = predict(examples(read(test_file), labels, multi))
+    if multi:
+        seen, wanted = predict(train[:held_out])
+        grid = np.linspace(-4, 2, 25)
+        best = grid[f1(seen[:, :, None] > grid, wanted[:, :, None] > 0).argmax(1)]
+        scores = {"macro_f1": f1(logits > best, true > 0).mean()}
+    else:
+        scores = {"accuracy": (logits.argmax(1) == true).mean()}
+    print(json.dumps({"test": scores}))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))
