@@ -15,7 +15,7 @@ from gptclf.schema import Schema
 DEFAULT_BASE = "gpt2"
 DEFAULT_STORE = "gptclf-store"
 
-Method = Literal["readout", "linear", "last-block"]
+Method = Literal["readout", "linear", "last-block", "lora", "full"]
 OnForgetting = Literal["block", "route"]
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -54,6 +54,7 @@ class RunConfig(Schema):
     test: File | None = None
     text_column: Column | None = None
     label_column: Column | None = None
+    label_separator: str | None = Field(default=None, min_length=1)
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
     name: Annotated[str, AfterValidator(check_name)] | None = None
     base: str = Field(default=DEFAULT_BASE, min_length=1)
@@ -62,6 +63,7 @@ class RunConfig(Schema):
     epochs: int | None = Field(default=None, gt=0)
     batch_size: int | None = Field(default=None, gt=0)
     max_tokens: int | None = Field(default=None, gt=0)
+    target_precision: float | None = Field(default=None, gt=0, le=1)
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: Device = "auto"
     suite: File | None = None

@@ -32,14 +32,34 @@ def engine(tiny):
     return Engine(tiny, CPU, torch.float32)
 
 
+@pytest.fixture(scope="session", params=support.FAMILIES)
+def family_folder(tmp_path_factory, request):
+    return support.save_tiny_gpt(tmp_path_factory.mktemp(request.param), family=request.param)
+
+
 @pytest.fixture(scope="session")
-def gpt2_folder():
+def family(family_folder):
+    """An engine for a tiny base of each supported architecture."""
+    return Engine(load_base(family_folder), CPU, torch.float32)
+
+
+def downloaded(base):
     try:
-        return locate_base("gpt2")
+        return locate_base(base)
     except GptclfError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder():
+    return downloaded("gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")

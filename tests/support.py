@@ -12,18 +12,21 @@ import torch
 import transformers
 
 from gptclf.config import RunConfig
-from gptclf.data.dataset import build_dataset
+from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.reader import SAMPLE, Labelled, Row
 from gptclf.gate.replies import get_replies
 from gptclf.gate.suite import Case
-from gptclf.model.classifier import swap_head
+from gptclf.inference.engine import Engine
+from gptclf.model.device import CPU
 from gptclf.pipeline.prepare import prepare
 from gptclf.pipeline.stages import finetune_version, gate_version
+from gptclf.progress import SILENT, Reporter
 from gptclf.store.live import promote
-from gptclf.training.methods import make_spec
+from gptclf.training.finetune import finetune, untrained
+from gptclf.training.methods import make_settings, make_spec
 
 GPTCLF = [sys.executable, "-m", "gptclf"]
-METHODS = ["readout", "linear", "last-block"]
+METHODS = ["readout", "linear", "last-block", "lora", "full"]
 WORDS = {
     "offer": ["free", "prize", "cash", "claim"],
     "plans": ["tonight", "tomorrow", "home", "week"],
@@ -31,19 +34,56 @@ WORDS = {
 }
 
 
-def save_tiny_gpt(folder, seed=0, vocabulary=600, **changes):
+FAMILIES = ["gpt2", "llama", "llama3", "qwen2", "qwen3"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def save_tiny_gpt(folder, seed=0, family="gpt2", **changes):
+    """A random model of 600 tokens and width 32, saved by transformers."""
+    special = ["<|endoftext|>"] + ([] if family == "gpt2" else ["<|im_start|>", "<|im_end|>"])
     bpe = tokenizers.ByteLevelBPETokenizer()
-    bpe.train([str(SAMPLE)], vocabulary, special_tokens=["<|endoftext|>"], show_progress=False)
-    shape = {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 320} | changes
-    config = transformers.GPT2Config(vocab_size=vocabulary, bos_token_id=0, eos_token_id=0, **shape)
+    bpe.train([str(SAMPLE)], 600, special_tokens=special, show_progress=False)
     torch.manual_seed(seed)
-    model = transformers.GPT2LMHeadModel(config)
+    model = transformers.AutoModelForCausalLM.from_config(_tiny_config(family, changes))
     for name, parameter in model.named_parameters():
         # Large enough for every weight to matter, biases and norms included.
         parameter.data += torch.randn_like(parameter) * (0.03 if "wpe" in name else 0.15)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size="1GB" if family == "gpt2" else "100KB")
     bpe.save(str(folder / "tokenizer.json"))
+    if family != "gpt2":
+        inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        steps = tokenizers.pre_tokenizers
+        inner.pre_tokenizer = steps.Sequence([steps.Digits(True), inner.pre_tokenizer])
+        if family == "llama3":
+            inner.post_processor = tokenizers.processors.TemplateProcessing(
+                "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+            )
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=inner, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE
+        ).save_pretrained(folder)
     return folder
+
+
+def _tiny_config(family, changes):
+    shared = {"vocab_size": 600, "bos_token_id": 0, "eos_token_id": 0}
+    if family == "gpt2":
+        shape = {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 320}
+        return transformers.GPT2Config(**shared | shape | changes)
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "eos_token_id": 2}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 320}
+    scaled = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
+    scaled |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+    shape |= {
+        "llama": {"tie_word_embeddings": True},
+        "llama3": {"rope_parameters": scaled},
+        "qwen3": {"head_dim": 16},
+    }.get(family, {})
+    return transformers.AutoConfig.for_model(
+        family.replace("llama3", "llama"), **shared | shape | changes
+    )
 
 
 def reference_greedy(reference, prompt, count):
@@ -72,6 +112,10 @@ def save_suite_passed_by(engine, folder):
     return folder
 
 
+def row_of(text, *labels):
+    return Row(text, labels)
+
+
 def toy_rows(each=60, seed=0):
     """Each class has its own words, among words that all share."""
     pick = random.Random(seed)
@@ -80,12 +124,14 @@ def toy_rows(each=60, seed=0):
         while sum(found == label for found in rows.values()) < each:
             filler = pick.choices(["the", "you", "to", "now", "at"], k=pick.randint(0, 3))
             rows[" ".join(filler + pick.choices(words, k=pick.randint(2, 5)))] = label
-    return [Row(*item) for item in rows.items()]
+    return [row_of(*item) for item in rows.items()]
 
 
 def save_rows(path, rows):
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([("text", "label"), *rows])
+        csv.writer(file).writerows(
+            [("text", "label"), *((r.text, "|".join(r.labels)) for r in rows)]
+        )
     return path
 
 
@@ -97,7 +143,8 @@ def dataset_of(train, earlier=None, seed=0, **held_out):
 def random_classifier(base, method, noise=0.1):
     """As if trained: no adapter or head is left at zero."""
     torch.manual_seed(1)
-    classifier = swap_head(base.model, make_spec(RunConfig(method=method), base, ["a", "b", "c"]))
+    spec = make_spec(RunConfig(method=method), base, Dataset(["a", "b", "c"], False, {}, []))
+    classifier = untrained(Engine(base, CPU), spec, [range(0, 600, 2)])
     for parameter in classifier.parameters():
         parameter.data += torch.randn_like(parameter) * noise
     return classifier.eval()
@@ -133,3 +180,28 @@ def eventually(condition, seconds=90):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return found
+
+
+def train(engine, dataset=None, reporter=SILENT, checkpoints=None, **options):
+    dataset = dataset or dataset_of(toy_rows())
+    config = RunConfig(**{"epochs": 2} | options)
+    spec = make_spec(config, engine.base, dataset)
+    settings = make_settings(config, len(dataset.sides["train"]))
+    return finetune(engine, spec, dataset, settings, reporter, checkpoints)
+
+
+def same_weights(first, second, tolerance=0):
+    """Of two results of `train`."""
+    theirs = second[0].state_dict()
+    return all(
+        torch.allclose(tensor, theirs[name], rtol=0, atol=tolerance)
+        for name, tensor in first[0].state_dict().items()
+    )
+
+
+class Listener(Reporter):
+    def __init__(self):
+        self.said = ""
+
+    def say(self, message):
+        self.said += message + "\n"

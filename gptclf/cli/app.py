@@ -1,5 +1,6 @@
 """The command line: its commands, and how each kind of failure ends."""
 
+import io
 import json
 import signal
 import sys
@@ -34,6 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 if done, 2 for bad input, 3 if the gate refused, 130 if stopped, or else 1."""
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # the same clean-up as Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not fail a finished run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="gptclf")
     except (GptclfError, OSError) as error:

@@ -34,11 +34,17 @@ def configured(action: Callable[[RunConfig, str | None, bool], None]) -> Callabl
         test: Annotated[Path | None, Option(help="By default, a tenth of DATA.")] = None,
         text_column: Annotated[str | None, Option(help=_COLUMN)] = None,
         label_column: Annotated[str | None, Option(help=_COLUMN)] = None,
+        label_separator: Annotated[
+            str | None, Option(help="Splits a label cell, for rows with several labels.")
+        ] = None,
         encoding: Annotated[str | None, Option(help="Of files that are not Unicode.")] = None,
         lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
-        epochs: Annotated[int | None, Option(help="By default 3, or more for few rows.")] = None,
+        epochs: Annotated[int | None, Option(help="By default, by the number of rows.")] = None,
         batch_size: Annotated[int | None, Option(help="Rows in a training step.")] = None,
         max_tokens: Annotated[int | None, Option(help="Longer texts keep their start.")] = None,
+        target_precision: Annotated[
+            float | None, Option(help="Abstain often enough for this share of answers to be right.")
+        ] = None,
         seed: Annotated[int | None, Option(help="For the split and for training.")] = None,
         device: options.WantedDevice = None,
         suite: options.Suite = None,

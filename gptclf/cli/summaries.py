@@ -5,22 +5,45 @@ from collections.abc import Iterator
 from gptclf.gate.report import VERDICTS, Answer, GateReport
 from gptclf.store.records import Manifest
 from gptclf.store.version import Version
+from gptclf.training.records import Interval
 
 _MOST_CASES = 10
+_MOST_CLASSES = 5
 
 
 def training_lines(manifest: Manifest) -> Iterator[str]:
     training, scores = manifest.training, manifest.evaluation
     yield f"Kept epoch {training.chosen_epoch} of {len(training.epochs)}."
-    if scores.test is None:
+    test, unseen = scores.test, scores.test_unseen
+    if test is None:
         yield "Test: no rows, so the accuracy is unknown."
         return
-    test, unseen = scores.test, scores.test_unseen
-    yield f"Test: accuracy {test.accuracy:.2%}, macro-F1 {test.macro_f1:.3f} ({test.rows:,} rows)."
-    if unseen and unseen.rows < test.rows:
-        yield f"  {unseen.accuracy:.2%} on the {unseen.rows:,} that do not also occur in training."
+    accuracy = "all labels right" if manifest.spec.multi_label else "accuracy"
+    yield f"Test, on {test.rows:,} rows, with 95% intervals:"
+    yield f"  {accuracy} {_share(test.accuracy, test.accuracy_interval)}"
+    low, high = test.macro_f1_interval
+    yield f"  macro-F1 {test.macro_f1:.3f} ({low:.3f} to {high:.3f})"
+    yield f"  calibration error {test.calibration_error:.3f}"
+    if unseen is None:
+        yield "  Every test row also occurs in training, so these say nothing of new texts."
+    elif unseen.rows < test.rows:
+        yield f"  {accuracy} {unseen.accuracy:.2%} on the {unseen.rows:,} rows not also in training"
+    if test.abstention:
+        precision = _share(test.abstention.precision, test.abstention.precision_interval)
+        yield f"  It answers {test.abstention.coverage:.1%} of rows, with precision {precision}"
+    weakest = sorted(test.classes.items(), key=lambda item: item[1].f1)[:_MOST_CLASSES]
+    if len(weakest) < len(test.classes):
+        yield f"  The weakest of {len(test.classes)} classes (--json has them all):"
+    for label, own in weakest:
+        recall = _share(own.recall, own.recall_interval)
+        precision = _share(own.precision, own.precision_interval)
+        yield f"    {label} ({own.rows:,} rows): recall {recall}, precision {precision}"
     if scores.unevaluated:
         yield f"  Unevaluated classes: {', '.join(scores.unevaluated)}"
+
+
+def _share(value: float, interval: Interval) -> str:
+    return f"{value:.2%} ({interval[0] * 100:.1f} to {interval[1] * 100:.1f})"
 
 
 def gate_lines(version: Version, report: GateReport) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """The rows of one run, on their sides, with everything about them that a user should know."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from gptclf.data.reader import Labelled, Row
@@ -14,6 +14,7 @@ MAX_CLASSES = 1000
 @dataclass(frozen=True)
 class Dataset:
     labels: list[str]  # in class order
+    multi_label: bool
     sides: dict[Side, list[Row]]  # a held-out row's label may be missing from `labels`
     notes: list[str]
 
@@ -24,21 +25,23 @@ def build_dataset(
     """A held-out side that has no file of its own is drawn from the training file."""
     notes = [file.summary for file in files.values()]
     sides = _merge_spellings({side: file.rows for side, file in files.items()}, notes)
+    multi_label = any(len(row.labels) != 1 for rows in sides.values() for row in rows)
     sides |= split(sides["train"], [side for side in SIDES if side not in files], earlier, seed)
-    labels = sorted({row.label for row in sides["train"]})
+    labels = sorted(labels_in(sides["train"]))
     if len(labels) < 2:
         raise InputError(f"a classifier needs two classes, and the training rows have {labels}")
     texts = len({row.text for row in sides["train"]})
-    if len(labels) > MAX_CLASSES or (len(labels) > 20 and len(labels) > texts * 0.9):
+    if len(labels) > MAX_CLASSES or (not multi_label and len(labels) > max(20, texts * 0.9)):
         raise InputError(
             f"{len(labels):,} classes for {texts:,} training texts: is --label-column right? "
             f"Labels must repeat, and the limit is {MAX_CLASSES:,} classes"
         )
     notes.append(
-        f"{len(labels)} classes; rows: " + ", ".join(f"{len(sides[s]):,} {s}" for s in SIDES)
+        f"{len(labels)} classes{', multi-label' if multi_label else ''}; rows: "
+        + ", ".join(f"{len(sides[s]):,} {s}" for s in SIDES)
     )
     for side in SIDES[1:]:
-        found = {row.label for row in sides[side]}
+        found = labels_in(sides[side])
         if side in files and found.isdisjoint(labels):
             raise InputError(
                 f"the {side} file's labels ({_some(found)}) are not those of the training rows "
@@ -47,24 +50,33 @@ def build_dataset(
         if unknown := found.difference(labels):
             notes.append(f"{side} rows count as wrong where no training row has their label: "
                          f"{_some(unknown)}")  # fmt: skip
-    if unevaluated := set(labels) - {row.label for row in sides["test"]}:
+    sizes = Counter(label for row in sides["train"] for label in row.labels)
+    if scarce := [label for label in labels if sizes[label] < 3]:
+        notes.append(f"One or two training rows are too few to learn much from: {_some(scarce)}")
+    if unevaluated := set(labels) - labels_in(sides["test"]):
         why = "" if "test" in files else f" (a split needs {FEWEST_TO_SPLIT} distinct new texts)"
         notes.append(f"Trained but unevaluated, with no test row{why}: {_some(unevaluated)}")
-    return Dataset(labels, sides, notes + _repeats(sides))
+    return Dataset(labels, multi_label, sides, notes + _repeats(sides))
+
+
+def labels_in(rows: Iterable[Row]) -> set[str]:
+    return {label for row in rows for label in row.labels}
 
 
 def _merge_spellings(sides: dict[Side, list[Row]], notes: list[str]) -> dict[Side, list[Row]]:
     """Labels that differ only in letter case are one class, under the commonest spelling."""
     spellings = defaultdict(list)
-    for label, _ in Counter(row.label for rows in sides.values() for row in rows).most_common():
+    counts = Counter(label for rows in sides.values() for row in rows for label in row.labels)
+    for label, _ in counts.most_common():
         spellings[label.casefold()].append(label)
     for usual, *others in spellings.values():
         if others:
             notes.append(f"Read the label {_some(others)} as {usual!r}")
-    return {
-        side: [Row(row.text, spellings[row.label.casefold()][0]) for row in rows]
-        for side, rows in sides.items()
-    }
+
+    def respelled(row: Row) -> Row:
+        return Row(row.text, tuple(sorted({spellings[x.casefold()][0] for x in row.labels})))
+
+    return {side: list(map(respelled, rows)) for side, rows in sides.items()}
 
 
 def _repeats(sides: Mapping[Side, list[Row]]) -> list[str]:
@@ -74,9 +86,9 @@ def _repeats(sides: Mapping[Side, list[Row]]) -> list[str]:
     for side in SIDES[1:]:
         if count := sum(key in trained for key in hashes[side]):
             notes.append(f"{count:,} {side} rows also occur in training")
-    pairs = {(k, r.label) for s in SIDES for k, r in zip(hashes[s], sides[s], strict=True)}
+    pairs = {(k, r.labels) for s in SIDES for k, r in zip(hashes[s], sides[s], strict=True)}
     if count := sum(n > 1 for n in Counter(key for key, _ in pairs).values()):
-        notes.append(f"{count:,} texts occur with more than one label; all their rows are kept")
+        notes.append(f"{count:,} texts recur with different labels; all their rows are kept")
     return notes
 
 

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from gptclf.data.table import Record, Table, read_table
+from gptclf.data.table import Table, read_table
 from gptclf.errors import InputError
 
 SAMPLE = Path(__file__).with_name("sample.csv")
 
 _USUAL_NAMES = {
     "text": ("text", "message", "sentence", "review", "content"),
-    "label": ("label", "class", "category", "intent", "sentiment", "target"),
+    "label": ("label", "labels", "class", "category", "intent", "sentiment", "target"),
 }
 
 
 class Row(NamedTuple):
     text: str
-    label: str
+    labels: tuple[str, ...]  # exactly one, unless the file lists them
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ def read_labelled(
     text_column: str | None = None,
     label_column: str | None = None,
     encoding: str | None = None,
+    label_separator: str | None = None,
 ) -> Labelled:
     """A column is a name, in any letter case, or a 0-based position."""
     table = read_table(path, encoding)
@@ -47,20 +48,21 @@ def read_labelled(
     )
     rows = []
     set_aside: Counter[str] = Counter()
-    for record in records[has_header:]:
-        line, cells = record
+    for line, cells in records[has_header:]:
         if len(cells) <= max(text_at, label_at) or any(cells[len(names) :]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells, but the first row has {len(names)}. "
                 "A cell that holds the separator needs quotes"
             )
-        row = Row(_cell(path, record, text_at, "text"), _cell(path, record, label_at, "label"))
-        if has_header and row == (names[text_at], names[label_at]):
+        place = f"{path}, line {line}"
+        text = _cell(place, cells[text_at], "text")
+        labels = _labels(place, cells[label_at], label_separator)
+        if has_header and (text, cells[label_at]) == (names[text_at], records[0][1][label_at]):
             set_aside["repeating the header"] += 1
-        elif not all(row):
-            set_aside["with no label" if row.text else "with no text"] += 1
+        elif not text or labels is None:
+            set_aside["with no label" if text else "with no text"] += 1
         else:
-            rows.append(row)
+            rows.append(Row(text, labels))
     if not rows:
         raise InputError(f"{path} has no row with both a text and a label")
     shown: list[object] = [*names] if has_header or table.keys else [*range(len(names))]
@@ -103,19 +105,28 @@ def _starts_with_header(table: Table, names: list[str], text_at: int, label_at: 
     return True
 
 
-def _cell(path: Path, record: Record, at: int, role: str) -> str:
-    line, cells = record
-    match value := cells[at]:
+def _labels(place: str, value: object, separator: str | None) -> tuple[str, ...] | None:
+    """None if the row was not labelled. An empty list says that no label applies."""
+    if separator and isinstance(value, str):
+        value = value.split(separator)
+    if isinstance(value, list):
+        return tuple(filter(None, (_cell(place, item, "label") for item in value)))
+    label = _cell(place, value, "label")
+    return (label,) if label else None
+
+
+def _cell(place: str, value: object, role: str) -> str:
+    match value:
         case None:
             return ""
         case str():
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise InputError(f"{path}, line {line}: the {role} has a lone surrogate") from None
+                raise InputError(f"{place}: the {role} has a lone surrogate") from None
             return value.strip()
         case float():  # data frames write whole numbers as 1.0, and an empty cell as NaN
             return "" if value != value else str(value).removesuffix(".0")
         case int():
             return str(value).lower()  # true and false, as JSON spells them
-    raise InputError(f"{path}, line {line}: the {role} must be one value, not a list or an object")
+    raise InputError(f"{place}: a {role} must be one value, not a list or an object")

@@ -31,14 +31,15 @@ def split(
     being drawn. The order of the rows makes no difference to who goes where.
     """
     hashes = [row_hash(row.text) for row in rows]
-    label_of: dict[str, str] = {}
+    labels_of: dict[str, set[str]] = defaultdict(set)
     for key, row in zip(hashes, rows, strict=True):
-        label_of[key] = min(row.label, label_of.get(key, row.label))
+        labels_of[key] |= set(row.labels)
+    sizes = Counter(label for labels in labels_of.values() for label in labels)
     classes = defaultdict(list)
-    for key, label in label_of.items():
-        classes[label].append(key)
+    for key, labels in labels_of.items():  # a text with several labels counts for its rarest
+        classes[min(labels, key=lambda label: (sizes[label], label), default="")].append(key)
 
-    side_of = {key: earlier[key] for key in label_of if key in earlier}
+    side_of = {key: earlier[key] for key in labels_of if key in earlier}
     for keys in classes.values():
         counts = Counter(side_of.get(key) for key in keys)
         wanted = max(1, round(len(keys) * HELD_OUT_SHARE)) if len(keys) >= FEWEST_TO_SPLIT else 0

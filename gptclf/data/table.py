@@ -81,7 +81,8 @@ def _json_table(path: Path, text: str) -> tuple[list[str] | None, list[Record]]:
 
 def _delimited(path: Path, text: str) -> tuple[list[str] | None, list[Record]]:
     csv.field_size_limit(MAX_FILE_BYTES)
-    separator = "\t" if path.suffix.lower() == ".tsv" else _separator(text)
+    tabbed = "\t" in text[:100_000].lstrip("\r\n").partition("\n")[0]
+    separator = "\t" if tabbed and path.suffix.lower() != ".csv" else _separator(text)
     if separator == "\t":
         # Spreadsheets quote the cells of a TSV, and most scripts leave quotes as they are.
         # Quotes are syntax only if reading them so loses none of a file's complete lines.

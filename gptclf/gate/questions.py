@@ -59,7 +59,7 @@ def did_it_forget(
     engine: Engine, candidate: Classifier, suite: Suite, baseline: Baseline, reporter: Reporter
 ) -> Answer:
     """Question 1: the suite on the tuned body, with the base's own vocabulary head."""
-    tuned = with_weights(engine.base.model, candidate.body.state_dict())
+    tuned = with_weights(engine.base.model, candidate.tuned_body(engine.base.model))
     if hash_weights(tuned) == engine.base.weights_hash:
         return Answer(status="weights untouched", verdicts={}, differences=[], near_ties=0)
     replies = get_replies(

@@ -11,7 +11,7 @@ from gptclf.model.generation import Generation
 from gptclf.model.packing import Tokens
 from gptclf.model.tokenizer import Tokenizer
 
-# Other hardware and batch shapes move GPT-2's fp32 logits by far less (see docs/gate.md).
+# Other hardware and batch shapes move GPT-2's fp32 logits by far less (see docs/performance.md).
 NEAR_TIE = 2e-3
 
 _TOKENS_PER_STEP = 1024
@@ -26,7 +26,10 @@ class Reply(Generation):
     def __init__(
         self, tokenizer: Tokenizer, case: Case, expected: Tokens, *, decode_all: bool
     ) -> None:
-        prompt = tokenizer.encode(case.as_plain_text())
+        if tokenizer.chat_template:
+            prompt = tokenizer.encode_chat(case.as_messages())
+        else:
+            prompt = tokenizer.opening + tokenizer.encode(case.as_plain_text())
         draft = () if decode_all else expected[:-1]
         super().__init__(tokenizer, prompt, case.max_tokens, case.stop, draft)
         self.expected = list(expected)

@@ -42,6 +42,13 @@ class Case(Schema):
             filter(None, [self.system, *turns, f"{asker}: {self.prompt}\n{answerer}:"])
         )
 
+    def as_messages(self) -> list[dict[str, str]]:
+        """The conversation for a chat template."""
+        turns = [("system", self.system)] if self.system else []
+        for example in self.examples:
+            turns += [("user", example.prompt), ("assistant", example.reply)]
+        return [{"role": role, "content": text} for role, text in [*turns, ("user", self.prompt)]]
+
     def faults(self, reply: str) -> list[str]:
         """Why the reply fails this case. Empty if it passes."""
         reply = reply.strip()

@@ -14,7 +14,7 @@ from gptclf.model.freeze import freeze
 from gptclf.model.frozen import frozen_pass
 from gptclf.model.generation import Generation, step
 from gptclf.model.gpt import GPT
-from gptclf.model.packing import Tokens, passes
+from gptclf.model.packing import TOKENS_PER_PASS, Tokens, passes
 from gptclf.progress import SILENT, Reporter
 
 
@@ -53,7 +53,7 @@ class Engine:
         assert not classifier.training
         probs = torch.empty(len(texts), len(classifier.spec.labels))
         done = 0
-        for group in passes([len(text) for text in texts], self.device):
+        for group in passes(texts, TOKENS_PER_PASS[self.device.type]):
             frozen = frozen_pass(self.trunk, [texts[i] for i in group], classifier.needs)
             probs[group] = classifier.probabilities(self.trunk, frozen).cpu()
             done += len(group)

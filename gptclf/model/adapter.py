@@ -18,6 +18,15 @@ class Adapter(nn.Module):
             self.down[name] = torch.empty(inputs, rank).uniform_(-(inputs**-0.5), inputs**-0.5)
             self.up[name] = torch.zeros(rank, outputs)
 
-    def forward(self, name: str, x: Tensor, y: Tensor) -> Tensor:
-        """`y` is what the projection `name` made of `x`."""
-        return torch.addmm(y.float(), x.float() @ self.down[name], self.up[name])
+    def forward(self, name: str, projection: nn.Linear, x: Tensor) -> Tensor:
+        dtype = projection.weight.dtype
+        x = x.to(dtype)
+        return torch.addmm(projection(x), x @ self.down[name].to(dtype), self.up[name].to(dtype))
+
+    def merged(self, block: Block) -> dict[str, Tensor]:
+        """The weights with which the block would do this adapter's work itself."""
+        return {
+            f"{name}.weight": getattr(block, name).weight
+            + (self.down[name] @ self.up[name]).T.cpu()
+            for name in PROJECTIONS
+        }

@@ -1,4 +1,4 @@
-"""The ways in which a block can attend. No sequence ever sees another's tokens."""
+"""The ways in which a block can attend. No text ever sees another's tokens."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptclf.model.packing import equal_runs
+from gptclf.model.packing import Layout
 
 
-def causal(lengths: Sequence[int], q: Tensor, kv: Tensor) -> Tensor:
-    """Whole sequences, packed. Neighbours of equal length share a kernel call."""
-    parts = []
-    for queries, kvs in zip(equal_runs(q, lengths), equal_runs(kv, lengths), strict=True):
-        k, v = kvs.permute(2, 0, 3, 1, 4)  # each [n, H, length, D]
-        attended = F.scaled_dot_product_attention(queries.transpose(1, 2), k, v, is_causal=True)
-        parts.append(attended.transpose(1, 2).flatten(0, 1))
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+def causal(layout: Layout, q: Tensor, kv: Tensor) -> Tensor:
+    """Whole texts. Only here do they take the shape of the grid, where padding comes last."""
+    texts, length = layout.grid.shape
+    q, kv = (x.index_select(0, layout.grid.flatten()).unflatten(0, (texts, -1)) for x in (q, kv))
+    q, (k, v) = q.transpose(1, 2), kv.permute(2, 0, 3, 1, 4)  # [B, H or G, L, D]
+    if q.is_cpu and q.dtype == torch.bfloat16:
+        # On a CPU, two plain products are twice as quick as the fused kernel, and more backwards.
+        future = q.new_full((length, length), -torch.inf).triu(1)
+        grouped = q.reshape(texts * k.shape[1], -1, q.shape[-1])
+        mask = future.repeat(q.shape[1] // k.shape[1], 1)
+        scores = torch.baddbmm(mask, grouped, k.flatten(0, 1).mT, alpha=q.shape[-1] ** -0.5)
+        attended: Tensor = (scores.softmax(-1) @ v.flatten(0, 1)).view(q.shape)
+    else:
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return attended.transpose(1, 2).flatten(0, 1).index_select(0, layout.cells)
 
 
 def cached(
     caches: Sequence[Tensor], offsets: Sequence[int], lengths: Sequence[int], q: Tensor, kv: Tensor
 ) -> Tensor:
-    """Sequences that go on from `offsets`, each with a cache [2, H, capacity, D] to extend.
+    """Sequences that go on from `offsets`, each with a cache [2, G, capacity, D] to extend.
 
     A sequence brings either its first tokens or one more.
     """
@@ -34,35 +41,30 @@ def cached(
         cache[:, :, at : at + len(new)] = new.permute(1, 2, 0, 3)
         k, v = cache[:, None, :, : at + len(new)]
         queries = queries.transpose(0, 1)[None]
-        parts.append(F.scaled_dot_product_attention(queries, k, v, is_causal=at == 0)[0])
+        attended = F.scaled_dot_product_attention(queries, k, v, is_causal=at == 0, enable_gqa=True)
+        parts.append(attended[0])
     return torch.cat(parts, 1).transpose(0, 1)
 
 
-class Appended:
-    """One token after each of B texts attends to itself and to the text's kept keys and values."""
+class OneToken:
+    """One token for each of B texts attends to itself, and to kept keys and values."""
 
-    def __init__(self, starts: Tensor, lengths: Tensor, kept: Tensor, dropout: float) -> None:
-        """`kept` is [T, layers, 2, H, D]; `starts` and `lengths` [B] place the texts on T."""
-        _, layers, _, heads, size = kept.shape
-        steps = torch.arange(int(lengths.max()))
-        inside = steps < lengths[:, None]  # [B, L]
-        # Slots past a text's end repeat its first token, and are masked.
-        tokens = starts[:, None] + steps * inside
+    def __init__(self, grid: Tensor, visible: Tensor, kept: Tensor, dropout: float) -> None:
+        """`kept` is [T, layers, 2, G, D]. `grid` [B, L] has its rows, and `visible` masks them."""
+        _, layers, _, self.groups, size = kept.shape
         self.kept = kept.reshape(-1, size)
-        first_keys = tokens[:, None] * (layers * 2 * heads) + torch.arange(heads)[:, None]
-        self.first_keys = first_keys.flatten().to(kept.device)  # layer 0's, as [B, H, L]
-        self.mask = torch.where(inside, 0.0, -torch.inf)[:, None].to(kept.device)  # [B, 1, L]
+        heads = torch.arange(2 * self.groups, device=grid.device).view(2, 1, -1, 1)
+        self.first_layer = (grid[:, None] * (layers * 2 * self.groups) + heads).flatten()
+        self.mask = torch.where(visible, 0.0, -torch.inf)[:, None, None]  # [B, 1, 1, L]
         self.dropout = dropout
 
     def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        texts, heads, size = q.shape
-        k, v = (
-            self.kept[part * heads :].index_select(0, self.first_keys).view(texts, heads, -1, size)
-            for part in (2 * layer, 2 * layer + 1)
-        )
-        q = q * size**-0.5
-        on_text = (q.to(k.dtype)[:, :, None] @ k.mT)[:, :, 0] + self.mask  # [B, H, L], fp32
-        on_itself = (q * kv[:, 0]).sum(-1, keepdim=True)
-        weights = F.dropout(torch.cat([on_itself, on_text], -1).softmax(-1), self.dropout)
-        from_text = (weights[:, :, None, 1:].to(v.dtype) @ v)[:, :, 0]
-        return from_text + weights[:, :, :1] * kv[:, 1]
+        texts, _, size = q.shape
+        found = self.kept[layer * 2 * self.groups :].index_select(0, self.first_layer)
+        k, v = found.view(2, texts, self.groups, -1, size)
+        own_k, own_v = kv[:, :, :, None].float().unbind(1)  # [B, G, 1, D]
+        q = q.unflatten(1, (self.groups, -1)) * size**-0.5  # [B, G, H / G, D]
+        on_itself = (q * own_k).sum(-1, keepdim=True)
+        scores = torch.cat([on_itself, q.to(k.dtype) @ k.mT + self.mask], -1)  # fp32
+        own, others = F.dropout(scores.softmax(-1), self.dropout).tensor_split([1], -1)
+        return torch.addcmul(others.to(v.dtype) @ v, own, own_v).flatten(1, 2)

@@ -15,30 +15,11 @@ from torch import Tensor
 
 from gptclf.errors import InputError
 from gptclf.hashing import hash_json
+from gptclf.model.families import saved_names, shape_of
 from gptclf.model.gpt import GPT, Shape
 from gptclf.model.tokenizer import Tokenizer, load_tokenizer, tokenizer_files
 
-# What each setting may be. A missing one means the first value.
-_SUPPORTED: dict[str, tuple[object, ...]] = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "add_cross_attention": (False,),
-    "quantization_config": (None,),
-}
-_THEIR_NAMES = {
-    "token_embedding": "wte",
-    "position_embedding": "wpe",
-    "blocks": "h",
-    "attn_norm": "ln_1",
-    "qkv": "attn.c_attn",
-    "attn_out": "attn.c_proj",
-    "mlp_norm": "ln_2",
-    "mlp_in": "mlp.c_fc",
-    "mlp_out": "mlp.c_proj",
-    "final_norm": "ln_f",
-    "out_head": "lm_head",
-}
+_PREFIX = re.compile(r"^(transformer|model)\.")
 
 
 @dataclass(frozen=True)
@@ -54,7 +35,8 @@ class Base:
     def hash(self) -> str:
         """Covers all that decides the model's output, and nothing of how it was saved."""
         shape = self.model.shape
-        return hash_json([self.weights_hash, self.tokenizer.hash, shape.heads, shape.norm_eps])
+        settings = [shape.heads, shape.kv_heads, shape.norm_eps, shape.frequencies]
+        return hash_json([self.weights_hash, self.tokenizer.hash, *settings])
 
 
 def load_base(folder: Path) -> Base:
@@ -74,9 +56,8 @@ def load_base(folder: Path) -> Base:
 
 def hash_weights(model: GPT) -> str:
     def one(tensor: Tensor) -> tuple[list[int], str]:
-        return list(tensor.shape), hashlib.sha256(
-            tensor.cpu().contiguous().numpy().data
-        ).hexdigest()
+        content = tensor.cpu().contiguous().numpy().data
+        return list(tensor.shape), hashlib.sha256(content).hexdigest()
 
     state = model.state_dict()
     with ThreadPoolExecutor() as pool:
@@ -86,23 +67,12 @@ def hash_weights(model: GPT) -> str:
 def read_shape(folder: Path) -> Shape:
     file = folder / "config.json"
     config = _read_json(file)
-    if (kind := config.get("model_type")) != "gpt2":
-        raise InputError(f"{file}: the model_type {kind!r} is not supported, only 'gpt2'")
-    for name, values in _SUPPORTED.items():
-        if config.get(name, values[0]) not in values:
-            raise InputError(f"{file}: {name} = {config[name]!r} is not supported")
     try:
-        return Shape(
-            vocabulary=config["vocab_size"],
-            context=config["n_positions"],
-            width=config["n_embd"],
-            layers=config["n_layer"],
-            heads=config["n_head"],
-            mlp_width=config.get("n_inner") or 4 * config["n_embd"],
-            norm_eps=config.get("layer_norm_epsilon", 1e-5),
-        )
+        return shape_of(config)
     except KeyError as error:
         raise InputError(f"{file} lacks {error}") from None
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{file}: {error}") from None
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
@@ -126,26 +96,31 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 
 def _read_weights(folder: Path, files: list[Path], model: GPT) -> dict[str, Tensor]:
+    shape = model.shape
     saved: dict[str, Tensor] = {}
-    for file in files:
-        if file.suffix == ".safetensors":
-            try:
-                saved |= {k.removeprefix("transformer."): t for k, t in load_file(file).items()}
-            except SafetensorError as error:
-                raise InputError(f"cannot read {file}: {error}") from None
-    saved = {name: tensor.float() for name, tensor in saved.items() if tensor.is_floating_point()}
-    tied = saved.get("wte.weight", saved.get("lm_head.weight"))
-    if tied is not None and _read_json(folder / "config.json").get("tie_word_embeddings", True):
-        saved = {"wte.weight": tied, "lm_head.weight": tied} | saved
-    if f"h.{model.shape.layers}.ln_1.weight" in saved:
+    for file in (file for file in files if file.suffix == ".safetensors"):
+        try:
+            saved |= {_PREFIX.sub("", name): tensor for name, tensor in load_file(file).items()}
+        except SafetensorError as error:
+            raise InputError(f"cannot read {file}: {error}") from None
+    if saved_names(shape, f"blocks.{shape.layers}.attn_norm.weight")[0] in saved:
         raise InputError(f"{folder} has more blocks than config.json gives")
+    pair = [saved_names(shape, f"{name}.weight")[0] for name in ("token_embedding", "out_head")]
+    present = [name for name in pair if name in saved]
+    tied = _read_json(folder / "config.json").get("tie_word_embeddings", not shape.llama)
+    if tied and len(present) == 1:
+        saved |= dict.fromkeys(pair, saved[present[0]].float())
     state = {}
     for name, expected in model.state_dict().items():
-        theirs = re.sub(r"\w+", lambda part: _THEIR_NAMES.get(part[0], part[0]), name)
-        tensor = saved.get(theirs)
-        if tensor is not None and tensor.dim() == 2 and name.startswith("blocks."):
-            tensor = tensor.T.contiguous()  # saved as [in, out]
-        if tensor is None or tensor.shape != expected.shape:
-            raise InputError(f"{folder} has no tensor {theirs} of the shape that config.json gives")
-        state[name] = tensor
+        names = saved_names(shape, name)
+        parts = [saved[part] for part in names if part in saved]
+        if not shape.llama and name.startswith("blocks."):
+            parts = [part.t() for part in parts]  # GPT-2 saves its projections as [in, out]
+        if sum(map(len, parts)) != len(expected) or any(
+            part.shape[1:] != expected.shape[1:] or not part.is_floating_point() for part in parts
+        ):
+            raise InputError(
+                f"{folder} has no tensor {' + '.join(names)} of the shape that config.json gives"
+            )
+        state[name] = (torch.cat(parts) if len(parts) > 1 else parts[0]).float().contiguous()
     return state

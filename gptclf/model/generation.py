@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gptclf.model import attention
 from gptclf.model.gpt import GPT, Attend
-from gptclf.model.packing import Tokens, pack
+from gptclf.model.packing import Tokens
 from gptclf.model.tokenizer import Tokenizer
 
 
@@ -37,7 +37,7 @@ class Generation:
         self.draft = draft[: max_tokens - 1]
         self.tokens: list[int] = []  # with the one that ended the reply
         self.finish_reason: Literal["stop", "length"] | None = None
-        self.cache: Tensor | None = None  # [layers, 2, H, capacity, D]
+        self.cache: Tensor | None = None  # [layers, 2, G, capacity, D]
 
     @property
     def text(self) -> str:
@@ -54,7 +54,7 @@ class Generation:
             token = self.choose(row)
             self.tokens.append(token)
             text = self.tokenizer.decode(self.tokens) if self.stop else ""
-            if token == self.tokenizer.end_of_text or any(s in text for s in self.stop):
+            if token in self.tokenizer.ends or any(s in text for s in self.stop):
                 self.finish_reason = "stop"
             elif len(self.tokens) == self.max_tokens:
                 self.finish_reason = "length"
@@ -102,7 +102,7 @@ def step(model: GPT, running: Sequence[Generation]) -> None:
     for one in running:
         if one.cache is None:
             capacity = len(one.prompt) + one.max_tokens
-            size = (shape.layers, 2, shape.heads, capacity, shape.width // shape.heads)
+            size = (shape.layers, 2, shape.kv_heads, capacity, shape.head_size)
             one.cache = torch.empty(size, dtype=model.precision, device=model.device)
         caches.append(one.cache)
         feeds.append(one.tokens[-1:] or [*one.prompt, *one.draft])
@@ -114,7 +114,11 @@ def step(model: GPT, running: Sequence[Generation]) -> None:
     def attend_in(layer: int) -> Attend:
         return partial(attention.cached, [cache[layer] for cache in caches], offsets, lengths)
 
-    tokens, positions = pack(feeds, model.device, offsets)
-    logits = model(tokens, positions, attend_in, torch.tensor(rows, device=model.device)).cpu()
+    tensor = partial(torch.tensor, device=model.device)
+    tokens = tensor([token for feed in feeds for token in feed])
+    positions = tensor(
+        [at + n for at, size in zip(offsets, lengths, strict=True) for n in range(size)]
+    )
+    logits = model(tokens, positions, attend_in, tensor(rows)).cpu()
     for one, own in zip(running, logits.split([len(g.draft) + 1 for g in running]), strict=True):
         one.accept(own)

@@ -1,4 +1,7 @@
-"""The decoder. T counts the tokens of a packed batch; W is the width, of H heads of size D.
+"""The decoder, for GPT-2 and the Llama family alike.
+
+T counts the tokens of a packed batch, and W is the width. There are H query heads and G heads of
+keys and values, each of size D.
 
 A block is told how to attend and which adapter to add, and holds neither as state. That lets
 one set of weights generate for one caller and classify for another.
@@ -11,8 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# (queries [T, H, D], keys and values [T, 2, H, D]) -> [T, H, D]
+# (queries [T, H, D], keys and values [T, 2, G, D]) -> [T, H, D]
 Attend = Callable[[Tensor, Tensor], Tensor]
+# Cosines and sines [2, T, 1, D] for the tokens' positions. None where positions are learned.
+Rotation = Tensor | None
 
 PROJECTIONS = ("qkv", "attn_out", "mlp_in", "mlp_out")
 
@@ -24,41 +29,75 @@ class Shape:
     width: int
     layers: int
     heads: int
+    kv_heads: int
+    head_size: int
     mlp_width: int
     norm_eps: float
+    biased: tuple[str, ...]  # which of the PROJECTIONS
+    # The Llama family has rotary positions, and with them RMS norms and a gated MLP.
+    frequencies: tuple[float, ...] = ()
+    qk_norm: bool = False
+
+    @property
+    def llama(self) -> bool:
+        return bool(self.frequencies)
+
+    def norm(self, size: int) -> nn.Module:
+        return (nn.RMSNorm if self.llama else nn.LayerNorm)(size, self.norm_eps)
 
 
 class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.heads = shape.heads
-        self.attn_norm = nn.LayerNorm(shape.width, shape.norm_eps)
-        self.qkv = nn.Linear(shape.width, 3 * shape.width)
-        self.attn_out = nn.Linear(shape.width, shape.width)
-        self.mlp_norm = nn.LayerNorm(shape.width, shape.norm_eps)
-        self.mlp_in = nn.Linear(shape.width, shape.mlp_width)
-        self.mlp_out = nn.Linear(shape.mlp_width, shape.width)
+        self.shape = shape
+        width, size, inner = shape.width, shape.head_size, shape.mlp_width
+        all_heads = shape.heads + 2 * shape.kv_heads
+        self.attn_norm = shape.norm(width)
+        self.qkv = nn.Linear(width, all_heads * size, "qkv" in shape.biased)
+        if shape.qk_norm:
+            self.q_norm, self.k_norm = shape.norm(size), shape.norm(size)
+        self.attn_out = nn.Linear(shape.heads * size, width, "attn_out" in shape.biased)
+        self.mlp_norm = shape.norm(width)
+        self.mlp_in = nn.Linear(width, inner * (1 + shape.llama), "mlp_in" in shape.biased)
+        self.mlp_out = nn.Linear(inner, width, "mlp_out" in shape.biased)
 
-    def forward(self, x: Tensor, attend: Attend, adapter: nn.Module | None = None) -> Tensor:
-        return self.finish(x, attend(*self.begin(x, adapter)), adapter)
+    def forward(
+        self, x: Tensor, rotation: Rotation, attend: Attend, adapter: nn.Module | None = None
+    ) -> Tensor:
+        return self.finish(x, attend(*self.begin(x, rotation, adapter)), adapter)
 
-    def begin(self, x: Tensor, adapter: nn.Module | None = None) -> tuple[Tensor, Tensor]:
-        """x [T, W] -> queries [T, H, D], keys and values [T, 2, H, D]."""
-        qkv = self._project("qkv", self.attn_norm(x), adapter).unflatten(1, (3, self.heads, -1))
-        return qkv[:, 0], qkv[:, 1:]
+    def begin(
+        self, x: Tensor, rotation: Rotation, adapter: nn.Module | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """x [T, W] -> queries [T, H, D], keys and values [T, 2, G, D]."""
+        shape = self.shape
+        qkv = self._project("qkv", self.attn_norm(x), adapter).unflatten(1, (-1, shape.head_size))
+        q, kv = qkv.split([shape.heads, 2 * shape.kv_heads], 1)
+        if rotation is None:
+            return q, kv.unflatten(1, (2, -1))
+        k, v = kv.chunk(2, 1)
+        if shape.qk_norm:
+            q, k = self.q_norm(q.float()), self.k_norm(k.float())
+        q, k = (_rotate(part, rotation).to(v.dtype) for part in (q, k))
+        return q, torch.stack([k, v], 1)
 
     def finish(self, x: Tensor, attended: Tensor, adapter: nn.Module | None = None) -> Tensor:
         # x stays fp32: a few residual channels are large enough for bf16 to lose the rest.
         x = x + self._project("attn_out", attended.flatten(1), adapter)
-        if adapter is None and (fused := getattr(self.mlp_in, "then_gelu", None)):
-            inner = fused(self.mlp_norm(x))
+        normed = self.mlp_norm(x)
+        if self.shape.llama:
+            gate, inner = self._project("mlp_in", normed, adapter).chunk(2, 1)
+            inner = F.silu(gate) * inner
+        elif adapter is None and (fused := getattr(self.mlp_in, "then_gelu", None)):
+            inner = fused(normed)
         else:
-            inner = F.gelu(self._project("mlp_in", self.mlp_norm(x), adapter), approximate="tanh")
+            inner = F.gelu(self._project("mlp_in", normed, adapter), approximate="tanh")
         return x + self._project("mlp_out", inner, adapter)
 
     def _project(self, name: str, x: Tensor, adapter: nn.Module | None) -> Tensor:
-        y: Tensor = getattr(self, name)(x)
-        return y if adapter is None else adapter(name, x, y)
+        layer = getattr(self, name)
+        y: Tensor = layer(x) if adapter is None else adapter(name, layer, x)
+        return y
 
 
 class GPT(nn.Module):
@@ -68,9 +107,9 @@ class GPT(nn.Module):
         super().__init__()
         self.shape = shape
         self.token_embedding = _table(shape.vocabulary, shape.width)
-        self.position_embedding = _table(shape.context, shape.width)
+        self.position_embedding = None if shape.llama else _table(shape.context, shape.width)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.final_norm = nn.LayerNorm(shape.width, shape.norm_eps)
+        self.final_norm = shape.norm(shape.width)
         self.out_head = nn.Linear(shape.width, shape.vocabulary, bias=False)
 
     @property
@@ -87,9 +126,17 @@ class GPT(nn.Module):
         assert isinstance(block, Block)
         return block
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x: Tensor = self.token_embedding(tokens) + self.position_embedding(positions)
-        return x
+    def place(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Embeddings [T, W], with their learned positions if the model has any."""
+        return x if self.position_embedding is None else x + self.position_embedding(positions)
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        if not self.shape.llama:
+            return None
+        frequencies = torch.tensor(self.shape.frequencies, device=positions.device)
+        angles = positions[:, None, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
 
     def forward(
         self,
@@ -99,11 +146,15 @@ class GPT(nn.Module):
         rows: Tensor | slice = slice(None),
     ) -> Tensor:
         """Next-token logits [rows, vocabulary]. `attend_in` gives each layer's attention."""
-        x = self.embed(tokens, positions)
+        x, rotation = self.place(self.token_embedding(tokens), positions), self.rotation(positions)
         for layer, block in enumerate(self.blocks):
-            x = block(x, attend_in(layer))
+            x = block(x, rotation, attend_in(layer))
         logits: Tensor = self.out_head(self.final_norm(x[rows]))
         return logits
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    return torch.addcmul(x * rotation[0], x.roll(x.shape[-1] // 2, -1), rotation[1])
 
 
 def _table(rows: int, width: int) -> nn.Embedding:

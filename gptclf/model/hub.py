@@ -8,9 +8,10 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from gptclf.errors import GptclfError, InputError
 from gptclf.model.checkpoint import checkpoint_files, read_shape
+from gptclf.model.tokenizer import OPTIONAL_FILES
 
 _FILES = ["model*.safetensors", "model.safetensors.index.json", "tokenizer.json"]
-_FILES += ["config.json", "vocab.json", "merges.txt"]
+_FILES += ["config.json", "vocab.json", "merges.txt", *OPTIONAL_FILES]
 
 
 def locate_base(base: str) -> Path:

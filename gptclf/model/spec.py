@@ -1,5 +1,7 @@
 """All that is needed, besides its weights, to rebuild a classifier on its base."""
 
+from collections.abc import Sequence
+
 from pydantic import Field
 
 from gptclf.config import Method
@@ -10,10 +12,23 @@ from gptclf.schema import Schema
 class Spec(Schema):
     method: Method
     labels: list[str] = Field(min_length=2)  # in class order
+    multi_label: bool = False
+    # The probability at which each label is chosen. For a single label, only if it may abstain.
+    thresholds: list[float] | None = None
     encoding: Encoding
     depth: int = Field(gt=0)  # blocks that the state under `out_head` has passed
     rank: int = 0  # of the adapters
     readout_from: int = 0  # the token whose embedding readout's own token starts as
+    tuned_tokens: int = 0  # embeddings that `full` tuned: those of the training texts
     # Depths of the frozen features under `pool_head`. With none, there is no such head.
     mean_at: tuple[int, ...] = ()
     last_at: tuple[int, ...] = ()
+
+    def choose(self, probs: Sequence[float]) -> list[str]:
+        """The labels that a text gets, likeliest first. A classifier that abstains gives none."""
+        ranked = sorted(range(len(probs)), key=probs.__getitem__, reverse=True)
+        return [
+            self.labels[at]
+            for at in (ranked if self.multi_label else ranked[:1])
+            if self.thresholds is None or probs[at] >= self.thresholds[at]
+        ]

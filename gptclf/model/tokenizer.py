@@ -1,88 +1,125 @@
-"""GPT-2's byte-level BPE in tiktoken, built from a checkpoint's own files."""
+"""A base's tokenizer: its BPE, its special tokens and its chat template."""
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-
-import tiktoken
-from tiktoken_ext.openai_public import r50k_pat_str
+from typing import Any
 
 from gptclf.errors import InputError
 from gptclf.hashing import hash_json
+from gptclf.model.bpe import Gpt2Bpe, OtherBpe, is_gpt2s, merges_of
+from gptclf.model.chat import Message, encode_chat
 
 END_OF_TEXT = "<|endoftext|>"
-
-# The files spell each byte as a visible character: itself if it is one, else U+0100 onwards.
-_VISIBLE = [b for b in range(256) if chr(b).isprintable() and b != ord(" ")]
-_HIDDEN = [b for b in range(256) if b not in _VISIBLE]
-_SPELLING = {chr(b): b for b in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
-_TO_LATIN1 = str.maketrans(_SPELLING)
+OPTIONAL_FILES = ["tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
 
 
+@dataclass(frozen=True)
 class Tokenizer:
     """Users' text is always plain text: nothing typed can become a special token."""
 
-    def __init__(self, vocabulary: dict[str, int], merges: Sequence[Sequence[str]]) -> None:
-        # tiktoken merges in order of rank, so ranks follow the merges and then map to ids.
-        pieces = list(dict.fromkeys([*_SPELLING, *(left + right for left, right in merges)]))
-        spelled = [piece.translate(_TO_LATIN1).encode("latin-1") for piece in pieces]
-        self._ids = [vocabulary[piece] for piece in pieces]
-        self._encoding = tiktoken.Encoding(
-            "checkpoint",
-            pat_str=r50k_pat_str,
-            mergeable_ranks={piece: rank for rank, piece in enumerate(spelled)},
-            special_tokens={},
-        )
-        self._bytes = dict(zip(self._ids, spelled, strict=True))
-        self.end_of_text = vocabulary[END_OF_TEXT]
-        self.size = max(*self._ids, self.end_of_text) + 1
-        self.longest_token = max(map(len, spelled))  # in bytes
-        self.hash = hash_json([pieces, self._ids, self.end_of_text])
+    bpe: Gpt2Bpe | OtherBpe
+    size: int
+    longest_token: int  # in bytes
+    special: dict[str, int]
+    named: dict[str, str]  # bos_token and eos_token
+    start: int  # what comes before a document
+    opening: list[int]  # what the checkpoint itself puts before a prompt
+    ends: list[int]  # any of these ends a reply
+    chat_template: str | None
+
+    @property
+    def hash(self) -> str:
+        chat = [self.chat_template, self.named, self.special] if self.chat_template else None
+        return hash_json([self.bpe.hash, self.start, self.opening, self.ends, chat])
 
     def encode(self, text: str) -> list[int]:
-        return [self._ids[rank] for rank in self._encoding.encode_ordinary(text)]
+        return self.bpe.encode(text)
 
     def encode_start(self, text: str, most: int) -> tuple[list[int], bool]:
         """A text's first tokens, and whether it has more. The work does not grow with the text."""
         tokens = self.encode(text[: (most + 1) * self.longest_token])
         return tokens[:most], len(tokens) > most
 
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        assert self.chat_template
+        return encode_chat(self.chat_template, messages, self.named, self.special, self.encode)
+
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of the tokens. Special tokens have none."""
-        return b"".join(self._bytes.get(token, b"") for token in tokens).decode(errors="replace")
+        return self.bpe.decode(tokens)
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
     for names in (["tokenizer.json"], ["vocab.json", "merges.txt"]):
         if all((folder / name).is_file() for name in names):
-            return [folder / name for name in names]
+            return [folder / name for name in names + OPTIONAL_FILES if (folder / name).is_file()]
     raise InputError(f"{folder} has no tokenizer.json, and no vocab.json with merges.txt")
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    first, *rest = tokenizer_files(folder)
+    files = {file.name: file for file in [*tokenizer_files(folder), folder / "config.json"]}
     try:
-        content = json.loads(first.read_bytes())
-        if rest:
-            lines = rest[0].read_text("utf-8").splitlines()
-            vocabulary, merges = content, [m for m in lines if m and not m.startswith("#version")]
-        else:
-            splitter = content.get("pre_tokenizer") or {}
-            added = content.get("added_tokens", [])
-            unsupported = {
-                "model.type": content["model"].get("type", "BPE") != "BPE",
-                "normalizer": content.get("normalizer"),
-                "pre_tokenizer.type": splitter.get("type") != "ByteLevel",
-                "pre_tokenizer.add_prefix_space": splitter.get("add_prefix_space"),
-                "pre_tokenizer.use_regex": not splitter.get("use_regex", True),
-                "added_tokens": any(not token["special"] for token in added),
-            }
-            if names := [name for name, found in unsupported.items() if found]:
-                raise ValueError(f"it differs in {', '.join(names)}")
-            vocabulary = content["model"]["vocab"] | {t["content"]: t["id"] for t in added}
-            merges = content["model"]["merges"]
-        return Tokenizer(vocabulary, [m.split(" ") if isinstance(m, str) else m for m in merges])
+        return _build({name: file.read_text("utf-8") for name, file in files.items()})
     except KeyError as error:
-        raise InputError(f"{first} is not a GPT-2 tokenizer: it lacks {error}") from None
-    except ValueError as error:
-        raise InputError(f"{first} is not a GPT-2 tokenizer: {error}") from None
+        raise InputError(f"{next(iter(files.values()))} is not usable: no {error}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{next(iter(files.values()))} is not usable: {error}") from None
+
+
+def _build(files: dict[str, str]) -> Tokenizer:
+    config, settings, generation = (
+        json.loads(files.get(f"{name}.json", "{}"))
+        for name in ("config", "tokenizer_config", "generation_config")
+    )
+    bpe, vocabulary, special = _bpe(files, config.get("model_type"))
+    named = {
+        key: value["content"] if isinstance(value, dict) else value
+        for key in ("bos_token", "eos_token")
+        if (value := settings.get(key))
+    }
+    ends = {special.get(named.get("eos_token", END_OF_TEXT))}
+    for found in (config.get("eos_token_id"), generation.get("eos_token_id")):
+        ends.update(found if isinstance(found, list) else [found])
+    ends &= set(special.values())
+    if not ends:
+        raise ValueError("no special token ends a text")
+    template = files.get("chat_template.jinja") or settings.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}["default"]
+    ordered = sorted(end for end in ends if end is not None)
+    return Tokenizer(
+        bpe=bpe,
+        size=max(*vocabulary.values(), *special.values()) + 1,
+        longest_token=max(map(len, vocabulary)),
+        special=special,
+        named=named,
+        start=special.get(END_OF_TEXT, special.get(named.get("bos_token", ""), ordered[0])),
+        opening=bpe.opening() if isinstance(bpe, OtherBpe) else [],
+        ends=ordered,
+        chat_template=template,
+    )
+
+
+def _bpe(
+    files: dict[str, str], model_type: Any
+) -> tuple[Gpt2Bpe | OtherBpe, dict[str, int], dict[str, int]]:
+    """With the vocabulary, and the special tokens."""
+    if "tokenizer.json" not in files:
+        if model_type != "gpt2":
+            raise ValueError(f"a {model_type} base needs its tokenizer.json")
+        vocabulary = json.loads(files["vocab.json"])
+        lines = [m for m in files["merges.txt"].splitlines() if m and not m.startswith("#version")]
+        special = {END_OF_TEXT: vocabulary[END_OF_TEXT]}
+        return Gpt2Bpe(vocabulary, merges_of(lines)), vocabulary, special
+    content = json.loads(files["tokenizer.json"])
+    model, added = content["model"], content.get("added_tokens", [])
+    decoder = (content.get("decoder") or {}).get("type")
+    if model.get("type", "BPE") != "BPE" or decoder != "ByteLevel":
+        raise ValueError("only byte-level BPE is supported, which SentencePiece is not")
+    special = {token["content"]: token["id"] for token in added if token["special"]}
+    vocabulary = model["vocab"] | {token["content"]: token["id"] for token in added}
+    if is_gpt2s(content):
+        return Gpt2Bpe(vocabulary, merges_of(model["merges"])), vocabulary, special
+    return OtherBpe(files["tokenizer.json"], content), vocabulary, special

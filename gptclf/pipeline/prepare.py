@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 
 from gptclf.config import Device, RunConfig, store_location
 from gptclf.data.dataset import Dataset, build_dataset
@@ -19,9 +20,9 @@ from gptclf.gate.baseline import (
 from gptclf.gate.suite import BUILT_IN, Suite, load_suite
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import Base, load_base
-from gptclf.model.classifier import swap_head
 from gptclf.model.device import choose_device, describe_device
 from gptclf.model.hub import locate_base
+from gptclf.model.swap import swap_head
 from gptclf.progress import SILENT, Reporter
 from gptclf.store.live import live
 from gptclf.store.records import Plan
@@ -56,7 +57,7 @@ def prepare(config: RunConfig, reporter: Reporter = SILENT) -> tuple[Store, Vers
 
     base = load_base(locate_base(config.base))
     ref = BaseRef(id=config.base, hash=base.hash)
-    spec = make_spec(config, base, dataset.labels)
+    spec = make_spec(config, base, dataset)
     head = swap_head(base.model, spec).out_head
     reporter.say(
         f"Base {ref.id} ({ref.hash[:12]}), with a new out_head: "
@@ -92,15 +93,13 @@ def reread(version: Version) -> Dataset:
 
 
 def _read_files(config: RunConfig) -> Mapping[Side, Labelled]:
-    columns = config.text_column, config.label_column
-    files: dict[Side, Labelled] = {
-        "train": read_labelled(config.data or SAMPLE, *columns, config.encoding)
+    how = config.text_column, config.label_column, config.encoding, config.label_separator
+    paths: dict[Side, Path | None] = {
+        "train": config.data or SAMPLE,
+        "validation": config.validation,
+        "test": config.test,
     }
-    if config.validation:
-        files["validation"] = read_labelled(config.validation, *columns, config.encoding)
-    if config.test:
-        files["test"] = read_labelled(config.test, *columns, config.encoding)
-    return files
+    return {side: read_labelled(path, *how) for side, path in paths.items() if path}
 
 
 def _default_name(config: RunConfig) -> str:

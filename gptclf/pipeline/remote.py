@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 import ray
-from ray.train import WorkerGroupError
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train import RunConfig, WorkerGroupError
+from ray.train.v2.api.config import FailureConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from gptclf.config import OnForgetting
@@ -52,15 +52,15 @@ class Workers:
     def finetune(self, dataset: Dataset) -> Manifest:
         work = self._on_worker(stages.finetune_version, dataset)
         # A new name each time: Ray Train silently resumes a run whose name it has seen.
-        scratch, name = self.store.folder.path("scratch"), uuid4().hex
+        scratch = self.store.scratch(uuid4().hex)
         trainer = _Trainer(
             lambda: work(),
             scaling_config=ScalingConfig(
                 num_workers=1, use_gpu="GPU" in self.resources, resources_per_worker=self.resources
             ),
             run_config=RunConfig(
-                name=name,
-                storage_path=str(scratch),
+                name=scratch.name,
+                storage_path=str(scratch.parent),
                 failure_config=FailureConfig(max_failures=0, controller_failure_limit=2),
             ),
         )
@@ -72,7 +72,7 @@ class Workers:
                     raise cause from None
             raise
         finally:
-            shutil.rmtree(scratch / name, ignore_errors=True)
+            shutil.rmtree(scratch, ignore_errors=True)
         return self.version.manifest()
 
     def gate(self, on_forgetting: OnForgetting | None = None) -> GateReport:

@@ -4,13 +4,14 @@ from datetime import UTC, datetime
 
 import safetensors.torch
 
+from gptclf import __version__
 from gptclf.config import OnForgetting
 from gptclf.data.dataset import Dataset
 from gptclf.errors import DamagedError, GptclfError
 from gptclf.gate.questions import decide
 from gptclf.gate.replies import NEAR_TIE
 from gptclf.gate.report import Decision, GateReport
-from gptclf.hashing import hash_bytes
+from gptclf.hashing import hash_bytes, hash_json
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import hash_weights
 from gptclf.model.device import choose_device, describe_device
@@ -18,6 +19,7 @@ from gptclf.progress import SILENT, Reporter
 from gptclf.store.records import Manifest
 from gptclf.store.store import Store
 from gptclf.store.version import Version
+from gptclf.training.checkpoints import Checkpoints
 from gptclf.training.finetune import finetune
 from gptclf.training.methods import make_settings
 
@@ -31,7 +33,13 @@ def finetune_version(
     base = store.base(plan.base)
     engine = Engine(base, device)
     settings = make_settings(plan.config, len(dataset.sides["train"]))
-    classifier, training, evaluation = finetune(engine, plan.spec, dataset, settings, reporter)
+    # Named by all that decides the run's course, so that the same command finds it again.
+    course: list[object] = [__version__, device.type, plan.base.hash, plan.spec.model_dump()]
+    course += [dataset.sides, settings.model_dump(exclude={"target_precision"})]
+    checkpoints = Checkpoints(store.scratch(f"{version.name}-{hash_json(course)[:32]}"), reporter)
+    classifier, training, evaluation = finetune(
+        engine, plan.spec, dataset, settings, reporter, checkpoints
+    )
     if hash_weights(base.model) != base.weights_hash:
         raise GptclfError("the base's weights changed during training, so nothing was stored")
     weights = safetensors.torch.save(classifier.cpu().state_dict())
@@ -44,6 +52,7 @@ def finetune_version(
         evaluation=evaluation,
     )
     version.add_artifact(manifest, weights)
+    checkpoints.clear()
     return manifest
 
 

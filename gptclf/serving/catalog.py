@@ -1,6 +1,7 @@
 """What a server holds: the store's live classifiers, and one engine for each of their bases."""
 
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from gptclf.model.hub import locate_base
 from gptclf.store.live import approved_manifest, live
 from gptclf.store.records import Pointer
 from gptclf.store.store import Store
+
+SECONDS_BETWEEN_RETRIES = 30.0  # of a refused version, which can cost the loading of a base
 
 logger = logging.getLogger("ray.serve")
 
@@ -41,6 +44,7 @@ class Catalog:
         self.device = device
         self.classifiers: dict[str, Served] = {}
         self.refused: dict[str, str] = {}  # why a live version is not served, by name
+        self._tried: dict[str, tuple[Pointer, float]] = {}
         self.default_base, load = default_base  # answers completions that name no model
         self._default_engine = self._start(load())
         self.refresh()
@@ -56,18 +60,22 @@ class Catalog:
     def refresh(self) -> None:
         """Follow the live pointers. Whatever cannot be loaded leaves its predecessor serving."""
         for name in self.store.names():
-            current = self.classifiers.get(name)
             try:
-                pointer = live(self.store, name)
-                if pointer and (current is None or current.pointer != pointer):
-                    self.classifiers = self.classifiers | {name: self._load(name, pointer)}
-                why = None
+                self._follow(name)
             except (GptclfError, OSError) as error:
-                why = str(error)
-                if self.refused.get(name) != why:
-                    logger.warning("Not loading the live version of %s: %s", name, why)
-            others = {key: value for key, value in self.refused.items() if key != name}
-            self.refused = others if why is None else others | {name: why}
+                if self.refused.get(name) != str(error):
+                    logger.warning("Not loading the live version of %s: %s", name, error)
+                self.refused = self.refused | {name: str(error)}
+
+    def _follow(self, name: str) -> None:
+        pointer, current = live(self.store, name), self.classifiers.get(name)
+        if pointer and (current is None or current.pointer != pointer):
+            tried, when = self._tried.get(name, (None, 0.0))
+            if tried == pointer and time.monotonic() - when < SECONDS_BETWEEN_RETRIES:
+                return
+            self._tried[name] = pointer, time.monotonic()
+            self.classifiers = self.classifiers | {name: self._load(name, pointer)}
+        self.refused = {key: why for key, why in self.refused.items() if key != name}
 
     def _load(self, name: str, pointer: Pointer) -> Served:
         version = self.store.version(name, pointer.version)
@@ -83,7 +91,7 @@ class Catalog:
 
     def _start(self, base: Base) -> Engine:
         engine = Engine(base, self.device)
-        engine.step([Generation(base.tokenizer, [base.tokenizer.end_of_text], 1)])  # warm up
+        engine.step([Generation(base.tokenizer, [base.tokenizer.start], 1)])  # warm up
         return engine
 
 

@@ -102,7 +102,8 @@ class _Response(Schema):
 
 class Classification(Schema):
     index: int
-    label: str
+    label: str  # the likeliest
+    labels: list[str]  # those chosen: any number if multi-label, and none on abstaining
     probs: list[float]
     num_classes: int
     truncated: bool

@@ -41,6 +41,7 @@ class Router:
                 Classification(
                     index=index,
                     label=labels[probs.index(max(probs))],
+                    labels=classifier.spec.choose(probs),
                     probs=probs,
                     num_classes=len(labels),
                     truncated=text.truncated,
@@ -96,7 +97,7 @@ class Router:
 
 def _generation(engine: Engine, text: str, request: CompletionRequest) -> Generation:
     tokenizer, context = engine.base.tokenizer, engine.base.model.shape.context
-    prompt = tokenizer.encode_start(text, context)[0] or [tokenizer.end_of_text]
+    prompt = (tokenizer.opening + tokenizer.encode_start(text, context)[0]) or [tokenizer.start]
     if len(prompt) + request.max_tokens > context:
         raise ApiError(
             400, f"The prompt and max_tokens exceed the base's {context} tokens", "max_tokens"

@@ -67,6 +67,10 @@ class Store:
         keys = [name.removesuffix(".json") for name in self.folder.names("baselines")]
         return sorted(map(self.baseline, keys), key=lambda found: found.created, reverse=True)
 
+    def scratch(self, name: str) -> Path:
+        """A folder for work in progress. Nothing that is served depends on it."""
+        return self.folder.path(f"scratch/{name}")
+
     def names(self) -> list[str]:
         return [n for n in self.folder.names("classifiers") if self.folder.exists(_versions(n))]
 

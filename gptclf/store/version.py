@@ -10,7 +10,8 @@ from gptclf.errors import DamagedError, InputError
 from gptclf.gate.report import GateReport
 from gptclf.hashing import hash_bytes
 from gptclf.model.checkpoint import Base
-from gptclf.model.classifier import Classifier, swap_head
+from gptclf.model.classifier import Classifier
+from gptclf.model.swap import swap_head
 from gptclf.store.folder import Folder
 from gptclf.store.records import Manifest, Plan
 

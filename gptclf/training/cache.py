@@ -1,123 +1,143 @@
-"""Frozen work, computed once and read in every epoch."""
+"""Frozen work, computed once and read in every epoch, within a fixed amount of memory."""
 
-import os
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
-from gptclf.errors import GptclfError
 from gptclf.model.frozen import Frozen, Needs, frozen_pass
 from gptclf.model.gpt import GPT
-from gptclf.model.packing import Tokens, passes
-from gptclf.progress import SILENT, Reporter
+from gptclf.model.packing import TOKENS_PER_PASS, Layout, Tokens, passes
+from gptclf.progress import Reporter
+from gptclf.training.shelves import InMemory, OnDisk, Shelf
 
-MEMORY_BUDGET = 3 * 2**30  # bytes, on a CPU; a GPU gives half of what it has free
-_SPARE_DISK = 2**30
-_ROWS_AT_ONCE = 64
+MEMORY_BUDGET = 3 * 2**29  # bytes, on a CPU; a GPU gives half of what it has free
+_SPARE_DISK = 2**31
 
 
-class FrozenCache:
-    """Per-token work stays in memory if it fits the budget, and otherwise goes to a file."""
+class FrozenWork:
+    """Runs the trunk whenever it is asked, and keeps only the pooled features of chosen rows."""
 
-    def __init__(
-        self,
-        trunk: GPT,
-        texts: Sequence[Tokens],
-        needs: Needs,
-        cleanup: ExitStack,
-        reporter: Reporter = SILENT,
-    ) -> None:
-        self.lengths = torch.tensor([len(text) for text in texts])
-        self.starts = torch.empty_like(self.lengths)
-        tokens = int(self.lengths.sum())
-        like = frozen_pass(trunk, [texts[0][:2]], needs)
-        self.pooled = like.pooled.new_empty(len(texts), like.pooled.shape[1])
-        size = tokens * (like.kv[0].nbytes + like.hidden[0].nbytes)
-        self.spilled = size > _budget(trunk.device)
-        self.kv: _InMemory | _OnDisk
-        self.hidden: _InMemory | _OnDisk
-        if self.spilled:
-            _check_disk(size)
-            reporter.say(f"Keeping {size / 1e9:.1f} GB of frozen work in {tempfile.gettempdir()}")
-            self.kv, self.hidden = _OnDisk(like.kv, cleanup), _OnDisk(like.hidden, cleanup)
-        else:
-            self.kv, self.hidden = _InMemory(like.kv, tokens), _InMemory(like.hidden, tokens)
-        done = 0
-        for group in passes(self.lengths.tolist(), trunk.device):
-            part = frozen_pass(trunk, [texts[i] for i in group], needs)
-            self.kv.write(done, part.kv)
-            self.hidden.write(done, part.hidden)
-            self.starts[group] = done + part.starts
-            self.pooled[group] = part.pooled
-            done += len(part.kv)
-            reporter.progress("Frozen pass", done, tokens)
+    def __init__(self, trunk: GPT, texts: Sequence[Tokens], needs: Needs, pooling: Tensor) -> None:
+        self.trunk = trunk
+        self.texts = texts
+        self.needs = needs
+        self.like = frozen_pass(trunk, [texts[0][:2]], needs)
+        self._slots = torch.full([len(texts)], -1)
+        self._slots[pooling] = torch.arange(len(pooling))
+        # fp16 is ample, because normed features lie within a few tens.
+        self._pooled = self.like.pooled.new_zeros(len(pooling), self.like.pooled.shape[1]).half()
+        self._seen = torch.zeros(len(pooling), dtype=torch.bool)
+
+    def take(self, rows: Tensor) -> Frozen:
+        frozen = frozen_pass(self.trunk, [self.texts[row] for row in rows.tolist()], self.needs)
+        slots = self._slots[rows]
+        self._pooled[slots[slots >= 0]] = frozen.pooled[slots >= 0].half()
+        self._seen[slots[slots >= 0]] = True
+        return frozen
+
+    def pooled(self, rows: Tensor) -> Tensor:
+        """[rows, features] in fp16, for rows among those given as `pooling`."""
+        for group in self.groups(rows[~self._seen[self._slots[rows]]]):
+            self.take(group)
+        return self._pooled[self._slots[rows]]
+
+    def groups(self, rows: Tensor, most: float | None = None) -> list[Tensor]:
+        """The rows, in passes of at most so many tokens."""
+        texts = [self.texts[row] for row in rows.tolist()]
+        return [rows[g] for g in passes(texts, most or TOKENS_PER_PASS[self.trunk.device.type])]
 
     @torch.no_grad()
     def map(self, function: Callable[[Frozen], Tensor], rows: Tensor) -> Tensor:
-        """The function's result for each of the rows, of which there is at least one."""
-        order = self.lengths[rows].argsort(stable=True)
-        parts = [function(self.take(batch)) for batch in rows[order].split(_ROWS_AT_ONCE)]
-        return torch.cat(parts)[order.argsort()]
+        """The function's result for each of the rows, which are in ascending order."""
+        groups = self.groups(rows)
+        results = torch.cat([function(self.take(group)) for group in groups])
+        return results[torch.cat(groups).argsort()]
+
+
+class KeptWork(FrozenWork):
+    """Runs the trunk once over all the texts, and from then on reads shelves."""
+
+    def fill(self, shelf: Callable[[Tensor, int], Shelf], reporter: Reporter) -> None:
+        """`shelf` makes room for at most so many rows like those of a tensor."""
+        self.lengths = torch.tensor([len(text) for text in self.texts])
+        total = int(self.lengths.sum())
+        self.kv, self.hidden = shelf(self.like.kv, total), shelf(self.like.hidden, total)
+        self.features = shelf(self.like.pooled, len(self.texts))
+        self.tokens = torch.empty(total, dtype=torch.long)
+        # The texts' lines of their grids lie end to end in `lines`, in the order of the passes.
+        self.lines = torch.empty(total, dtype=torch.long)
+        self.starts, self.places = torch.empty_like(self.lengths), torch.empty_like(self.lengths)
+        done = stored = texts = 0
+        for group in self.groups(torch.arange(len(self.texts))):
+            part, lengths = super().take(group), self.lengths[group]
+            self.kv.append(part.kv)
+            self.hidden.append(part.hidden)
+            self.features.append(part.pooled)
+            self.tokens[stored : stored + part.layout.rows] = part.tokens
+            lines = part.layout.grid[part.layout.inside] + stored
+            self.lines[done : done + len(lines)] = lines
+            self.starts[group] = done + lengths.cumsum(0) - lengths
+            self.places[group] = texts + torch.arange(len(group))
+            done, stored, texts = done + len(lines), stored + part.layout.rows, texts + len(group)
+            reporter.progress("Frozen pass", done, total)
 
     def take(self, rows: Tensor) -> Frozen:
-        starts, lengths = self.starts[rows], self.lengths[rows]
+        lengths, device = self.lengths[rows], self.trunk.device
+        steps = torch.arange(int(lengths.max())).minimum(lengths[:, None] - 1)
+        wanted, grid = self.lines[self.starts[rows, None] + steps].unique(return_inverse=True)
         return Frozen(
-            starts=lengths.cumsum(0) - lengths if self.spilled else starts,
-            lengths=lengths,
-            kv=self.kv.read(starts, lengths),
-            hidden=self.hidden.read(starts, lengths),
-            pooled=self.pooled[rows],
+            layout=Layout(grid.to(device), lengths.to(device), len(wanted)),
+            tokens=self.tokens[wanted].to(device),
+            kv=self.kv.read(wanted),
+            hidden=self.hidden.read(wanted),
+            pooled=self.features.read(self.places[rows]),
         )
 
 
-class _InMemory:
-    """Reading copies nothing: it gives the whole tensor, in which the texts keep their starts."""
-
-    def __init__(self, like: Tensor, tokens: int) -> None:
-        self.whole = like.new_empty(tokens, *like.shape[1:])
-
-    def write(self, start: int, part: Tensor) -> None:
-        self.whole[start : start + len(part)] = part
-
-    def read(self, starts: Tensor, lengths: Tensor) -> Tensor:
-        return self.whole
-
-
-class _OnDisk:
-    """Reading packs the texts end to end. The file has no name, so even a kill removes it."""
-
-    def __init__(self, like: Tensor, cleanup: ExitStack) -> None:
-        self.like = like
-        self.token_bytes = like[0].nbytes
-        self.file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-
-    def write(self, start: int, part: Tensor) -> None:
-        if self.token_bytes:
-            self.file.write(part.cpu().view(torch.uint8).numpy().data)
-            self.file.flush()
-
-    def read(self, starts: Tensor, lengths: Tensor) -> Tensor:
-        packed = self.like.new_empty(int(lengths.sum()), *self.like.shape[1:], device="cpu")
-        if self.token_bytes:
-            for start, text in zip(starts.tolist(), packed.split(lengths.tolist()), strict=True):
-                into = text.view(torch.uint8).numpy().data
-                os.preadv(self.file.fileno(), [into], start * self.token_bytes)
-        return packed.to(self.like.device)
+def frozen_work(
+    trunk: GPT,
+    texts: Sequence[Tokens],
+    needs: Needs,
+    pooling: Tensor,
+    epochs: int,
+    cleanup: ExitStack,
+    reporter: Reporter,
+) -> FrozenWork:
+    """Kept in memory if it fits, or else on disk. With no room or no reuse, it is not kept."""
+    if epochs == 1 or not (needs.depth or needs.kv_depth):
+        return FrozenWork(trunk, texts, needs, pooling)
+    work = KeptWork(trunk, texts, needs, pooling)
+    like = work.like
+    size = sum(map(len, texts)) * (like.kv[0].nbytes + like.hidden[0].nbytes)
+    size += len(texts) * like.pooled.nbytes
+    folder, gigabytes = tempfile.gettempdir(), math.ceil(size / 1e9)
+    if size <= _budget(trunk.device):
+        work.fill(InMemory, reporter)
+    elif size + _SPARE_DISK <= shutil.disk_usage(folder).free and not _is_memory(folder):
+        reporter.say(f"Keeping up to {gigabytes} GB of frozen work in {folder}")
+        work.fill(lambda like, _: OnDisk(like, cleanup), reporter)
+    else:
+        reporter.say(
+            f"{folder} has no room on disk for {gigabytes} GB of frozen work, so each epoch "
+            "repeats it. Set TMPDIR to a larger disk to train sooner"
+        )
+        return FrozenWork(trunk, texts, needs, pooling)
+    return work
 
 
 def _budget(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else MEMORY_BUDGET
 
 
-def _check_disk(size: int) -> None:
-    folder = tempfile.gettempdir()
-    free = shutil.disk_usage(folder).free
-    if free < size + _SPARE_DISK:
-        raise GptclfError(
-            f"the frozen work needs {(size + _SPARE_DISK) / 1e9:.1f} GB in {folder}, which has "
-            f"{free / 1e9:.1f} GB free. Set TMPDIR, lower --max-tokens, or use --method linear"
-        )
+def _is_memory(folder: str) -> bool:
+    """Many systems keep /tmp in RAM, where spilling would only hide the memory used."""
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    path = Path(folder).resolve()
+    return next((kinds[p] for p in (path, *path.parents) if p in kinds), "") in ("tmpfs", "ramfs")

@@ -1,37 +1,60 @@
-"""The two fits that need no epochs: `pool_head`, and how far to trust each head."""
+"""The fits that need no epochs: `pool_head`, and how far to trust each head."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from gptclf.training.targets import total_loss
 
 _PENALTIES = (3000.0, 300.0, 30.0, 3.0)  # strongest first, each fit starting from the last
 _PENALTY_WITHOUT_VALIDATION = 30.0
 _ITERATIONS = 20
 
 
+@dataclass(frozen=True)
+class Judged:
+    """Features or logits for some rows, with those rows' targets."""
+
+    values: Tensor
+    targets: Tensor
+
+
 def fit_pool_head(
-    head: nn.Linear, features: Tensor, targets: Tensor, train: Tensor, validation: Tensor
+    head: nn.Linear,
+    train: Judged,
+    validation: Judged,
+    prior: Tensor,
+    multi_label: bool,
+    precision: torch.dtype,
 ) -> None:
-    """Logistic regression on standardised features, with the penalty that validation prefers."""
-    rows, wanted = features[train], targets[train]
-    spread, mean = torch.std_mean(rows, 0)
-    spread += 1e-2 * spread.mean() + 1e-6  # a nearly constant feature is mostly rounding error
-    rows.sub_(mean).div_(spread)
-    held_out = (features[validation] - mean) / spread
+    """Logistic regression on standardised features, with the penalty that validation prefers.
+
+    Like `out_head`, it learns what a text adds to the `prior`.
+    """
+    spread, mean = (part.float() for part in torch.std_mean(train.values, 0))
+    spread += 1e-2 * spread.mean() + 1e-4  # a nearly constant feature is mostly rounding error
+    rows, held_out = (
+        side.values.sub_(mean).div_(spread).to(precision) for side in (train, validation)
+    )
     weight = torch.zeros_like(head.weight, requires_grad=True)
     bias = torch.zeros_like(head.bias, requires_grad=True)
+
+    def logits(features: Tensor) -> Tensor:
+        return F.linear(features, weight.to(precision)) + bias
+
     best = torch.inf
-    for penalty in _PENALTIES if len(validation) else [_PENALTY_WITHOUT_VALIDATION]:
+    for penalty in _PENALTIES if len(held_out) else [_PENALTY_WITHOUT_VALIDATION]:
 
         def loss(penalty: float = penalty) -> Tensor:
-            fit = F.cross_entropy(F.linear(rows, weight, bias), wanted)
-            return fit + penalty / (2 * len(rows)) * weight.square().sum()
+            fit = total_loss(logits(rows) + prior, train.targets, multi_label)
+            return (fit + penalty / 2 * weight.square().sum()) / len(rows)
 
         _minimise(loss, [weight, bias])
-        logits = F.linear(held_out, weight, bias).detach()
-        _, found = blend(logits[:, None], targets[validation])
+        judged = Judged(logits(held_out).detach()[:, None], validation.targets)
+        found = blend(judged, prior, multi_label).loss
         if found >= best:
             break
         best = found
@@ -39,20 +62,31 @@ def fit_pool_head(
         head.bias.copy_(bias.detach() - head.weight @ mean)
 
 
-def blend(logits: Tensor, targets: Tensor) -> tuple[Tensor, float]:
-    """A weight for each head's logits [rows, heads, classes], and the mean loss of their sum.
+@dataclass(frozen=True)
+class Blend:
+    """logits = weights @ the heads' logits + bias"""
 
-    The weights also calibrate the probabilities. A prior holds them near a plain average, so
-    that a few rows, all of them right, cannot make the classifier certain.
+    weights: Tensor  # [heads]
+    bias: Tensor  # [classes]
+    loss: float  # the mean, on the rows that it was fitted to
+
+
+def blend(heads: Judged, prior: Tensor, multi_label: bool) -> Blend:
+    """Weigh the heads' logits [rows, heads, classes]. This also calibrates the probabilities.
+
+    A penalty holds the weights near a plain average, so that a few rows, all of them right,
+    cannot make the classifier certain.
     """
-    rows, heads, _ = logits.shape
-    logs = logits.new_zeros(heads, requires_grad=True)
+    rows, count, _ = heads.values.shape
+    logs = heads.values.new_zeros(count, requires_grad=True)
+    shift = heads.values.new_zeros((), requires_grad=True)  # a softmax ignores it
 
     def total() -> Tensor:
-        return F.cross_entropy(logs.exp() / heads @ logits, targets, reduction="sum")
+        logits = logs.exp() / count @ heads.values + prior + shift
+        return total_loss(logits, heads.targets, multi_label)
 
-    _minimise(lambda: (total() + 2 * logs.square().sum()) / max(rows, 1), [logs])
-    return logs.detach().exp() / heads, total().item() / max(rows, 1)
+    _minimise(lambda: (total() + 2 * (logs.square().sum() + shift**2)) / (rows + 1), [logs, shift])
+    return Blend(logs.detach().exp() / count, prior + shift.detach(), total().item() / max(rows, 1))
 
 
 def _minimise(loss: Callable[[], Tensor], parameters: Sequence[Tensor]) -> None:

@@ -1,65 +1,94 @@
 """From a base and labelled rows to a trained, scored classifier."""
 
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import compress
 
 import torch
 from torch import Tensor
 
-from gptclf.data.dataset import Dataset
-from gptclf.data.splits import SIDES, Side, row_hash
+from gptclf.data.dataset import Dataset, labels_in
+from gptclf.data.splits import SIDES, row_hash
 from gptclf.inference.engine import Engine
-from gptclf.model.classifier import Classifier, swap_head
+from gptclf.model.classifier import Classifier
 from gptclf.model.device import describe_device
+from gptclf.model.packing import Tokens
 from gptclf.model.spec import Spec
+from gptclf.model.swap import swap_head
+from gptclf.model.tuned import Full
 from gptclf.progress import SILENT, Reporter
-from gptclf.training.cache import FrozenCache
-from gptclf.training.convex import fit_pool_head
-from gptclf.training.loop import epochs
+from gptclf.training.cache import frozen_work
+from gptclf.training.checkpoints import Checkpoints
+from gptclf.training.convex import Judged, fit_pool_head
+from gptclf.training.loop import Loop
 from gptclf.training.records import Evaluation, Settings, Training
 from gptclf.training.scores import score
 from gptclf.training.selection import Selection
+from gptclf.training.targets import as_targets
+from gptclf.training.thresholds import abstain_threshold, label_thresholds
+
+MOST_POOLED = 20_000  # rows of a side that `pool_head` is fitted or judged on, to bound memory
 
 
 def finetune(
-    engine: Engine, spec: Spec, dataset: Dataset, settings: Settings, reporter: Reporter = SILENT
+    engine: Engine,
+    spec: Spec,
+    dataset: Dataset,
+    settings: Settings,
+    reporter: Reporter = SILENT,
+    checkpoints: Checkpoints | None = None,
 ) -> tuple[Classifier, Training, Evaluation]:
     started = time.monotonic()
-    torch.manual_seed(settings.seed)
-    classifier = swap_head(engine.base.model, spec).to(engine.device)
-    encoded = {s: [engine.encode(classifier, row.text) for row in dataset.sides[s]] for s in SIDES}
-    texts = {side: [text.tokens for text in encoded[side]] for side in SIDES}
+    tokenizer, sides = engine.base.tokenizer, dataset.sides
+    encoded = {s: [spec.encoding.encode(tokenizer, row.text) for row in sides[s]] for s in SIDES}
+    train, validation, test = ([text.tokens for text in encoded[side]] for side in SIDES)
     truncated = sum(text.truncated for side in SIDES for text in encoded[side])
     if truncated:
         limit = spec.encoding.max_tokens
         reporter.say(f"{truncated:,} texts are cut to their first {limit} tokens (--max-tokens)")
 
-    index = {label: at for at, label in enumerate(spec.labels)}
-    rows = dataset.sides["train"] + dataset.sides["validation"]
-    targets = torch.tensor([index.get(row.label, -1) for row in rows])
-    train, validation = torch.arange(len(rows)).tensor_split([len(texts["train"])])
-    judges = validation[targets[validation] >= 0]  # an unknown label favours no epoch
-    targets = targets.to(engine.device)
-    trunk = engine.trunk
+    torch.manual_seed(settings.seed)
+    classifier = untrained(engine, spec, train)
+    targets = as_targets(sides["train"] + sides["validation"], spec.labels).to(engine.device)
+    rows = torch.arange(len(targets)).tensor_split([len(train)])
+    known = rows[1][(targets[rows[1]].any(1) | spec.multi_label).cpu()]
+    pooling = [side[torch.randperm(len(side))[:MOST_POOLED]] for side in (rows[0], known)]
     with ExitStack() as cleanup:
-        both = texts["train"] + texts["validation"]
-        cache = FrozenCache(trunk, both, classifier.needs, cleanup, reporter)
-        if classifier.pool_head:
-            fit_pool_head(classifier.pool_head, cache.pooled, targets, train, judges)
-        selection = Selection(classifier, trunk, cache, targets, judges)
-        for loss in epochs(classifier, trunk, cache, targets, train, settings, reporter):
-            epoch = selection.consider(loss)
-            if epoch.validation_accuracy is not None:
-                reporter.say(
-                    f"  validation: loss {epoch.validation_loss:.4f}, "
-                    f"accuracy {epoch.validation_accuracy:.2%}"
-                )
-        selection.restore_best()
-        probs: dict[Side, Tensor] = {}
-        if len(validation):
-            probs["validation"] = cache.map(partial(classifier.probabilities, trunk), validation)
+        work = frozen_work(
+            engine.trunk,
+            train + validation,
+            classifier.needs,
+            torch.cat(pooling),
+            settings.epochs,
+            cleanup,
+            reporter,
+        )
+        loop = Loop(classifier, work, targets[: len(train)], settings, reporter)
+        selection = Selection(loop, rows[1], targets[len(train) :])
+        if saved := checkpoints and checkpoints.load():
+            loop.restore(saved.pop("loop"))
+            selection.restore(saved.pop("selection"))
+            reporter.say(f"Resuming after step {loop.done:,}")
+        resumed_at = loop.done
+        for loss in loop.steps():
+            if loss is not None:
+                # Only now, because an epoch that is not kept is what yields the features.
+                if classifier.pool_head and not selection.epochs:
+                    fitted, judges = (Judged(work.pooled(side), targets[side]) for side in pooling)
+                    how = loop.prior, spec.multi_label, engine.precision
+                    fit_pool_head(classifier.pool_head, fitted, judges, *how)
+                    del fitted, judges
+                if (found := selection.consider(loss).validation_loss) is not None:
+                    reporter.say(f"  training loss {loss:.4f}, validation loss {found:.4f}")
+            if checkpoints and (loss is not None or checkpoints.due):
+                checkpoints.save({"loop": loop.state(), "selection": selection.state()})
+
+    classifier.load_state_dict(selection.weights)
+    classifier.eval()
+    probs = classifier.activate(selection.logits).cpu()
+    thresholds = _thresholds(spec, settings, probs, selection.targets.cpu())
+    classifier.spec = classifier.spec.model_copy(update={"thresholds": thresholds})
     training = Training(
         settings=settings,
         device=describe_device(engine.device),
@@ -67,26 +96,39 @@ def finetune(
         truncated=truncated,
         epochs=selection.epochs,
         chosen_epoch=selection.chosen_epoch,
+        resumed_at=resumed_at,
         seconds=time.monotonic() - started,
     )
     # Test rows are first seen here, by the engine that will serve the classifier.
-    probs["test"] = engine.classify(classifier, texts["test"], reporter)
-    return classifier, training, _evaluate(dataset, probs)
+    test_probs = engine.classify(classifier, test, reporter)
+    return classifier, training, _evaluate(classifier.spec, dataset, probs, test_probs)
 
 
-def _evaluate(dataset: Dataset, probs: dict[Side, Tensor]) -> Evaluation:
-    pairs = {
-        side: [
-            (row.label, dataset.labels[guess])
-            for row, guess in zip(dataset.sides[side], found.argmax(1).tolist(), strict=True)
-        ]
-        for side, found in probs.items()
-    }
+def untrained(engine: Engine, spec: Spec, texts: Sequence[Tokens]) -> Classifier:
+    """The classifier that is to learn from these texts, on the engine's device."""
+    used = sorted({token for text in texts for token in text}) if spec.method == "full" else []
+    classifier = swap_head(engine.base.model, spec.model_copy(update={"tuned_tokens": len(used)}))
+    if isinstance(classifier, Full):
+        classifier.token_ids.copy_(torch.tensor(used))
+    return classifier.to(engine.device)
+
+
+def _thresholds(spec: Spec, settings: Settings, probs: Tensor, true: Tensor) -> list[float] | None:
+    if spec.multi_label:
+        return label_thresholds(probs, true)
+    if settings.target_precision:
+        return [abstain_threshold(probs, true, settings.target_precision)] * len(spec.labels)
+    return None
+
+
+def _evaluate(spec: Spec, dataset: Dataset, validation: Tensor, test: Tensor) -> Evaluation:
+    rows = dataset.sides["test"]
     trained = {row_hash(row.text) for row in dataset.sides["train"]}
-    unseen = [row_hash(row.text) not in trained for row in dataset.sides["test"]]
+    unseen = [row_hash(row.text) not in trained for row in rows]
+    scores = score(spec, rows, test)
     return Evaluation(
-        validation=score(pairs.get("validation", [])),
-        test=score(pairs["test"]),
-        test_unseen=score(list(compress(pairs["test"], unseen))),
-        unevaluated=sorted(set(dataset.labels) - {label for label, _ in pairs["test"]}),
+        validation=score(spec, dataset.sides["validation"], validation),
+        test=scores,
+        test_unseen=scores if all(unseen) else score(spec, [*compress(rows, unseen)], test[unseen]),
+        unevaluated=sorted(set(spec.labels) - labels_in(rows)),
     )

@@ -2,57 +2,151 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from gptclf.errors import GptclfError
 from gptclf.model.classifier import Classifier
-from gptclf.model.gpt import GPT
+from gptclf.model.packing import TOKENS_PER_PASS
 from gptclf.progress import Reporter
-from gptclf.training.cache import FrozenCache
+from gptclf.training.cache import FrozenWork
 from gptclf.training.records import Settings
+from gptclf.training.targets import prior_logits, total_loss
 
 WARM_UP = 0.06  # of all steps; the rate then falls linearly to zero
 LABEL_SMOOTHING = 0.05
 LARGEST_GRADIENT = 1.0
+SORTED_TOGETHER = 4  # batches
 
 
-def epochs(
-    classifier: Classifier,
-    trunk: GPT,
-    cache: FrozenCache,
-    targets: Tensor,
-    rows: Tensor,
-    settings: Settings,
-    reporter: Reporter,
-) -> Iterator[float]:
-    """Train on `rows`. After each epoch, yield its mean loss, with the classifier in eval mode."""
-    trainable = [p for p in classifier.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, settings.lr, fused=True)
-    batches = math.ceil(len(rows) / settings.batch_size)
-    steps = settings.epochs * batches
-    warm_up = math.ceil(WARM_UP * steps)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda n: min((n + 1) / warm_up, (steps - n) / (steps - warm_up + 1))
-    )
-    for epoch in range(1, settings.epochs + 1):
-        classifier.train()
-        total = torch.zeros((), device=trunk.device)
-        for done, batch in enumerate(rows[torch.randperm(len(rows))].tensor_split(batches), 1):
-            logits = classifier(trunk, cache.take(batch))
-            loss = F.cross_entropy(logits, targets[batch], label_smoothing=LABEL_SMOOTHING)
-            loss.backward()
-            nn.utils.clip_grad_norm_(trainable, LARGEST_GRADIENT, foreach=True)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            total += loss.detach()
-            reporter.progress(f"Epoch {epoch}/{settings.epochs}", done, batches)
-        if not all(tensor.isfinite().all() for tensor in (total, *trainable)):
+class Loop:
+    """Trains on the first rows of `work`, one for each of the `targets`."""
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        work: FrozenWork,
+        targets: Tensor,
+        settings: Settings,
+        reporter: Reporter,
+    ) -> None:
+        self.classifier = classifier
+        self.work = work
+        self.targets = targets
+        self.settings = settings
+        self.reporter = reporter
+        self.prior = prior_logits(targets, classifier.spec.multi_label)
+        self.trainable = [p for p in classifier.parameters() if p.requires_grad]
+        head = list(classifier.out_head.parameters())
+        others = [p for p in self.trainable if all(p is not own for own in head)]
+        groups = [{"params": head}, {"params": others}]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
+        self.batches = math.ceil(len(targets) / settings.batch_size)
+        self.done = 0  # steps
+        self.losses = torch.zeros(settings.epochs, device=targets.device)  # summed over rows
+        # A step is split into passes of this many tokens. Only a backward pass through every
+        # block has activations that outgrow the memory budget.
+        deep = classifier.needs.hidden_at == 0
+        self.most_tokens = TOKENS_PER_PASS[work.trunk.device.type] if deep else math.inf
+
+    def steps(self) -> Iterator[float | None]:
+        """Yields after each step: the epoch's mean loss if it has just ended, and else None."""
+        epochs = self.settings.epochs
+        for epoch in range(self.done // self.batches, epochs):
+            batches = self._batches(epoch)
+            self.classifier.train()
+            for done in range(self.done % self.batches + 1, self.batches + 1):
+                self.losses[epoch] += self._step(batches[done - 1])
+                self.reporter.progress(f"Epoch {epoch + 1}/{epochs}", done, self.batches)
+                if done % 50 == 0:  # not more often: on a GPU, looking waits for the queued work
+                    self._require_finite(epoch, self.losses)
+                if done < self.batches:
+                    yield None
+            self._require_finite(epoch, self.losses, *self.trainable)
+            self.classifier.eval()
+            yield self.losses[epoch].item() / len(self.targets)
+
+    def state(self) -> dict[str, Any]:
+        """All that `restore` needs for the run to go on as if it had never stopped."""
+        device = self.work.trunk.device
+        return {
+            "done": self.done,
+            "losses": self.losses,
+            "weights": self.classifier.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "random": (torch.cuda if device.type == "cuda" else torch).get_rng_state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.done = state["done"]
+        self.losses.copy_(state["losses"])
+        self.classifier.load_state_dict(state["weights"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        device = self.work.trunk.device
+        (torch.cuda if device.type == "cuda" else torch).set_rng_state(state["random"])
+
+    def _batches(self, epoch: int) -> list[Tensor]:
+        """In random order. Each is cut from a few batches' rows by length, to pad attention less.
+
+        Only a few: where length goes with the label, a batch of one length would be of one class.
+        """
+        shuffle = torch.Generator().manual_seed(self.settings.seed + epoch * 2**32)
+        drawn = torch.randperm(len(self.targets), generator=shuffle).tensor_split(self.batches)
+        batches: list[Tensor] = []
+        for start in range(0, len(drawn), SORTED_TOGETHER):
+            few = drawn[start : start + SORTED_TOGETHER]
+            rows = sorted(torch.cat(few).tolist(), key=lambda row: len(self.work.texts[row]))
+            batches += torch.tensor(rows).tensor_split(len(few))
+        return [batches[at] for at in torch.randperm(len(batches), generator=shuffle).tolist()]
+
+    def _step(self, batch: Tensor) -> Tensor:
+        while True:
+            groups = self.work.groups(batch, self.most_tokens)
+            try:
+                loss = torch.stack([self._backward(group, len(batch)) for group in groups]).sum()
+                break
+            except torch.OutOfMemoryError:
+                if len(groups) == len(batch):
+                    raise GptclfError(
+                        "the GPU has no memory for even one text: lower --max-tokens, or choose "
+                        "a smaller base or method"
+                    ) from None
+            self.optimizer.zero_grad()
+            self._halve(groups)
+        nn.utils.clip_grad_norm_(self.trainable, LARGEST_GRADIENT, foreach=True)
+        steps = self.settings.epochs * self.batches
+        warm_up = math.ceil(WARM_UP * steps)
+        share = min((self.done + 1) / warm_up, (steps - self.done) / (steps - warm_up + 1))
+        rates = self.settings.head_lr, self.settings.lr
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * share
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.done += 1
+        return loss
+
+    def _backward(self, rows: Tensor, batch_size: int) -> Tensor:
+        logits = self.classifier(self.work.trunk, self.work.take(rows)) + self.prior
+        multi_label = self.classifier.spec.multi_label
+        loss = total_loss(logits, self.targets[rows], multi_label, LABEL_SMOOTHING)
+        (loss / batch_size).backward()
+        return loss.detach()
+
+    def _halve(self, groups: list[Tensor]) -> None:
+        texts = self.work.texts
+        largest = max(
+            len(g) * max(len(texts[row]) for row in g.tolist()) for g in groups if len(g) > 1
+        )
+        self.most_tokens = largest // 2
+        self.reporter.say(
+            f"Out of GPU memory: each step now takes passes of {self.most_tokens:,} tokens, "
+            "with the same batch size"
+        )
+
+    def _require_finite(self, epoch: int, *tensors: Tensor) -> None:
+        if not all(tensor.norm().isfinite() for tensor in tensors):
             raise GptclfError(
-                f"training diverged in epoch {epoch}: try an --lr below {settings.lr:g}"
+                f"training diverged in epoch {epoch + 1}: try an --lr below {self.settings.lr:g}"
             )
-        classifier.eval()
-        yield total.item() / batches

@@ -1,30 +1,101 @@
-"""How well predicted labels match true ones."""
+"""How well a classifier's probabilities match true labels, and how sure one can be of that."""
 
-from collections import Counter
+import math
 from collections.abc import Sequence
 
-from gptclf.training.records import ClassScores, Scores
+import torch
+from torch import Tensor
+
+from gptclf.data.dataset import labels_in
+from gptclf.data.reader import Row
+from gptclf.model.spec import Spec
+from gptclf.training.records import Abstention, ClassScores, Interval, Scores
+from gptclf.training.targets import as_targets
+
+_Z = 1.96
+_RESAMPLES = 1000
+_BINS = 15
 
 
-def score(pairs: Sequence[tuple[str, str]]) -> Scores | None:
-    """Each pair is a true label and a predicted one."""
-    if not pairs:
+def score(spec: Spec, rows: Sequence[Row], probs: Tensor) -> Scores | None:
+    """`probs` is [rows, classes], on the CPU. A label that the classifier lacks is missed."""
+    if not rows:
         return None
-    true = Counter(label for label, _ in pairs)
-    predicted = Counter(guess for _, guess in pairs)
-    right = Counter(label for label, guess in pairs if label == guess)
-    classes = {
-        label: ClassScores(
-            rows=true[label],
-            precision=right[label] / max(predicted[label], 1),
-            recall=right[label] / max(true[label], 1),
-            f1=2 * right[label] / (true[label] + predicted[label]),
+    labels = spec.labels + sorted(labels_in(rows).difference(spec.labels))
+    answers = [tuple(spec.choose(row)) for row in probs.tolist()]
+    likeliest = [(spec.labels[at],) for at in probs.argmax(1).tolist()]
+    guesses = [Row("", own) for own in (answers if spec.multi_label else likeliest)]
+    true, chosen = as_targets(rows, labels), as_targets(guesses, labels)
+    right = (true == chosen).all(1)
+
+    present = (true | chosen).any(0)
+    labels = [label for label, found in zip(labels, present.tolist(), strict=True) if found]
+    hits, truths, picks = ((x[:, present]).float() for x in (true & chosen, true, chosen))
+    f1 = 2 * hits.sum(0) / (truths + picks).sum(0)
+    resampled = _resampled_f1(hits, truths + picks)
+    classes = {}
+    for at, label in enumerate(labels):
+        hit, truth, picked = (int(x[:, at].sum()) for x in (hits, truths, picks))
+        classes[label] = ClassScores(
+            rows=truth,
+            precision=hit / max(picked, 1),
+            recall=hit / max(truth, 1),
+            f1=f1[at].item(),
+            precision_interval=wilson(hit, picked),
+            recall_interval=wilson(hit, truth),
+            f1_interval=_middle(resampled[:, at]),
         )
-        for label in sorted(true | predicted)
-    }
+
+    abstention = None
+    if spec.multi_label:
+        error = calibration_error(probs.flatten(), true[:, : len(spec.labels)].flatten())
+    else:
+        error = calibration_error(probs.amax(1), right)
+        if spec.thresholds:
+            answered = right[torch.tensor([bool(answer) for answer in answers])]
+            abstention = Abstention(
+                coverage=len(answered) / len(rows),
+                precision=int(answered.sum()) / max(len(answered), 1),
+                precision_interval=wilson(int(answered.sum()), len(answered)),
+            )
     return Scores(
-        rows=len(pairs),
-        accuracy=right.total() / len(pairs),
-        macro_f1=sum(scores.f1 for scores in classes.values()) / len(classes),
+        rows=len(rows),
+        accuracy=int(right.sum()) / len(rows),
+        accuracy_interval=wilson(int(right.sum()), len(rows)),
+        macro_f1=f1.mean().nan_to_num().item(),
+        macro_f1_interval=_middle(resampled.nanmean(1)),
+        calibration_error=error,
+        abstention=abstention,
         classes=classes,
     )
+
+
+def wilson(successes: int, trials: int) -> Interval:
+    """Wilson's interval for a proportion, which holds up with few rows and near 0 or 1."""
+    failures = trials - successes
+    centre = successes + _Z**2 / 2
+    radius = _Z * math.sqrt(successes * failures / max(trials, 1) + _Z**2 / 4)
+    return max((centre - radius) / (trials + _Z**2), 0), min(
+        (centre + radius) / (trials + _Z**2), 1
+    )
+
+
+def calibration_error(confidence: Tensor, right: Tensor) -> float:
+    """The gap between confidence and accuracy in bins of equal width, weighted by their rows."""
+    bins = (confidence * _BINS).long().clamp(0, _BINS - 1)
+    gaps = torch.bincount(bins, confidence.double() - right.double())
+    return gaps.abs().sum().item() / len(confidence)
+
+
+def _resampled_f1(hits: Tensor, mentions: Tensor) -> Tensor:
+    """[resamples, classes], by the Poisson bootstrap. NaN where a resample lacks the class."""
+    random = torch.Generator().manual_seed(0)
+    sums = torch.zeros(2, _RESAMPLES, hits.shape[1])
+    for part in torch.stack([hits, mentions]).split(4096, 1):
+        sums += torch.poisson(torch.ones(_RESAMPLES, part.shape[1]), random) @ part
+    return 2 * sums[0] / sums[1]
+
+
+def _middle(samples: Tensor) -> Interval:
+    low, high = samples.nanquantile(torch.tensor([0.025, 0.975])).nan_to_num().tolist()
+    return low, high

@@ -19,6 +19,10 @@ def delimited(rows, **dialect):
     return text.getvalue()
 
 
+def pairs(found):
+    return [(row.text, *row.labels) for row in found.rows]
+
+
 CLEAN = delimited([("text", "label"), *ROWS], lineterminator="\n")
 
 
@@ -42,6 +46,7 @@ def read(tmp_path_factory):
         ("crlf.CSV", delimited([("text", "label"), *ROWS])),
         ("semicolons.csv", delimited([("text", "label"), *ROWS], delimiter=";")),
         ("tabs.tsv", delimited([("text", "label"), *ROWS], delimiter="\t")),
+        ("commas.tsv", CLEAN),
         ("tabs.txt", delimited([("text", "label"), *ROWS], delimiter="\t")),
         ("case.csv", delimited([(" Label", "TEXT "), *(row[::-1] for row in ROWS)])),
         ("blank.csv", "\n,\n" + CLEAN + ",\n\n"),
@@ -50,7 +55,7 @@ def read(tmp_path_factory):
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name, content):
-    assert read(content, name).rows == ROWS
+    assert pairs(read(content, name)) == ROWS
 
 
 CELLS = st.text('ab ,;|\t"\n\u2028é', min_size=1).map(str.strip).filter(bool)
@@ -60,7 +65,7 @@ CELLS = st.text('ab ,;|\t"\n\u2028é', min_size=1).map(str.strip).filter(bool)
 def test_whatever_a_csv_writer_wrote_is_read_back(read, rows, separator):
     if separator == "\t":  # a cell that looks like whole lines of the file is read as such lines
         rows = [(text.replace("\t", " ") if "\n" in text else text, label) for text, label in rows]
-    assert read(delimited([("text", "label"), *rows], delimiter=separator)).rows == rows
+    assert pairs(read(delimited([("text", "label"), *rows], delimiter=separator))) == rows
 
 
 @pytest.mark.parametrize(
@@ -73,30 +78,37 @@ def test_whatever_a_csv_writer_wrote_is_read_back(read, rows, separator):
 )
 def test_literal_quotes_in_a_tsv_swallow_no_row(read, texts):
     content = "".join(f"ham\t{text}\n" for text in texts)
-    rows = read(content, "Collection", text_column="1", label_column="0").rows
+    rows = pairs(read(content, "Collection", text_column="1", label_column="0"))
     assert rows == [(text, "ham") for text in texts]
 
 
 def test_with_columns_by_position_a_header_is_told_from_a_row(read):
     body = "hi,a\nyo,b\nhey,a\n"
     for content in (body, "words,kind\n" + body):
-        rows = read(content, text_column="0", label_column="1").rows
+        rows = pairs(read(content, text_column="0", label_column="1"))
         assert rows == [("hi", "a"), ("yo", "b"), ("hey", "a")]
 
 
 def test_a_named_encoding_is_used(read):
-    assert read(CLEAN.encode("cp1252"), encoding="cp1252").rows == ROWS
+    assert pairs(read(CLEAN.encode("cp1252"), encoding="cp1252")) == ROWS
 
 
 def test_json_labels_keep_their_spelling(read):
     lines = [f'{{"text": "t", "label": {value}}}' for value in ("1", "1.0", "true", '"1.0"', "2.5")]
-    labels = [row.label for row in read("\n".join(lines), "rows.jsonl").rows]
+    labels = [label for _, label in pairs(read("\n".join(lines), "rows.jsonl"))]
     assert labels == ["1", "1", "true", "1.0", "2.5"]
+
+
+def test_a_row_can_have_several_labels_or_none(read):
+    expected = [("x", "a", "b"), ("y", "a"), ("z",)]
+    lines = [json.dumps({"text": text, "labels": labels}) for text, *labels in expected]
+    assert pairs(read("\n".join(lines), "rows.jsonl")) == expected
+    assert pairs(read("text,labels\nx,a; b\ny,a\nz,\n", label_separator=";")) == expected
 
 
 def test_rows_that_are_set_aside_are_counted(read):
     found = read("text,label\nhi,a\n ,a\nyo,\nsup,\ntext,label\n")
-    assert found.rows == [("hi", "a")]
+    assert pairs(found) == [("hi", "a")]
     for part in ("1 with no text", "2 with no label", "1 repeating the header"):
         assert part in found.summary
 
@@ -117,7 +129,7 @@ def test_rows_that_are_set_aside_are_counted(read):
         ("a.jsonl", '{"text": "a", "label": "b"}\n{"text": ', "line 2: not JSON"),
         ("a.jsonl", "[1]", "line 1: not a JSON object"),
         ("a.jsonl", "{}", "no column is the text"),
-        ("a.jsonl", '{"text": "a", "label": ["b"]}', "must be one value"),
+        ("a.jsonl", '{"text": "a", "label": [["b"]]}', "must be one value"),
         ("a.jsonl", '{"text": "\\ud800", "label": "b"}', "lone surrogate"),
     ],
 )

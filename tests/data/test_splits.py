@@ -4,14 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptclf.data.reader import Row
 from gptclf.data.splits import Assignments, row_hash, split
 from gptclf.errors import InputError
-from tests.support import dataset_of, toy_rows
+from tests.support import dataset_of, row_of, toy_rows
 
 HELD_OUT = ["validation", "test"]
 TEXT = st.builds(str.format, st.sampled_from(["row {}", "ROW  {}"]), st.integers(0, 80))
-ROWS = st.lists(st.builds(Row, TEXT, st.sampled_from("abc")), min_size=30, max_size=150)
+ROWS = st.lists(st.builds(row_of, TEXT, st.sampled_from("abc")), min_size=30, max_size=150)
 
 
 def side_of(sides):
@@ -43,7 +42,7 @@ def test_each_class_gives_a_tenth_to_each_held_out_side_as_it_grows():
     earlier = side_of(split(rows[::2], HELD_OUT, {}, 0))
     sides = split(rows, HELD_OUT, earlier, 1)
     for side, count in ("train", 80), ("validation", 10), ("test", 10):
-        assert set(Counter(row.label for row in sides[side]).values()) == {count}
+        assert set(Counter(row.labels[0] for row in sides[side]).values()) == {count}
 
 
 def test_the_seed_decides_the_split():
@@ -51,15 +50,21 @@ def test_the_seed_decides_the_split():
 
 
 def test_a_rare_class_goes_to_training_and_is_reported():
-    rare = [Row(f"odd {n}", "rare") for n in range(4)] * 3
+    rare = [row_of(f"odd {n}", "rare") for n in range(4)] * 3
     dataset = dataset_of(toy_rows() + rare)
-    assert [row for row in dataset.sides["train"] if row.label == "rare"] == rare
+    assert [row for row in dataset.sides["train"] if row.labels[0] == "rare"] == rare
     assert any("unevaluated" in note and "'rare'" in note for note in dataset.notes)
+
+
+def test_a_class_of_two_rows_is_named_even_if_the_test_file_has_it():
+    rare = [row_of("one", "rare"), row_of("two", "rare")]
+    notes = dataset_of(toy_rows() + rare, test=[row_of("three", "rare")]).notes
+    assert any("too few" in note and "'rare'" in note for note in notes)
 
 
 def test_given_sides_are_used_as_they_are_and_their_overlap_is_counted():
     rows = toy_rows()
-    dataset = dataset_of(rows, validation=rows[::30], test=[*rows[:2], Row("new", "unheard")])
+    dataset = dataset_of(rows, validation=rows[::30], test=[*rows[:2], row_of("new", "unheard")])
     assert dataset.sides["train"] == rows
     assert "2 test rows also occur in training" in dataset.notes
     assert any("'unheard'" in note for note in dataset.notes)
@@ -67,20 +72,27 @@ def test_given_sides_are_used_as_they_are_and_their_overlap_is_counted():
 
 def test_labels_that_differ_in_case_are_one_class_and_conflicts_are_counted():
     rows = toy_rows()
-    dataset = dataset_of([*rows, Row("more", "OFFER"), Row(rows[0].text, "plans")])
+    dataset = dataset_of([*rows, row_of("more", "OFFER"), row_of(rows[0].text, "plans")])
     assert dataset.labels == ["offer", "plans", "thanks"]
     assert "Read the label 'OFFER' as 'offer'" in dataset.notes
-    assert any(note.startswith("1 texts occur with more than one label") for note in dataset.notes)
+    assert any(note.startswith("1 texts recur with different labels") for note in dataset.notes)
 
 
 @pytest.mark.parametrize(
     ("rows", "held_out", "message"),
     [
         (toy_rows()[:10], {}, "needs two classes"),
-        ([Row(f"text {n}", str(n)) for n in range(50)], {}, "is --label-column right"),
-        (toy_rows(), {"test": [Row("hi", "0"), Row("yo", "1")]}, "not those of the training"),
+        ([row_of(f"text {n}", str(n)) for n in range(50)], {}, "is --label-column right"),
+        (toy_rows(), {"test": [row_of("hi", "0"), row_of("yo", "1")]}, "not those of the training"),
     ],
 )
 def test_rows_that_cannot_make_a_classifier_are_refused(rows, held_out, message):
     with pytest.raises(InputError, match=message):
         dataset_of(rows, **held_out)
+
+
+def test_rows_with_several_labels_are_split_by_their_rarest():
+    rows = [row_of(f"text {n}", "common", *["rare"] * (n < 10)) for n in range(100)]
+    dataset = dataset_of([*rows, row_of("no label applies")])
+    assert (dataset.multi_label, dataset.labels) == (True, ["common", "rare"])
+    assert [sum("rare" in r.labels for r in part) for part in dataset.sides.values()] == [8, 1, 1]

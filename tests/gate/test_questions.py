@@ -46,7 +46,7 @@ def test_the_four_verdicts(same, before, after, expected):
 def test_an_untouched_body_is_found_by_hash_and_not_reported_as_passing_cases(
     engine, suite, baseline, method
 ):
-    candidate = random_classifier(engine.base, method, noise=0 if method == "last-block" else 0.1)
+    candidate = random_classifier(engine.base, method, noise=0.1 * (method in METHODS[:2]))
     decision = decide(engine, candidate, suite, baseline)
     assert decision.passed
     assert (decision.forgetting.status, decision.forgetting.verdicts) == ("weights untouched", {})
@@ -59,8 +59,9 @@ def test_lightly_tuned_weights_are_run_and_pass(engine, suite, baseline):
     assert (decision.forgetting.status, decision.forgetting.count("unchanged")) == ("passed", 6)
 
 
-def test_forgetting_blocks_unless_the_user_routes(engine, suite, baseline):
-    candidate = random_classifier(engine.base, "last-block", noise=0.5)
+@pytest.mark.parametrize("method", METHODS[2:])
+def test_forgetting_blocks_unless_the_user_routes(engine, suite, baseline, method):
+    candidate = random_classifier(engine.base, method, noise=0.5)
     blocked, routed = (decide(engine, candidate, suite, baseline, m) for m in ("block", "route"))
     assert (blocked.passed, routed.passed) == (False, True)
     assert blocked.regressions == routed.regressions == 5
@@ -69,7 +70,7 @@ def test_forgetting_blocks_unless_the_user_routes(engine, suite, baseline):
 
 
 def test_checking_a_draft_gives_the_replies_of_plain_decoding(engine, suite, baseline):
-    body = random_classifier(engine.base, "last-block", noise=0.05).body.state_dict()
+    body = random_classifier(engine.base, "last-block", noise=0.05).tuned_body(engine.base.model)
     tuned = partial(step, with_weights(engine.base.model, body))
     expected = {key: output.tokens for key, output in baseline.outputs.items()}
     plain, drafted = (

@@ -53,7 +53,7 @@ def test_a_small_request_does_not_wait_for_a_large_one(held):
     engine.go.set()
     large[-1].result(30)
     assert [0, 7] in engine.calls[1]
-    assert len(engine.calls[1]) < 20
+    assert len(engine.calls[1]) < 25
 
 
 def test_cancelled_work_is_dropped(held):

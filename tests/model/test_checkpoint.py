@@ -85,3 +85,28 @@ def test_a_broken_file_is_named(folder, name, damage):
 def test_an_untied_vocabulary_head_is_the_checkpoints_own(tmp_path):
     model = load_base(save_tiny_gpt(tmp_path, tie_word_embeddings=False)).model
     assert model.out_head.weight.equal(load_file(tmp_path / "model.safetensors")["lm_head.weight"])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rope_parameters": {"rope_type": "yarn"}},
+        {"use_sliding_window": True},
+        {"hidden_act": "gelu"},
+        {"quantization_config": {"bits": 4}},
+    ],
+)
+def test_an_unsupported_llama_setting_is_refused_by_name(tmp_path, change):
+    edit_json(save_tiny_gpt(tmp_path, family="qwen2") / "config.json", **change)
+    with pytest.raises(InputError, match=next(iter(change)).replace("parameters", "type")):
+        load_base(tmp_path)
+
+
+def test_the_older_spelling_of_rotary_settings_gives_the_same_base(tmp_path):
+    before = load_base(save_tiny_gpt(tmp_path, family="llama3")).hash
+    rope = json.loads((tmp_path / "config.json").read_text())["rope_parameters"]
+    theta = rope.pop("rope_theta")
+    edit_json(tmp_path / "config.json", rope_parameters=None, rope_scaling=rope, rope_theta=theta)
+    assert load_base(tmp_path).hash == before
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    assert load_base(tmp_path).hash != before

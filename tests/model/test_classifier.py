@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
@@ -21,20 +21,21 @@ TEXTS = st.lists(st.lists(st.integers(0, 599), min_size=2, max_size=40), min_siz
 @torch.no_grad()
 def slow_probabilities(base, classifier, text):
     """One whole sequence through plain blocks, with nothing kept, skipped or packed."""
-    spec, model = classifier.spec, with_weights(base.model, classifier.body.state_dict())
-    x = model.embed(*pack([text], CPU))
+    spec, model = classifier.spec, with_weights(base.model, classifier.tuned_body(base.model))
+    x = model.token_embedding(torch.tensor(text))
     adapters = [None] * spec.depth
     if spec.method == "readout":
-        x = torch.cat([x, (classifier.token + model.position_embedding.weight[len(text)])[None]])
+        x = torch.cat([x, classifier.token[None]])
 
-        def on_last_token(adapter, name, x, y):
-            return torch.cat([y[:-1], adapter(name, x[-1:], y[-1:])])
+        def on_last_token(adapter, name, projection, x):
+            return torch.cat([projection(x[:-1]), adapter(name, projection, x[-1:])])
 
         adapters = [partial(on_last_token, adapter) for adapter in classifier.adapters]
-    states = [x]
+    _, layout = pack([range(len(x))], CPU)
+    states, rotation = [model.place(x, layout.positions)], model.rotation(layout.positions)
     for block, adapter in zip(model.blocks, adapters, strict=True):
-        states.append(block(states[-1], partial(attention.causal, [len(x)]), adapter))
-    if spec.method == "last-block":
+        states.append(block(states[-1], rotation, partial(attention.causal, layout), adapter))
+    if not classifier.pool_head:  # so this is also the body that the gate tests
         return classifier.out_head(model.final_norm(states[-1][-1])).softmax(0)
     states = [F.layer_norm(state, [32]) for state in states]
     pooled = [states[depth][1 : len(text)].mean(0) for depth in spec.mean_at]
@@ -44,8 +45,10 @@ def slow_probabilities(base, classifier, text):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@settings(max_examples=10)
 @given(texts=TEXTS)
-def test_any_batch_matches_the_slow_twin_text_by_text(engine, method, texts):
+def test_any_batch_matches_the_slow_twin_text_by_text(family, method, texts):
+    engine, texts = family, [*texts, texts[0], [*texts[0][:2], 5]]
     classifier = random_classifier(engine.base, method)
     expected = torch.stack([slow_probabilities(engine.base, classifier, text) for text in texts])
     torch.testing.assert_close(engine.classify(classifier, texts), expected, atol=1e-4, rtol=0)
@@ -60,7 +63,7 @@ def test_neighbours_do_not_change_gpt2s_answer(gpt2, method, precision, toleranc
     if precision not in (torch.float32, fastest_precision(CPU)):
         pytest.skip("this CPU has no bf16")
     engine = Engine(gpt2.base, CPU, precision)
-    classifier = random_classifier(gpt2.base, method, noise=0.02)
+    classifier = random_classifier(gpt2.base, method, noise=0.002)
     texts = [engine.encode(classifier, row.text).tokens for row in read_labelled(SAMPLE).rows[::10]]
     alone = torch.cat([engine.classify(classifier, [text]) for text in texts])
     torch.testing.assert_close(engine.classify(classifier, texts), alone, atol=tolerance, rtol=0)

@@ -16,13 +16,14 @@ def greedy(engine, prompt=PROMPT, count=12, **more):
     return finish(engine, Generation(engine.base.tokenizer, prompt, count, **more))
 
 
-def test_generations_that_join_a_batch_late_match_transformers(engine, tiny_folder):
-    reference = AutoModelForCausalLM.from_pretrained(tiny_folder)
+def test_generations_that_join_a_batch_late_match_transformers(family, family_folder):
+    engine, reference = family, AutoModelForCausalLM.from_pretrained(family_folder)
+    reference.generation_config.eos_token_id = engine.base.tokenizer.ends
     prompts = [PROMPT, [9], list(range(1, 291))]  # the last ends on the final position
     generations = []
     for prompt in prompts:
         generations.append(Generation(engine.base.tokenizer, prompt, 30))
-        engine.step(generations)
+        engine.step([one for one in generations if not one.finish_reason])
     finish(engine, *generations)
     assert [g.tokens for g in generations] == [reference_greedy(reference, p, 30) for p in prompts]
 
@@ -48,7 +49,7 @@ def test_a_stop_string_is_found_across_tokens_and_left_out(tiny):
 
 def test_end_of_text_stops_the_reply_and_has_no_text(tiny):
     generation = Generation(tiny.tokenizer, PROMPT, 50)
-    generation.accept(torch.eye(600)[[tiny.tokenizer.end_of_text]])
+    generation.accept(torch.eye(600)[tiny.tokenizer.ends])
     assert (generation.text, generation.finish_reason) == ("", "stop")
 
 

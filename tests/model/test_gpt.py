@@ -4,17 +4,19 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from gptclf.inference.engine import Engine
 from gptclf.model import attention, freeze
 from gptclf.model.checkpoint import load_base
 from gptclf.model.device import CPU
 from gptclf.model.generation import Generation
 from gptclf.model.packing import pack
-from tests.support import finish, reference_greedy, save_tiny_gpt
+from tests.support import FAMILIES, finish, reference_greedy, save_tiny_gpt
 
 
 def logits_of(model, texts):
-    lengths = [len(text) for text in texts]
-    return model(*pack(texts, CPU), lambda layer: partial(attention.causal, lengths))
+    tokens, layout = pack(texts, CPU)
+    rows = layout.grid[layout.inside]
+    return model(tokens, layout.positions, lambda layer: partial(attention.causal, layout), rows)
 
 
 def reference_logits(reference, texts):
@@ -22,7 +24,14 @@ def reference_logits(reference, texts):
         return torch.cat([reference(torch.tensor([text])).logits[0] for text in texts])
 
 
-@pytest.mark.parametrize("shape", [{}, {"n_embd": 48, "n_head": 2, "n_layer": 1, "n_inner": 40}])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *({"family": family} for family in FAMILIES),
+        {"n_embd": 48, "n_head": 2, "n_layer": 1, "n_inner": 40},
+        {"family": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    ],
+)
 @pytest.mark.parametrize("form", ["plain", "prepacked", "without oneDNN"])
 def test_packed_logits_match_transformers(tmp_path, monkeypatch, shape, form):
     model = load_base(save_tiny_gpt(tmp_path, **shape)).model
@@ -31,9 +40,26 @@ def test_packed_logits_match_transformers(tmp_path, monkeypatch, shape, form):
     if form != "plain":
         model = freeze.freeze(model, CPU, torch.float32, generates=True)
     texts = [torch.randint(600, [length]).tolist() for length in (7, 7, 1, 30, 7, 320)]
+    texts += [texts[0], texts[3][:9], [*texts[3][:9], 1, 2]]  # these share rows
     expected = reference_logits(AutoModelForCausalLM.from_pretrained(tmp_path), texts)
     # fp32 sums in another order
     torch.testing.assert_close(logits_of(model, texts), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("groups", [4, 2])
+def test_bf16_attention_agrees_with_the_fused_kernel(groups):
+    torch.manual_seed(0)
+    _, layout = pack([[1, 2, 3, 4, 5], [1, 2, 9], [7]], CPU)
+    q, kv = torch.randn(7, 4, 8).bfloat16(), torch.randn(7, 2, groups, 8).bfloat16()
+    expected = attention.causal(layout, q.float(), kv.float())
+    # bf16 has 8 bits, and the values reach 3.
+    torch.testing.assert_close(attention.causal(layout, q, kv).float(), expected, atol=0.03, rtol=0)
+
+
+def test_freezing_onto_another_device_leaves_the_base_where_it_is(family):
+    frozen = freeze.freeze(family.base.model, torch.device("meta"), torch.bfloat16, generates=True)
+    assert (frozen.device.type, frozen.precision) == ("meta", torch.bfloat16)
+    assert {(p.device, p.dtype) for p in family.base.model.parameters()} == {(CPU, torch.float32)}
 
 
 def test_gradients_pass_through_a_frozen_layer_as_through_a_plain_one(tiny):
@@ -44,14 +70,20 @@ def test_gradients_pass_through_a_frozen_layer_as_through_a_plain_one(tiny):
     torch.testing.assert_close(*grads, atol=1e-4, rtol=0)
 
 
-def test_real_gpt2_matches_transformers(gpt2, gpt2_folder):
-    reference = AutoModelForCausalLM.from_pretrained(gpt2_folder)
-    tokenizer = gpt2.base.tokenizer
+@pytest.mark.parametrize("real", ["gpt2_folder", "smollm_folder"])
+def test_real_weights_match_transformers(request, real):
+    folder = request.getfixturevalue(real)
+    engine = Engine(load_base(folder), CPU)
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = engine.base.tokenizer
     prompts = [tokenizer.encode(text) for text in ("Every effort moves you", "def add(a, b):\n")]
-    # The logits are near -100, where fp32 has steps of 1e-5.
+    # GPT-2's logits are near -100, where fp32 has steps of 1e-5.
     torch.testing.assert_close(
-        logits_of(gpt2.generator, prompts), reference_logits(reference, prompts), atol=1e-3, rtol=0
+        logits_of(engine.generator, prompts),
+        reference_logits(reference, prompts),
+        atol=1e-3,
+        rtol=0,
     )
     generations = [Generation(tokenizer, prompt, 40) for prompt in prompts]
-    finish(gpt2, *generations)
+    finish(engine, *generations)
     assert [g.tokens for g in generations] == [reference_greedy(reference, p, 40) for p in prompts]

@@ -30,6 +30,18 @@ def test_the_stages_one_at_a_time_store_what_one_run_does(job, tmp_path):
     assert weights == weights[:1] * 2
 
 
+def test_a_killed_run_resumes_when_the_command_is_repeated(job, tmp_path):
+    options = as_options(job | {"epochs": 80})
+    with started([*GPTCLF, "run", *options], tmp_path / "run.log") as run:
+        run.until(lambda: "Epoch 3/" in run.progress)
+        run.process.kill()
+        run.wait()
+        eventually(lambda: not run.left_behind())
+    code, output, _ = gptclf("run", *options)
+    assert (code, output["promoted"], len(output["training"]["epochs"])) == (0, True, 80)
+    assert 10 <= output["training"]["resumed_at"] < 400
+
+
 def test_a_workers_failure_arrives_as_its_own_message(job):
     code, output, progress = gptclf("run", *as_options(job), "--lr=1e30")
     assert (code, "diverged" in output["error"], "Traceback" in progress) == (1, True, False)

@@ -7,7 +7,7 @@ from gptclf.data.splits import row_hash
 from gptclf.errors import GptclfError, InputError, RefusedError
 from gptclf.pipeline import stages
 from gptclf.pipeline.prepare import prepare, reread
-from tests.support import flip_last_byte, run_here, save_rows, save_tiny_gpt, toy_rows
+from tests.support import METHODS, flip_last_byte, run_here, save_rows, save_tiny_gpt, toy_rows
 
 
 def test_prepare_records_a_baseline_before_any_training(job):
@@ -84,3 +84,13 @@ def test_missing_or_changed_evidence_never_passes(job, pattern, damage):
     report = stages.gate_version(store, version, "route")
     assert (report.passed, report.serving) == (False, None)
     assert version.latest_report() == report
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_goes_from_rows_to_a_verdict_on_every_family(job, family_folder, method):
+    store, version = run_here(job, base=str(family_folder), method=method, on_forgetting="route")
+    report, epochs = version.latest_report(), version.manifest().training.epochs
+    assert report.serving.count("unchanged") == 6
+    assert (report.forgetting.status == "weights untouched") == (method in METHODS[:2])
+    assert epochs[1].train_loss < epochs[0].train_loss
+    assert store.folder.names("scratch") == []

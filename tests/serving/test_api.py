@@ -14,7 +14,17 @@ from gptclf.serving.protocol import MAX_BODY_BYTES, MAX_TEXTS
 from gptclf.serving.router import Router
 from gptclf.store.live import roll_back
 from gptclf.store.store import Store
-from tests.support import METHODS, finish, flip_last_byte, run_here, save_tiny_gpt
+from tests.support import (
+    METHODS,
+    WORDS,
+    finish,
+    flip_last_byte,
+    row_of,
+    run_here,
+    save_rows,
+    save_tiny_gpt,
+    toy_rows,
+)
 
 
 def start(store, base=None):
@@ -54,6 +64,23 @@ def test_classify_answers_in_order_and_in_vllms_shape(client):
     assert classify(client, []).json()["data"] == []
 
 
+def test_an_unsure_classifier_abstains_and_a_multi_label_one_lists(job):
+    rows = toy_rows(150)
+    unsure = [row_of(f"at the {n}", label) for n in range(40) for label in WORDS]
+    save_rows(job["data"], rows + unsure)
+    run_here(job, name="careful", target_precision=0.93)
+    both = [
+        row_of(f"{a.text} {b.text}", *a.labels, *b.labels)
+        for a, b in zip(rows[:150], rows[150:300], strict=True)
+    ]
+    save_rows(job["data"], rows + both)
+    client = start(run_here(job, name="tags", label_separator="|")[0])
+    answers = classify(client, ["claim free cash", "at the 7"], model="careful").json()["data"]
+    assert [answer["labels"] for answer in answers] == [["offer"], []]
+    answers = classify(client, [both[0].text, rows[-1].text], model="tags").json()["data"]
+    assert [sorted(answer["labels"]) for answer in answers] == [["offer", "plans"], ["thanks"]]
+
+
 def test_completions_honour_their_parameters(client, engine):
     tokenizer = engine.base.tokenizer
     expected = finish(engine, Generation(tokenizer, tokenizer.encode("See you"), 9))
@@ -83,9 +110,9 @@ def test_heads_of_every_method_share_a_base_that_generates_as_it_does_alone(job,
         return complete(client, max_tokens=30).json()["choices"]
 
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(both, METHODS * 6)) == [expected] * 18
+        assert list(pool.map(both, METHODS * 6)) == [expected] * 30
     unnamed = classify(client)
-    assert (unnamed.status_code, "last-block, linear, readout" in unnamed.text) == (400, True)
+    assert (unnamed.status_code, "last-block, linear, lora" in unnamed.text) == (400, True)
 
 
 def test_classifiers_on_different_bases_each_get_their_own(job, tmp_path, client):
@@ -163,6 +190,18 @@ def test_a_changed_byte_is_not_loaded_and_the_previous_version_serves(job, clien
     assert classify(client).json()["version"] == 1
     assert "toy" in client.get("/health").json()["refused"]
     assert classify(start(store)).status_code == 404
+
+
+def test_a_repaired_version_is_loaded_after_a_pause(job, client, monkeypatch):
+    store, version = run_here(job, seed=1)
+    weights = next(store.folder.path(version.key).glob("weights-*"))
+    for _ in ("damaged", "repaired"):
+        flip_last_byte(weights)
+        client.catalog.refresh()
+        assert classify(client).json()["version"] == 1
+    monkeypatch.setattr("gptclf.serving.catalog.SECONDS_BETWEEN_RETRIES", 0)
+    client.catalog.refresh()
+    assert (classify(client).json()["version"], client.catalog.refused) == (2, {})
 
 
 def test_a_pointer_to_a_refused_version_is_not_followed(job, client):

@@ -1,32 +1,15 @@
-import shutil
+import random
 
 import pytest
 import torch
 
 from gptclf.config import RunConfig
-from gptclf.data.reader import Row
 from gptclf.errors import GptclfError, InputError
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import hash_weights
 from gptclf.model.device import CPU
-from gptclf.training import cache
-from gptclf.training.convex import blend
-from gptclf.training.finetune import finetune
-from gptclf.training.methods import make_settings, make_spec
-from gptclf.training.scores import score
-from tests.support import METHODS, dataset_of, toy_rows
-
-
-def train(engine, dataset=None, **options):
-    dataset = dataset or dataset_of(toy_rows())
-    config = RunConfig(**{"epochs": 2} | options)
-    spec = make_spec(config, engine.base, dataset.labels)
-    return finetune(engine, spec, dataset, make_settings(config, len(dataset.sides["train"])))
-
-
-def same_weights(first, second):
-    theirs = second[0].state_dict()
-    return all(tensor.equal(theirs[name]) for name, tensor in first[0].state_dict().items())
+from gptclf.training.methods import make_settings
+from tests.support import METHODS, WORDS, dataset_of, row_of, same_weights, toy_rows, train
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -50,7 +33,7 @@ def test_the_same_seed_gives_the_same_weights(tiny, method):
 
 def test_test_rows_have_no_say_in_the_weights(engine):
     rows, other = toy_rows(), toy_rows(10, seed=5)
-    wrong = [Row(row.text + " now", "offer") for row in other[:7]]
+    wrong = [row_of(row.text + " now", "offer") for row in other[:7]]
     assert same_weights(*(train(engine, dataset_of(rows, test=test)) for test in (other, wrong)))
 
 
@@ -58,7 +41,7 @@ def test_test_rows_have_no_say_in_the_weights(engine):
 def test_the_epoch_with_the_lowest_validation_loss_is_the_one_kept(engine, method):
     rows = toy_rows()
     # Validation contradicts training, so later epochs do worse on it.
-    validation = [Row(a.text, b.label) for a, b in zip(rows[:60], rows[60:], strict=False)]
+    validation = [row_of(a.text, b.labels[0]) for a, b in zip(rows[:60], rows[60:], strict=False)]
     dataset = dataset_of(rows, validation=validation)
     classifier, training, _ = train(engine, dataset, method=method, epochs=4, lr=1e-2)
     losses = [epoch.validation_loss for epoch in training.epochs]
@@ -77,17 +60,25 @@ def test_with_too_few_rows_to_hold_out_nothing_is_claimed(engine, method):
 
 def test_unknown_labels_count_as_wrong_and_seen_rows_are_scored_apart(engine):
     rows = toy_rows()
-    held_out = [rows[0], Row("something else", "unheard")]
+    held_out = [rows[0], row_of("something else", "unheard")]
     _, _, scores = train(engine, dataset_of(rows, validation=held_out, test=held_out))
     assert scores.validation.accuracy == scores.test.accuracy == 0.5
     assert (scores.test_unseen.rows, scores.test_unseen.accuracy) == (1, 0)
 
 
 def test_texts_up_to_the_context_train_and_those_cut_are_counted(engine):
-    dataset = dataset_of([*toy_rows(), Row("free " * 999, "offer")])
+    dataset = dataset_of([*toy_rows(), row_of("free " * 999, "offer")])
     assert train(engine, dataset, max_tokens=318)[1].truncated == 1
     with pytest.raises(InputError, match="room for 318"):
         train(engine, dataset, max_tokens=319)
+
+
+@pytest.mark.parametrize(
+    ("rows", "epochs", "batch_size"), [(200, 10, 32), (1000, 5, 32), (9000, 2, 64), (90_000, 1, 64)]
+)
+def test_the_defaults_follow_the_number_of_rows(rows, epochs, batch_size):
+    settings = make_settings(RunConfig(), rows)
+    assert (settings.epochs, settings.batch_size) == (epochs, batch_size)
 
 
 def test_a_diverged_run_fails_clearly(engine):
@@ -95,40 +86,33 @@ def test_a_diverged_run_fails_clearly(engine):
         train(engine, lr=1e30)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_the_frozen_pass_is_made_once_whatever_the_epochs(engine, monkeypatch, method):
-    passed, real = [], cache.frozen_pass
-    monkeypatch.setattr(cache, "frozen_pass", lambda *a: passed.extend(a[1]) or real(*a))
-    train(engine, method=method, epochs=3)
-    assert len(passed) == 144 + 18 + 1  # training, validation, and a probe for the shapes
+def test_a_rare_class_keeps_its_recall(engine):
+    rows = toy_rows(400)
+    common, rare = rows[:400], rows[400:800]
+    test = common[:50] + rare[:50]
+    _, _, scores = train(engine, dataset_of(common[50:] + rare[50:60], test=test))
+    assert scores.test.classes["plans"].recall > 0.8
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_spilling_to_disk_gives_the_same_weights(tiny, monkeypatch, method):
-    engine = Engine(tiny, CPU)
-    in_memory = train(engine, method=method)
-    monkeypatch.setattr(cache, "MEMORY_BUDGET", -1)
-    assert same_weights(in_memory, train(engine, method=method))
+def test_several_labels_are_learned_with_a_threshold_for_each(engine):
+    rows = toy_rows(150)
+    pairs = zip(rows[:300], rows[150:], strict=True)
+    both = [row_of(f"{a.text} {b.text}", *a.labels, *b.labels) for a, b in pairs]
+    classifier, _, scores = train(engine, dataset_of(rows + both))
+    assert len(set(classifier.spec.thresholds)) == 3
+    assert scores.test.macro_f1 > 0.9
+    with pytest.raises(InputError, match="one label for each row"):
+        train(engine, dataset_of(rows + both), target_precision=0.9)
 
 
-def test_too_little_disk_is_found_before_the_work(engine, monkeypatch):
-    usage = shutil.disk_usage("/")._replace(free=1000)
-    monkeypatch.setattr(cache, "MEMORY_BUDGET", 0)
-    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
-    with pytest.raises(GptclfError, match="Set TMPDIR"):
-        train(engine)
-
-
-def test_blending_trusts_the_head_that_is_right():
-    torch.manual_seed(0)
-    targets = torch.randint(3, [300])
-    good = torch.eye(3)[targets] * 2 + torch.randn(300, 3)
-    weights, _ = blend(torch.stack([torch.randn(300, 3) * 2, good], 1), targets)
-    assert weights[1] > 5 * weights[0] > 0
-
-
-def test_scores_match_a_worked_example():
-    scores = score([("a", "a"), ("a", "a"), ("a", "b"), ("b", "b"), ("c", "a")])
-    assert scores.accuracy == 0.6
-    assert scores.macro_f1 == pytest.approx((2 / 3 + 2 / 3 + 0) / 3)
-    assert (scores.classes["b"].precision, scores.classes["b"].recall) == (0.5, 1)
+def test_with_noisy_labels_the_probabilities_are_calibrated(engine):
+    pick = random.Random(0)
+    rows = [
+        row_of(row.text, pick.choice(list(WORDS))) if pick.random() < 0.3 else row
+        for row in toy_rows(800)
+    ]
+    pick.shuffle(rows)
+    dataset = dataset_of(rows[:600], validation=rows[600:1200], test=rows[1200:])
+    scores = train(engine, dataset)[2].test
+    assert scores.accuracy < 0.85
+    assert scores.calibration_error < 0.06  # sampling alone gives 0.03 on 1,200 rows

@@ -1,0 +1,28 @@
+"""`gptclf run` with its defaults, beside full fine-tuning by Hugging Face's Trainer.
+
+python benchmarks/accuracy.py TRAIN TEST [--peer-lr X] [other options of gptclf run]
+"""
+
+import argparse
+
+from commands import gptclf_run, peer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("train")
+    parser.add_argument("test")
+    parser.add_argument("--peer-lr", help="Without it, the peer is not run.")
+    given, options = parser.parse_known_args()
+    ours = gptclf_run("gptclf", given.train, "--test", given.test, *options)
+    test = ours.output["test"]
+    for key in ("accuracy", "macro_f1"):
+        print("  {} interval: {:.4f} to {:.4f}".format(key, *test[f"{key}_interval"]))
+    print(f"  {ours.output['training']['truncated']} texts cut; abstention: {test['abstention']}")
+    if given.peer_lr:
+        theirs = peer("Trainer", "trainer_peer.py", given.train, given.test, given.peer_lr)
+        print(f"gptclf is {theirs.seconds / ours.seconds:.1f} times as fast")
+
+
+if __name__ == "__main__":
+    main()

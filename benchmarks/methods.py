@@ -1,0 +1,86 @@
+"""Examples a second for the methods that tune the body, beside the same in Trainer and PEFT.
+
+python benchmarks/methods.py TRAIN [ROWS]
+
+Each side trains on one sample in batches of 32, after a warm-up. `last-block` gets its default 3
+epochs, frozen pass included; Trainer's rate does not depend on the epochs.
+"""
+
+import random
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+import trainer_peer
+from peft import LoraConfig, get_peft_model
+
+from gptclf.config import Method, RunConfig
+from gptclf.data.dataset import Dataset, labels_in
+from gptclf.data.reader import Row, read_labelled
+from gptclf.inference.engine import Engine
+from gptclf.model.checkpoint import load_base
+from gptclf.model.device import CPU
+from gptclf.model.hub import locate_base
+from gptclf.progress import SILENT
+from gptclf.training.cache import frozen_work
+from gptclf.training.finetune import untrained
+from gptclf.training.loop import Loop
+from gptclf.training.methods import RANK, make_settings, make_spec
+from gptclf.training.targets import as_targets
+
+METHODS: list[Method] = ["last-block", "lora", "full"]
+
+
+def ours(engine: Engine, method: Method, rows: list[Row], labels: list[str]) -> float:
+    config = RunConfig(method=method, epochs=3 if method == "last-block" else 1)
+    spec = make_spec(config, engine.base, Dataset(labels, False, {}, []))
+    settings = make_settings(config, len(rows))
+    texts = [spec.encoding.encode(engine.base.tokenizer, row.text).tokens for row in rows]
+    classifier = untrained(engine, spec, texts)
+    started = time.monotonic()
+    with ExitStack() as cleanup:
+        work = frozen_work(
+            engine.trunk, texts, classifier.needs, torch.arange(0), settings.epochs, cleanup, SILENT
+        )
+        list(Loop(classifier, work, as_targets(rows, labels), settings, SILENT).steps())
+    return len(rows) * settings.epochs / (time.monotonic() - started)
+
+
+def theirs(method: Method, rows: list[Row], labels: list[str], bf16: bool) -> float:
+    model = trainer_peer.load_model(len(labels))
+    if method == "last-block":
+        body = model.transformer.requires_grad_(False)
+        torch.nn.ModuleList([body.h[-1], body.ln_f]).requires_grad_(True)
+    elif method == "lora":
+        modules = ["c_attn", "c_proj", "c_fc"]
+        adapters = LoraConfig(
+            task_type="SEQ_CLS", r=RANK, target_modules=modules, fan_in_fan_out=True
+        )
+        model = get_peft_model(model, adapters)
+    examples = trainer_peer.examples([(r.text, list(r.labels)) for r in rows], labels, multi=False)
+    trainer = trainer_peer.make_trainer(model, examples, 1e-4, epochs=1, bf16=bf16)
+    started = time.monotonic()
+    trainer.train()
+    return len(rows) / (time.monotonic() - started)
+
+
+def main(train: str, count: str = "960") -> None:
+    rows = read_labelled(Path(train)).rows
+    labels, sample = sorted(labels_in(rows)), random.Random(0).sample(rows, int(count))
+    engine = Engine(load_base(locate_base("gpt2")), CPU)
+    ours(engine, "lora", rows[:64], labels)
+    theirs("lora", rows[:64], labels, bf16=True)
+    for method in METHODS:
+        rate = ours(engine, method, sample, labels)
+        bf16, fp32 = (theirs(method, sample, labels, bf16) for bf16 in (True, False))
+        print(
+            f"{method}: gptclf {rate:.1f}/s; Trainer bf16 {bf16:.1f}/s ({rate / bf16:.1f}x), "
+            f"fp32 {fp32:.1f}/s ({rate / fp32:.1f}x)",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,57 @@
+"""A checkpoint's chat template. Its special tokens are real, and those in a message are text."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from gptclf.errors import InputError
+
+Message = Mapping[str, str]  # role and content
+
+_BREAK = "\udfff"  # half a surrogate pair, which no valid text holds
+
+
+def encode_chat(
+    template: str,
+    messages: Sequence[Message],
+    named: Mapping[str, str],
+    special: Mapping[str, int],
+    encode: Callable[[str], list[int]],
+) -> list[int]:
+    """The tokens after which the assistant replies. `named` has `bos_token` and the like."""
+    markers = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
+    inside_marker = re.compile(f"(?=(?:{markers}))(.)")
+    broken = [
+        {**message, "content": inside_marker.sub(rf"\1{_BREAK}", message["content"])}
+        for message in messages
+    ]
+    # A template is code from the checkpoint, hence the sandbox. It gets no clock: a prompt that
+    # held today's date would depart from its baseline tomorrow.
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.filters["tojson"] = lambda value, **how: json.dumps(
+        value, **{"ensure_ascii": False} | how
+    )
+    try:
+        text = jinja.from_string(template).render(
+            messages=broken,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            raise_exception=_refuse,
+            **named,
+        )
+    except TemplateError as error:
+        raise InputError(f"the base's chat template failed: {error}") from None
+    tokens = []
+    for part in re.split(f"({markers})", text):
+        tokens += [special[part]] if part in special else encode(part.replace(_BREAK, ""))
+    return tokens
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)

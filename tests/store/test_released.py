@@ -1,0 +1,34 @@
+"""Stores as a release wrote them. Never regenerate one: later code must go on reading it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from gptclf.inference.engine import Engine
+from gptclf.model.device import CPU
+from gptclf.pipeline.stages import gate_version
+from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.store.live import promote
+from gptclf.store.store import Store
+
+RELEASED = sorted(Path(__file__).with_name("released").iterdir())
+
+
+@pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
+def test_a_released_store_opens_answers_as_it_did_and_can_be_gated_again(folder, tmp_path):
+    expected = json.loads((folder / "expected.json").read_bytes())
+    store = Store.open(shutil.copytree(folder, tmp_path / "store"))
+    catalog = Catalog(store, find_default_base(store, None), CPU)
+    assert catalog.classifiers.keys() == expected["probs"].keys()
+    for name, served in catalog.classifiers.items():
+        engine = Engine(served.engine.base, CPU, torch.float32)
+        texts = [engine.encode(served.classifier, text).tokens for text in expected["texts"]]
+        probs = engine.classify(served.classifier, texts).flatten().tolist()
+        assert probs == pytest.approx(expected["probs"][name], abs=1e-4)  # the order of sums
+        version = store.version(name)
+        assert version.assignments().sides()
+        assert gate_version(store, version).passed
+        promote(store, version)
