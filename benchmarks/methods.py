@@ -2,8 +2,9 @@
 
 python benchmarks/methods.py TRAIN [ROWS]
 
-Each side trains on one sample in batches of 32, after a warm-up. `last-block` gets its default 3
-epochs, frozen pass included; Trainer's rate does not depend on the epochs.
+Each side trains on one sample in batches of 32. The first epoch in bf16 is not timed, because it
+compiles kernels for each new shape, which a long run hardly notices. Trainer gets its batches
+sorted by length. gptclf's `last-block` is timed whole, over 3 epochs with its frozen pass.
 """
 
 import random
@@ -15,6 +16,7 @@ from pathlib import Path
 import torch
 import trainer_peer
 from peft import LoraConfig, get_peft_model
+from transformers import TrainerCallback
 
 from gptclf.config import Method, RunConfig
 from gptclf.data.dataset import Dataset, labels_in
@@ -33,8 +35,13 @@ from gptclf.training.targets import as_targets
 METHODS: list[Method] = ["last-block", "lora", "full"]
 
 
+class Clock(TrainerCallback):
+    def on_epoch_begin(self, *arguments: object, **named: object) -> None:
+        self.started = time.monotonic()
+
+
 def ours(engine: Engine, method: Method, rows: list[Row], labels: list[str]) -> float:
-    config = RunConfig(method=method, epochs=3 if method == "last-block" else 1)
+    config = RunConfig(method=method, epochs=3 if method == "last-block" else 2)
     spec = make_spec(config, engine.base, Dataset(labels, False, {}, []))
     settings = make_settings(config, len(rows))
     texts = [spec.encoding.encode(engine.base.tokenizer, row.text).tokens for row in rows]
@@ -44,8 +51,9 @@ def ours(engine: Engine, method: Method, rows: list[Row], labels: list[str]) -> 
         work = frozen_work(
             engine.trunk, texts, classifier.needs, torch.arange(0), settings.epochs, cleanup, SILENT
         )
-        list(Loop(classifier, work, as_targets(rows, labels), settings, SILENT).steps())
-    return len(rows) * settings.epochs / (time.monotonic() - started)
+        loop = Loop(classifier, work, as_targets(rows, labels), settings, SILENT)
+        ends = [time.monotonic() for loss in loop.steps() if loss is not None]
+    return len(rows) / ((ends[2] - started) / 3 if method == "last-block" else ends[1] - ends[0])
 
 
 def theirs(method: Method, rows: list[Row], labels: list[str], bf16: bool) -> float:
@@ -60,18 +68,19 @@ def theirs(method: Method, rows: list[Row], labels: list[str], bf16: bool) -> fl
         )
         model = get_peft_model(model, adapters)
     examples = trainer_peer.examples([(r.text, list(r.labels)) for r in rows], labels, multi=False)
-    trainer = trainer_peer.make_trainer(model, examples, 1e-4, epochs=1, bf16=bf16)
-    started = time.monotonic()
+    examples.sort(key=lambda example: len(example["input_ids"]))
+    trainer = trainer_peer.make_trainer(model, examples, 1e-4, epochs=2 if bf16 else 1, bf16=bf16)
+    trainer.args.train_sampling_strategy = "sequential"
+    trainer.add_callback(clock := Clock())
     trainer.train()
-    return len(rows) / (time.monotonic() - started)
+    return len(rows) / (time.monotonic() - clock.started)
 
 
-def main(train: str, count: str = "960") -> None:
+def main(train: str, count: str = "640") -> None:
     rows = read_labelled(Path(train)).rows
     labels, sample = sorted(labels_in(rows)), random.Random(0).sample(rows, int(count))
     engine = Engine(load_base(locate_base("gpt2")), CPU)
     ours(engine, "lora", rows[:64], labels)
-    theirs("lora", rows[:64], labels, bf16=True)
     for method in METHODS:
         rate = ours(engine, method, sample, labels)
         bf16, fp32 = (theirs(method, sample, labels, bf16) for bf16 in (True, False))

@@ -13,6 +13,7 @@ from gptclf.model.attention import OneToken, causal
 from gptclf.model.classifier import Classifier
 from gptclf.model.frozen import Frozen, Needs
 from gptclf.model.gpt import GPT, Block
+from gptclf.model.mixed import MixedPrecision
 from gptclf.model.packing import Layout
 from gptclf.model.spec import Spec
 
@@ -49,14 +50,15 @@ class LastBlock(Classifier):
         copies = {str(n): copy.deepcopy(base.block(n)) for n in range(first, spec.depth)}
         self.blocks = nn.ModuleDict(copies).requires_grad_(True)
         self.final_norm = copy.deepcopy(base.final_norm).requires_grad_(True)
+        self._products: dict[torch.dtype, MixedPrecision] = {}
 
     def inputs(self, frozen: Frozen) -> Tensor:
         return frozen.hidden
 
     def state(self, trunk: GPT, frozen: Frozen) -> Tensor:
-        layers = [(block, None) for block in self.blocks.values() if isinstance(block, Block)]
-        with torch.autocast(trunk.device.type, torch.bfloat16, trunk.precision == torch.bfloat16):
-            x = _last_token(trunk, self.inputs(frozen), frozen.layout, layers)
+        products = self._products.setdefault(trunk.precision, MixedPrecision(trunk.precision))
+        layers = [(block, products) for block in self.blocks.values() if isinstance(block, Block)]
+        x = _last_token(trunk, self.inputs(frozen), frozen.layout, layers)
         state: Tensor = self.final_norm(x)
         return state
 

@@ -1,3 +1,4 @@
+import copy
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from gptclf.model import attention, freeze
 from gptclf.model.checkpoint import load_base
 from gptclf.model.device import CPU
 from gptclf.model.generation import Generation
+from gptclf.model.mixed import MixedPrecision
 from gptclf.model.packing import pack
 from tests.support import FAMILIES, finish, reference_greedy, save_tiny_gpt
 
@@ -60,6 +62,27 @@ def test_freezing_onto_another_device_leaves_the_base_where_it_is(family):
     frozen = freeze.freeze(family.base.model, torch.device("meta"), torch.bfloat16, generates=True)
     assert (frozen.device.type, frozen.precision) == ("meta", torch.bfloat16)
     assert {(p.device, p.dtype) for p in family.base.model.parameters()} == {(CPU, torch.float32)}
+
+
+def test_mixed_precision_gives_the_gradients_of_autocast_also_when_they_accumulate():
+    torch.manual_seed(0)
+    ours, mixed = torch.nn.Linear(16, 8), MixedPrecision(torch.bfloat16)
+    theirs = copy.deepcopy(ours)
+    for accumulate in (False, True, False):
+        x = torch.randn(5, 16, requires_grad=True)
+        twin = x.detach().requires_grad_()
+        for layer in () if accumulate else (ours, theirs):
+            layer.zero_grad()
+            layer.weight.data *= 1.5
+        mixed("qkv", ours, x).float().square().sum().backward()
+        with torch.autocast("cpu", torch.bfloat16):
+            y = theirs(twin)
+        y.float().square().sum().backward()
+        found, expected = [x, *ours.parameters()], [twin, *theirs.parameters()]
+        # one rounding in bf16
+        torch.testing.assert_close(
+            [t.grad for t in found], [t.grad for t in expected], rtol=0.01, atol=0.01
+        )
 
 
 def test_gradients_pass_through_a_frozen_layer_as_through_a_plain_one(tiny):
