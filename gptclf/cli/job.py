@@ -25,7 +25,7 @@ def configured(action: Callable[[RunConfig, str | None, bool], None]) -> Callabl
 
     def command(
         data: Annotated[
-            Path | None, Argument(metavar="[DATA]", help=f"{_FILE} By default, a built-in sample.")
+            Path | None, Argument(metavar="DATA", help=f"{_FILE} By default, a built-in sample.")
         ] = None,
         name: Annotated[str | None, Option(help="By default, from the file's name.")] = None,
         base: options.Base = None,

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from gptclf.config import DEFAULT_BASE, DEFAULT_STORE, Device, OnForgetting
 
 Name = Annotated[str, Argument(metavar="NAME", help="The classifier.")]
-Number = Annotated[int | None, Argument(metavar="[VERSION]", help="By default, the newest.")]
+Number = Annotated[int | None, Argument(metavar="VERSION", help="By default, the newest.")]
 Store = Annotated[
     str | None, Option(metavar="DIR", help=f"By default $GPTCLF_STORE, or else ./{DEFAULT_STORE}.")
 ]

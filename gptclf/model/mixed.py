@@ -10,8 +10,8 @@ from torch.nn import functional as F
 class MixedPrecision(nn.Module):
     """Takes an adapter's place, and does what autocast would.
 
-    Autocast allocates every weight and its gradient anew in each step, and faulting those pages
-    in took a third of a step of `full`. Here they are allocated once.
+    Autocast allocates every weight and its gradient anew in each step, which costs a third of a
+    step of `full` on a CPU. Here they are allocated once.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:

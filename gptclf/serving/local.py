@@ -40,8 +40,9 @@ def serving(
         )
         try:
             handle = serve.run(application, name="gptclf")
-        except RuntimeError as error:  # it holds the replica's traceback, which ends in the cause
-            cause = str(error).strip().splitlines()[-1]
+        except RuntimeError:  # the deployment's status has the traceback, which ends in the cause
+            status = serve.status().applications["gptclf"].deployments["gptclf"]
+            cause = status.message.strip().splitlines()[-1]
             raise GptclfError(f"the server could not start: {cause}") from None
         used, generator, versions, refused = handle.status.remote().result()
         for name, why in refused.items():

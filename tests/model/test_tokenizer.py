@@ -13,6 +13,7 @@ from gptclf.gate.suite import load_suite
 from gptclf.model.bpe import Gpt2Bpe
 from gptclf.model.encoding import Encoding
 from gptclf.model.tokenizer import load_tokenizer
+from tests.support import save_tiny_gpt
 
 AWKWARD = [
     "naïve café, nai\u0308ve cafe\u0301",
@@ -71,6 +72,18 @@ def test_sentencepiece_is_refused_by_name(tiny_folder, tmp_path):
     content = json.loads((folder / "tokenizer.json").read_bytes())
     (folder / "tokenizer.json").write_text(json.dumps(content | {"decoder": {"type": "Metaspace"}}))
     with pytest.raises(InputError, match="SentencePiece"):
+        load_tokenizer(folder)
+
+
+def test_a_tokenizer_that_cannot_be_rebuilt_or_cannot_end_a_text_is_refused(tmp_path):
+    folder = save_tiny_gpt(tmp_path, family="llama")
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
+        (folder / name).write_text('{"model_type": "llama", "eos_token": "</s>"}')
+    with pytest.raises(InputError, match="no special token ends"):
+        load_tokenizer(folder)
+    (folder / "tokenizer.json").rename(folder / "vocab.json")
+    (folder / "merges.txt").touch()
+    with pytest.raises(InputError, match="llama base needs its"):
         load_tokenizer(folder)
 
 

@@ -12,6 +12,9 @@ import pytest
 import ray
 import yaml
 
+from gptclf.errors import GptclfError, InputError
+from gptclf.pipeline.resources import worker_resources
+from gptclf.serving.app import build
 from tests.processes import healthy, started
 from tests.support import as_options, free_port
 
@@ -64,3 +67,27 @@ def test_the_manifests_job_promotes_and_the_serve_config_serves_it(cluster, job,
         server.until(lambda: healthy(url))
         answer = httpx.post(f"{url}/classify", json={"input": "claim free cash"}).json()
     assert (answer["model"], answer["data"][0]["label"]) == ("spam", "offer")
+
+
+def test_an_unknown_key_in_the_serve_config_is_an_error():
+    with pytest.raises(InputError, match="stor: unknown key"):
+        build({"stor": "typo"})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "device", "expected"),
+    [
+        ([{"CPU": 16}, {"CPU": 4, "GPU": 2}], "auto", {"CPU": 4, "GPU": 1}),
+        ([{"CPU": 16}, {"CPU": 4, "GPU": 2}], "cpu", {"CPU": 10}),
+        ([{}, {"CPU": 8}], "auto", {"CPU": 8}),
+        ([{}], "auto", None),
+    ],
+)
+def test_a_worker_asks_only_for_what_one_node_has(monkeypatch, nodes, device, expected):
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": n} for n in nodes])
+    monkeypatch.setattr(ray, "available_resources", lambda: {"CPU": 10})
+    if expected:
+        assert worker_resources(device) == expected
+    else:
+        with pytest.raises(GptclfError, match="no node"):
+            worker_resources(device)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.processes import gptclf, started
-from tests.support import GPTCLF, as_options, eventually
+from tests.support import GPTCLF, as_options, eventually, flip_last_byte, free_port, run_here
 
 
 def test_the_stages_one_at_a_time_store_what_one_run_does(job, tmp_path):
@@ -40,6 +40,15 @@ def test_a_killed_run_resumes_when_the_command_is_repeated(job, tmp_path):
     code, output, _ = gptclf("run", *options)
     assert (code, output["promoted"], len(output["training"]["epochs"])) == (0, True, 80)
     assert 10 <= output["training"]["resumed_at"] < 400
+
+
+def test_a_server_whose_base_has_changed_does_not_start(job):
+    store, _ = run_here(job)
+    flip_last_byte(next(store.folder.root.glob("bases/*/model.safetensors")))
+    command = [*GPTCLF, "serve", "--port", str(free_port()), "--store", job["store"]]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    assert "does not match its hash" in done.stderr
 
 
 def test_a_workers_failure_arrives_as_its_own_message(job):

@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 
 from gptclf.errors import DamagedError, GptclfError, InputError, RefusedError
+from gptclf.model.checkpoint import load_base
 from gptclf.pipeline.stages import gate_version
 from gptclf.store.folder import Folder
 from gptclf.store.live import history, live, promote, roll_back
 from gptclf.store.store import Store
-from tests.support import flip_last_byte, run_here, toy_rows
+from tests.support import flip_last_byte, run_here, save_tiny_gpt, toy_rows
 
 
 def contents(root):
@@ -79,6 +80,13 @@ def test_a_report_speaks_only_for_the_bytes_it_judged(job):
     with pytest.raises(DamagedError, match="does not match its hash"):
         promote(store, first)
     assert live(store, "toy") is None
+
+
+def test_a_classifier_is_not_loaded_onto_another_base(job, tmp_path):
+    _, version = run_here(job, gated=False)
+    other = load_base(save_tiny_gpt(tmp_path / "other", seed=1))
+    with pytest.raises(DamagedError, match="another base"):
+        version.classifier(version.manifest(), other)
 
 
 def test_rollback_undoes_promotions_one_by_one(job):
