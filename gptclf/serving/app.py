@@ -1,6 +1,8 @@
 """The Ray Serve application. Router and engine share a replica: a hop costs as much as a text."""
 
 import logging
+import os
+import sys
 import threading
 import time
 from typing import Any
@@ -11,6 +13,7 @@ from ray import serve
 
 from gptclf.config import Device, store_location
 from gptclf.model.device import choose_device, describe_device
+from gptclf.pipeline import janitor
 from gptclf.pipeline.resources import use_threads
 from gptclf.schema import Schema
 from gptclf.serving.api import build_api
@@ -33,6 +36,8 @@ class ServeConfig(Schema):
 
 class Replica:
     def __init__(self, config: ServeConfig, store: Store, base: Source) -> None:
+        if janitor.TAG in os.environ:
+            _keep_replica_on_loopback()
         use_threads(config.cpus)
         device = choose_device(config.device, strict=True)
         self.catalog = Catalog(store, base, device)
@@ -54,6 +59,13 @@ class Replica:
                 self.catalog.refresh()
             except Exception:  # what is loaded goes on serving
                 logger.exception("Cannot read the store")
+
+
+def _keep_replica_on_loopback() -> None:
+    """Once a replica is built, Ray Serve opens a gRPC port on every interface, with no setting."""
+    replica: Any = sys.modules["ray.serve._private.replica"]
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
 
 
 def build(args: dict[str, Any]) -> serve.Application:

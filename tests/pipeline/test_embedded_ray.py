@@ -93,7 +93,8 @@ def test_an_interrupted_run_leaves_no_process_and_promotes_nothing(job, tmp_path
     assert not Path(job["store"], "classifiers/toy/live").exists()
 
 
-def test_ray_contacts_nothing_outside_and_leaves_the_home_folder_alone(job, tmp_path):
+@pytest.mark.parametrize("serves", [False, True])
+def test_ray_stays_on_loopback_and_leaves_the_home_folder_alone(job, tmp_path, serves):
     """The only test without the file that stops Ray's look-ups, so it has no network at all."""
     tools = all(map(shutil.which, ("unshare", "ip", "strace")))
     if not tools or subprocess.call(["unshare", "-n", "true"]):
@@ -101,9 +102,18 @@ def test_ray_contacts_nothing_outside_and_leaves_the_home_folder_alone(job, tmp_
     home, trace = tmp_path / "home", tmp_path / "trace"
     home.mkdir()
     command = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    command += ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind,connect,sendmmsg", "-o", trace]
-    command += [*GPTCLF, "run", *as_options(job)]
+    command += ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", trace]
+    command += (
+        [*GPTCLF, "serve", "--store", job["store"]]
+        if serves
+        else [*GPTCLF, "run", *as_options(job)]
+    )
+    if serves:
+        run_here(job)
     with started(command, tmp_path / "run.log", env=os.environ | {"HOME": str(home)}) as run:
+        if serves:
+            run.until(lambda: "Serving on" in run.progress)
+            run.process.children()[0].terminate()  # the server, under strace
         assert (run.wait(), run.left_behind()) == (0, []), run.progress
     calls = re.findall(r'connect\(.*htons\((\d+)\).*?"([\d.:a-f]+)"', trace.read_text())
     assert {address.removeprefix("::ffff:") for _, address in calls} - {"::1"} == {"127.0.0.1"}
