@@ -12,6 +12,8 @@ from typing import Any
 
 import psutil
 
+from gptclf.errors import RefusedError
+
 
 @dataclass(frozen=True)
 class Measured:
@@ -42,7 +44,7 @@ def _measure(title: str, *arguments: object) -> Measured:
         seconds = time.monotonic() - started
         output.seek(0)
         errors.seek(0)
-        if command.returncode:
+        if command.returncode not in (0, RefusedError.exit_code):
             sys.exit(errors.read())
         result = json.loads(output.read().splitlines()[-1])
     shown = ("accuracy", "macro_f1", "calibration_error")

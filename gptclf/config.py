@@ -4,20 +4,23 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gptclf.errors import InputError
-from gptclf.schema import Schema
+from gptclf.schema import ONE_OR_MANY, Schema
 
 DEFAULT_BASE = "gpt2"
 DEFAULT_STORE = "gptclf-store"
+USUAL_MIX = 0.05
 
 Method = Literal["readout", "linear", "last-block", "lora", "full"]
 OnForgetting = Literal["block", "route"]
 Device = Literal["auto", "cpu", "cuda"]
+Module = Literal["qkv", "attn_out", "mlp_in", "mlp_out"]  # a block's projections
+MODULES: tuple[Module, ...] = get_args(Module)
 
 
 def check_name(name: str) -> str:
@@ -38,12 +41,23 @@ def _check_encoding(name: str) -> str:
     return name
 
 
+def _check_score(key: str) -> str:
+    if not re.fullmatch(r"accuracy|macro_f1|(recall|precision|f1)(:.+)?", key, re.DOTALL):
+        raise ValueError("use accuracy, macro_f1, recall, precision or f1, or such as recall:LABEL")
+    return key
+
+
+def _words(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
 def _absolute(path: Path) -> Path:
     return path.expanduser().absolute()  # Ray's workers start in another folder
 
 
 File = Annotated[Path, AfterValidator(_absolute)]
 Column = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+Minimums = dict[Annotated[str, AfterValidator(_check_score)], Annotated[float, Field(ge=0, le=1)]]
 
 
 class RunConfig(Schema):
@@ -60,6 +74,10 @@ class RunConfig(Schema):
     base: str = Field(default=DEFAULT_BASE, min_length=1)
     method: Method = "readout"
     lr: float | None = Field(default=None, gt=0)
+    rank: int | None = Field(default=None, gt=0, le=1024)
+    modules: Annotated[list[Module], Field(min_length=1), BeforeValidator(_words)] | None = None
+    mix: float | None = Field(default=None, gt=0, le=1)
+    mix_data: File | None = None
     epochs: int | None = Field(default=None, gt=0)
     batch_size: int | None = Field(default=None, gt=0)
     max_tokens: int | None = Field(default=None, gt=0)
@@ -67,7 +85,12 @@ class RunConfig(Schema):
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: Device = "auto"
     suite: File | None = None
+    cases: Annotated[list[File], ONE_OR_MANY] = Field(default_factory=list)
     on_forgetting: OnForgetting = "block"
+    minimums: Minimums = Field(default_factory=dict)
+    pinned: File | None = None
+    inherit: bool = True
+    examples: bool = True
     promote: bool = True
     store: str | None = None
 
@@ -75,6 +98,14 @@ class RunConfig(Schema):
     def _held_out_files_need_data(self) -> Self:
         if self.data is None and (self.validation or self.test):
             raise ValueError("a validation or test file needs a training file, DATA")
+        return self
+
+    @model_validator(mode="after")
+    def _settings_fit_the_method(self) -> Self:
+        if (self.rank or self.modules) and self.method not in ("readout", "lora"):
+            raise ValueError(f"rank and modules are for adapters, and {self.method} has none")
+        if (self.mix or self.mix_data) and self.method in ("readout", "linear"):
+            raise ValueError(f"{self.method} cannot forget, so it has no use for a mix")
         return self
 
 

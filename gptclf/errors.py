@@ -21,3 +21,7 @@ class RefusedError(GptclfError):
 
 class DamagedError(GptclfError):
     """Something in the store is missing or is not what its hash says."""
+
+
+class CaseError(GptclfError):
+    """A case could not be run or checked. That is never a pass."""

@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
+from gptclf.cli.app import main
 from gptclf.errors import GptclfError
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import load_base
@@ -96,3 +98,18 @@ def own_home(tmp_path_factory):
         patch.setenv("HOME", str(home))
         patch.delenv("GPTCLF_STORE", raising=False)
         yield home
+
+
+@pytest.fixture
+def gptclf(capsys, monkeypatch, tmp_path):
+    """Runs a command in this process, and gives its exit code, output and progress."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return call

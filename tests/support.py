@@ -14,7 +14,7 @@ import transformers
 from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.reader import SAMPLE, Labelled, Row
-from gptclf.gate.replies import get_replies
+from gptclf.gate.replies import Reply
 from gptclf.gate.suite import Case
 from gptclf.inference.engine import Engine
 from gptclf.model.device import CPU
@@ -104,7 +104,8 @@ def save_suite_passed_by(engine, folder):
         {"id": f"case-{n}", "prompt": prompt, "max_tokens": 8, "checks": [{"type": "refuses"}]}
         for n, prompt in enumerate(prompts)
     ]
-    replies = get_replies(engine.base, [Case(**case) for case in cases], engine.step, {})
+    replies = [Reply(engine.base, Case(**case)) for case in cases]
+    finish(engine, *replies)
     for case, reply in zip(cases[:-1], replies, strict=False):
         case["checks"] = [{"type": "equals", "any": [reply.text.strip()], "exact": True}]
     for name, part in ("first", cases[:3]), ("second", cases[3:]):
@@ -154,9 +155,19 @@ def run_here(job, *, gated=True, promoted=True, **changes):
     """The stages in this process, without Ray."""
     store, version, dataset = prepare(RunConfig(**job | changes))
     finetune_version(store, version, dataset)
-    if gated and gate_version(store, version).passed and promoted:
-        promote(store, version)
+    if gated and gate_version(store, version, None, dataset).passed and promoted:
+        promote(store, version, automatic=True)
     return store, version
+
+
+def damage(folder, target, scale):
+    """A copy of a tiny checkpoint, with noise on its weights."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * scale
+    model.save_pretrained(target)
+    return target
 
 
 def as_options(job):
@@ -182,12 +193,12 @@ def eventually(condition, seconds=90):
     return found
 
 
-def train(engine, dataset=None, reporter=SILENT, checkpoints=None, **options):
+def train(engine, dataset=None, reporter=SILENT, checkpoints=None, hooks=(), **options):
     dataset = dataset or dataset_of(toy_rows())
     config = RunConfig(**{"epochs": 2} | options)
     spec = make_spec(config, engine.base, dataset)
     settings = make_settings(config, len(dataset.sides["train"]))
-    return finetune(engine, spec, dataset, settings, reporter, checkpoints)
+    return finetune(engine, spec, dataset, settings, reporter, checkpoints, *hooks)[:3]
 
 
 def same_weights(first, second, tolerance=0):

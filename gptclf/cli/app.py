@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gptclf.cli import job, manage
+from gptclf.cli import gate, job, manage
 from gptclf.cli.terminal import terminal
 from gptclf.errors import GptclfError
 
@@ -23,11 +23,14 @@ app = typer.Typer(
 app.command("run")(job.run)
 app.command("prepare")(job.prepare)
 app.command("finetune")(job.finetune)
-app.command("gate")(job.gate)
+app.command("gate")(gate.gate)
 app.command("promote")(manage.promote)
 app.command("rollback")(manage.rollback)
+app.command("release")(manage.release)
 app.command("list")(manage.list_versions)
-app.command("baseline")(manage.baseline)
+app.command("baseline")(gate.baseline)
+app.command("scaffold")(gate.scaffold)
+app.command("export")(manage.export)
 app.command("serve")(manage.serve)
 
 

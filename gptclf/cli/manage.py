@@ -5,17 +5,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from gptclf.cli import options
 from gptclf.cli.job import open_store
 from gptclf.cli.terminal import terminal
-from gptclf.config import DEFAULT_BASE
 
 
 def promote(
     name: options.Name,
     number: options.Number = None,
+    accept: Annotated[
+        str | None, Option(metavar="REASON", help="Waive question 3 alone, on the record.")
+    ] = None,
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
@@ -24,9 +26,10 @@ def promote(
 
     opened = open_store(store)
     version = opened.version(name, number)
-    promote(opened, version)
+    promote(opened, version, accept)
     values = {"name": name, "version": version.number, "promoted": True}
-    terminal.result([f"Promoted {version}."], values, as_json)
+    waiver = f" Question 3 is waived: {accept}" if accept else ""
+    terminal.result([f"Promoted {version}.{waiver}"], values, as_json)
 
 
 def rollback(
@@ -35,21 +38,32 @@ def rollback(
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
-    """Undo the last promotion."""
+    """Undo the last promotion, and hold automatic ones."""
     from gptclf.store.live import roll_back
 
     version = roll_back(open_store(store), name, to)
     terminal.result([f"{version} is live."], {"name": name, "version": version.number}, as_json)
 
 
+def release(name: options.Name, store: options.Store = None, as_json: options.Json = False) -> None:
+    """Let runs promote by themselves again after a rollback."""
+    from gptclf.store.live import release
+
+    held = release(open_store(store), name)
+    line = f"Released {name}." if held else f"{name} is not held."
+    terminal.result([line], {"name": name, "released": held}, as_json)
+
+
 def list_versions(store: options.Store = None, as_json: options.Json = False) -> None:
     """Show every version, its gate result, and what is live."""
-    from gptclf.store.live import live
+    from gptclf.store.live import history
 
     opened = open_store(store)
     lines, rows = [], []
     for name in opened.names():
-        pointer = live(opened, name)
+        entries = history(opened, name)
+        pointer = entries[-1] if entries else None
+        accepted = {entry.version: entry.accepted for entry in entries}
         for version in opened.versions(name):
             report = version.latest_report()
             state = "trained" if version.trained else "prepared"
@@ -58,6 +72,8 @@ def list_versions(store: options.Store = None, as_json: options.Json = False) ->
             test = version.manifest().evaluation.test if version.trained else None
             method = version.plan().spec.method
             is_live = pointer is not None and pointer.version == version.number
+            held = is_live and entries[-1].action == "rollback"
+            reason = accepted.get(version.number)
             rows.append(
                 {
                     "name": name,
@@ -66,43 +82,44 @@ def list_versions(store: options.Store = None, as_json: options.Json = False) ->
                     "state": state,
                     "accuracy": test and test.accuracy,
                     "live": is_live,
+                    "held": held,
+                    "accepted": reason,
                 }
             )
             accuracy = f"{test.accuracy:.2%}" if test else "-"
             line = f"{name:<20} {version.number:>7}  {method:<10}  {accuracy:>8}  {state}"
-            lines.append(line + (", live" if is_live else ""))
+            line += f", accepted ({reason})" if reason else ""
+            lines.append(line + ", live" * is_live + ", held by a rollback" * held)
     header = f"{'NAME':<20} VERSION  {'METHOD':<10}  ACCURACY  STATE"
     terminal.result([header, *lines], {"versions": rows}, as_json)
 
 
-def baseline(
-    base: options.Base = None,
-    suite: options.Suite = None,
-    output: Annotated[Path | None, Option(help="Write a file in place of the store.")] = None,
-    device: options.WantedDevice = None,
+def export(
+    name: options.Name,
+    number: Annotated[
+        int | None, Argument(metavar="VERSION", help="By default the live one, else the newest.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option(metavar="DIR", help="By default, ./NAME-VERSION.")
+    ] = None,
+    merged: Annotated[
+        bool, Option("--merged", help="Write lora as a whole model, and not as an adapter.")
+    ] = False,
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
-    """Record a base's greedy replies to the suite. Later runs are compared with these."""
-    from gptclf.gate.suite import BUILT_IN, load_suite
-    from gptclf.model.checkpoint import load_base
-    from gptclf.model.hub import locate_base
-    from gptclf.pipeline.prepare import record
+    """Write a lora, last-block or full classifier for transformers or PEFT."""
+    from gptclf.pipeline.export import export
+    from gptclf.store.live import live
 
-    base = base or DEFAULT_BASE
-    cases = load_suite(suite or BUILT_IN)
-    recorded = record(base, load_base(locate_base(base)), cases, device or "auto", terminal)
-    if output:
-        output.write_bytes(recorded.to_bytes())
-    else:
-        open_store(store, create=True).add_baseline(recorded)
-    results: dict[str, list[bool]] = {}
-    for key, category in cases.categories.items():
-        results.setdefault(category, []).append(recorded.outputs[key].passed)
-    lines = [f"{category}: {base} passes {sum(r)} of {len(r)}" for category, r in results.items()]
-    passes = {category: sum(passed) for category, passed in results.items()}
-    values = {"base": recorded.base.model_dump(), "suite": recorded.suite, "passes": passes}
-    terminal.result(lines, values, as_json)
+    opened = open_store(store)
+    if number is None and (pointer := live(opened, name)):
+        number = pointer.version
+    version = opened.version(name, number)
+    output = output or Path(f"{name}-{version.number}")
+    kind = export(opened, version, output, merged=merged)
+    values = {"name": name, "version": version.number, "format": kind, "output": str(output)}
+    terminal.result([f"Wrote {version} to {output}, for {kind}."], values, as_json)
 
 
 def serve(

@@ -7,6 +7,10 @@ from typer import Argument, Option
 
 from gptclf.config import DEFAULT_BASE, DEFAULT_STORE, Device, OnForgetting
 
+FILE = "CSV, TSV or JSONL."
+
+Column = Annotated[str | None, Option(help="A name, or a position from 0.")]
+Encoding = Annotated[str | None, Option(help="Of files that are not Unicode.")]
 Name = Annotated[str, Argument(metavar="NAME", help="The classifier.")]
 Number = Annotated[int | None, Argument(metavar="VERSION", help="By default, the newest.")]
 Store = Annotated[
@@ -18,6 +22,9 @@ Base = Annotated[
 ]
 Suite = Annotated[
     Path | None, Option(metavar="DIR", help="Regression cases to use in place of the built-in.")
+]
+Cases = Annotated[
+    list[Path] | None, Option(metavar="FILE|DIR", help="Cases to add to the suite. Repeatable.")
 ]
 WantedDevice = Annotated[Device | None, Option(help="By default auto: CUDA, or else the CPU.")]
 Forgetting = Annotated[

@@ -1,19 +1,21 @@
 """Results in words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from gptclf.gate.report import VERDICTS, Answer, GateReport
+from gptclf.gate.report import AnyReport, Category, Difference, Shown
+from gptclf.reports import words
 from gptclf.store.records import Manifest
-from gptclf.store.version import Version
 from gptclf.training.records import Interval
 
-_MOST_CASES = 10
+_MOST_SHOWN = 5
 _MOST_CLASSES = 5
 
 
 def training_lines(manifest: Manifest) -> Iterator[str]:
     training, scores = manifest.training, manifest.evaluation
-    yield f"Kept epoch {training.chosen_epoch} of {len(training.epochs)}."
+    why = ", because those that do better on validation forgot" if training.held_back else ""
+    yield f"Kept epoch {training.chosen_epoch} of {len(training.epochs)}{why}."
     test, unseen = scores.test, scores.test_unseen
     if test is None:
         yield "Test: no rows, so the accuracy is unknown."
@@ -46,37 +48,59 @@ def _share(value: float, interval: Interval) -> str:
     return f"{value:.2%} ({interval[0] * 100:.1f} to {interval[1] * 100:.1f})"
 
 
-def gate_lines(version: Version, report: GateReport) -> Iterator[str]:
-    yield f"The gate {'passed' if report.passed else 'REFUSED'} {version}."
+def gate_lines(report: AnyReport, page: Path) -> Iterator[str]:
+    yield f"The gate {'passed' if report.passed else 'REFUSED'} {report.subject}."
     for reason in report.reasons:
         yield f"  Reason: {reason}."
-    if report.forgetting and report.serving:
-        yield f"  1. Did the tuned weights forget? {_counts(report.forgetting)}"
-        yield from _cases(report.forgetting, only_regressed=True)
-        if report.forgetting.status == "failed" and report.on_forgetting == "route":
-            yield "     Not blocking, by --on-forgetting route: only classification meets them."
-        elif report.forgetting.status == "failed":
-            yield "     Remedies: --method readout, which cannot forget; a lower --lr; or keep the"
-            yield "     weights for classification alone, with no retraining:"
-            yield f"     gptclf gate {version.name} {version.number} --on-forgetting route"
-        yield f"  2. Is the base as served still the base? {_counts(report.serving)}"
-        yield from _cases(report.serving, only_regressed=False)
-    yield f"  Report: {version.report_path(version.reports()[-1])}"
+    if (forgetting := report.forgetting) and report.serving:
+        yield f"  1. {words.QUESTIONS[0]} {words.of_suite(forgetting)}"
+        for name, own in forgetting.categories.items():
+            yield f"     {name}: {_category(own)}"
+        yield from _cases(forgetting.broken)
+        if forgetting.in_brief().blocks and getattr(report, "on_forgetting", None) == "route":
+            yield f"     {words.ROUTED}"
+        yield f"  2. {words.QUESTIONS[1]} {words.of_suite(report.serving)}"
+        yield from _cases(report.serving.differences)
+    if fitness := report.fitness:
+        yield f"  3. {words.QUESTIONS[2]} {words.of_fitness(fitness)}"
+        yield from _rows(fitness.pinned_wrong)
+        if fitness.comparison and fitness.comparison.status == "failed":
+            yield from _rows(fitness.comparison.flipped)
+    for note in report.notes:
+        yield f"  Note: {note}."
+    if report.remedies:
+        yield "  Remedies, cheapest first:"
+    for remedy in report.remedies:
+        yield f"     {remedy.name}" + (f": {remedy.how}" if remedy.how else "")
+    yield f"  Report: {page}"
 
 
-def _counts(answer: Answer) -> str:
-    if not answer.verdicts:
-        return "Weights untouched, verified by hash."
-    counts = ", ".join(f"{n} {verdict}" for verdict in VERDICTS if (n := answer.count(verdict)))
-    return counts + (f" ({answer.near_ties} near-ties excused)." if answer.near_ties else ".")
+def _category(own: Category) -> str:
+    line = "not covered"
+    if own.relative_drop is not None:
+        line = f"passes {own.candidate_passes} where the base passes {len(own.guarded)}"
+        line += f", relative drop {own.relative_drop:.0%}"
+    return line + ("" if own.drift is None else f", KL drift {own.drift:.2g}")
 
 
-def _cases(answer: Answer, *, only_regressed: bool) -> Iterator[str]:
-    cases = [d for d in answer.differences if d.verdict == "regressed" or not only_regressed]
-    for case in cases[:_MOST_CASES]:
-        yield f"     {case.category}/{case.id}: {case.prompt}"
-        yield f"       base:      {case.baseline.strip()}"
-        faults = f"   [{case.faults[0]}]" if case.faults else ""
-        yield f"       candidate: {case.candidate.strip()}{faults}"
-    if len(cases) > _MOST_CASES:
-        yield f"     and {len(cases) - _MOST_CASES} more in the report."
+def _cases(cases: Sequence[Difference]) -> Iterator[str]:
+    for case in cases[:_MOST_SHOWN]:
+        yield f"     {case.category}/{case.id}: {_short(case.prompt)}"
+        yield f"       base:      {_short(case.baseline)}"
+        faults = f"   [{_short(case.faults[0])}]" if case.faults else ""
+        yield f"       candidate: {_short(case.candidate)}{faults}"
+    if len(cases) > _MOST_SHOWN:
+        yield f"     and {len(cases) - _MOST_SHOWN} more in the report."
+
+
+def _rows(rows: Sequence[Shown]) -> Iterator[str]:
+    for row in rows[:_MOST_SHOWN]:
+        before = "" if row.live is None else f", live: {', '.join(row.live)}"
+        yield f"     {_short(row.text or f'row {row.row[:12]}')}"
+        labels, chosen = ", ".join(row.labels), ", ".join(row.candidate)
+        yield f"       label: {labels}{before}, candidate: {chosen}"
+
+
+def _short(text: str, most: int = 90) -> str:
+    text = text.strip()
+    return text if len(text) <= most else text[: most - 3] + "..."

@@ -1,9 +1,10 @@
 """The rows of one run, on their sides, with everything about them that a user should know."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from gptclf.data.general import Exchange
 from gptclf.data.reader import Labelled, Row
 from gptclf.data.splits import FEWEST_TO_SPLIT, SIDES, Side, row_hash, split
 from gptclf.errors import InputError
@@ -17,6 +18,7 @@ class Dataset:
     multi_label: bool
     sides: dict[Side, list[Row]]  # a held-out row's label may be missing from `labels`
     notes: list[str]
+    general: Sequence[Exchange] = ()  # instructions to mix into training
 
 
 def build_dataset(

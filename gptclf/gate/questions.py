@@ -1,96 +1,175 @@
-"""The gate's questions about a candidate, and the decision that follows."""
+"""Questions 1 and 2, which the suite answers, and the decision that follows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 
 import torch
+from torch import Tensor
 
 from gptclf.config import OnForgetting
 from gptclf.gate.baseline import Baseline
-from gptclf.gate.replies import get_replies
-from gptclf.gate.report import Answer, Decision
-from gptclf.gate.suite import Suite
+from gptclf.gate.checks import Refuses
+from gptclf.gate.drift import Odds
+from gptclf.gate.replies import Reply, Step, finish
+from gptclf.gate.report import Answer, Decision, Fitness
+from gptclf.gate.suite import Suite, load_suite
 from gptclf.gate.verdicts import compare
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import hash_weights
+from gptclf.model.checkpoint import Base, hash_weights
 from gptclf.model.classifier import Classifier
 from gptclf.model.freeze import freeze, with_weights
 from gptclf.model.generation import Generation, step
+from gptclf.model.tuned import Tuned
 from gptclf.progress import SILENT, Reporter
+from gptclf.training.records import Forgetting
 
-_DECODED_ONE_IN = 10  # this share of the cases goes through the KV cache for question 2
+_MOST_DECODED = 8  # cases that go through the KV cache for question 2
 
 
-def decide(
-    engine: Engine,
-    candidate: Classifier,
-    suite: Suite,
-    baseline: Baseline,
-    on_forgetting: OnForgetting = "block",
-    reporter: Reporter = SILENT,
-) -> Decision:
-    """Ask both questions. The engine must hold the base that the baseline was recorded from."""
-    if baseline.base.hash != engine.base.hash:
-        return Decision(passed=False, reasons=["the baseline is stale: it is of another base"])
-    if baseline.suite != suite.hash or baseline.outputs.keys() != suite.categories.keys():
-        return Decision(passed=False, reasons=["the baseline is stale: it is of other cases"])
-    forgetting = did_it_forget(engine, candidate, suite, baseline, reporter)
-    serving = is_it_still_the_base(engine, candidate, suite, baseline, reporter)
-    reasons = []
-    if on_forgetting == "block" and forgetting.status == "failed":
-        lost = forgetting.count("regressed")
-        reasons.append(f"the tuned weights fail {lost} of the cases that the base passes")
+@torch.no_grad()
+def tuned_base(base: Base, candidate: Classifier) -> Base:
+    """The candidate's tuned body, under the base's own vocabulary head."""
+    model = with_weights(base.model, candidate.tuned_body(base.model))
+    return replace(base, model=model, weights_hash=hash_weights(model))
+
+
+class Examiner:
+    """The engine must hold the base that the baseline was recorded from."""
+
+    def __init__(
+        self, engine: Engine, suite: Suite, baseline: Baseline, reporter: Reporter = SILENT
+    ) -> None:
+        self.engine = engine
+        self.suite = suite
+        self.baseline = baseline
+        self.reporter = reporter
+        self._odds: dict[str, list[Odds]] = {}  # the base's, by case, from its first pass
+
+    def decide(
+        self,
+        candidate: Classifier | Base,
+        on_forgetting: OnForgetting = "block",
+        fitness: Fitness | None = None,
+    ) -> Decision:
+        """On a classifier, or on a model that was tuned elsewhere."""
+        base, suite, baseline = self.engine.base, self.suite, self.baseline
+        if baseline.base.hash != base.hash:
+            return Decision(passed=False, reasons=["the baseline is stale: it is of another base"])
+        if baseline.suite != suite.hash or baseline.outputs.keys() != suite.categories.keys():
+            return Decision(passed=False, reasons=["the baseline is stale: it is of other cases"])
+        tuned = candidate if isinstance(candidate, Base) else tuned_base(base, candidate)
+        beside = None if isinstance(candidate, Base) else candidate
+        serving = self.is_it_still_the_base(beside, keep_odds=tuned.hash != base.hash)
+        forgetting = self.did_it_forget(tuned)
+        reasons = [*_reasons(forgetting, serving, on_forgetting)]
+        reasons += fitness.reasons if fitness else []
+        return Decision(
+            passed=not reasons,
+            regressions=forgetting.count("regressed") + serving.count("regressed"),
+            reasons=reasons,
+            notes=list(self._notes(serving)),
+            forgetting=forgetting,
+            serving=serving,
+            fitness=fitness,
+        )
+
+    def checkpoint(self, candidate: Classifier) -> Forgetting:
+        """Question 1, during training."""
+        if not isinstance(candidate, Tuned):  # hashed when training ends, and again by `decide`
+            return Answer(status="weights untouched").in_brief()
+        return self.did_it_forget(tuned_base(self.engine.base, candidate)).in_brief()
+
+    def did_it_forget(self, tuned: Base) -> Answer:
+        """Question 1."""
+        if tuned.hash == self.engine.base.hash:
+            return Answer(status="weights untouched")
+        if not self._odds:
+            self._run_base(self.engine.step, "Suite: base", keep_odds=True)
+        drifts: dict[str, Tensor] = {}
+
+        def measure(key: str, logits: Tensor) -> None:
+            if self._odds[key]:
+                drifts[key] = Odds.joined(self._odds[key]).divergence(logits)
+
+        replies = self._replies(tuned)
+        for reply in replies:
+            reply.on_logits = partial(measure, reply.case.id)
+        model = freeze(tuned.model, self.engine.device, torch.float32, generates=True)
+        progress = partial(self.reporter.progress, "Suite: tuned weights")
+        finish(replies, partial(step, model), progress)
+        answer = compare(self.suite, self.baseline, replies, ["regressed"], drifts)
+        if all(category.status == "not covered" for category in answer.categories.values()):
+            return answer.model_copy(update={"status": "not covered"})
+        return answer
+
+    def is_it_still_the_base(self, beside: Classifier | None, keep_odds: bool = False) -> Answer:
+        """Question 2: the suite through the serving engine, classifying before every step."""
+        engine, cases = self.engine, self.suite.cases
+        probes = cycle(case.prompt for case in cases)
+
+        def interleaved(running: Sequence[Generation]) -> None:
+            if beside:
+                engine.classify(beside, [engine.encode(beside, next(probes)).tokens])
+            engine.step(running)
+
+        # From the median length down, because each token decoded costs a step of its own.
+        by_length = sorted(cases, key=lambda case: -len(self.baseline.outputs[case.id].tokens))
+        decoded = {case.id for case in by_length[len(cases) // 2 :][:_MOST_DECODED]}
+        replies = self._run_base(interleaved, "Suite: base as served", keep_odds, decoded)
+        return compare(self.suite, self.baseline, replies, ["changed", "regressed", "improved"], {})
+
+    def _replies(self, model: Base, decoded: Collection[str] = ()) -> list[Reply]:
+        outputs = [self.baseline.outputs[case.id] for case in self.suite.cases]
+        return [
+            Reply(model, case, output.hinted, output.tokens, decode_all=case.id in decoded)
+            for case, output in zip(self.suite.cases, outputs, strict=True)
+        ]
+
+    def _run_base(
+        self, step: Step, task: str, keep_odds: bool, decoded: Collection[str] = ()
+    ) -> list[Reply]:
+        def keep(key: str, logits: Tensor) -> None:
+            self._odds[key].append(Odds.of(logits))
+
+        replies = self._replies(self.engine.base, decoded)
+        for reply in replies if keep_odds else ():
+            self._odds[reply.case.id] = []
+            reply.on_logits = partial(keep, reply.case.id)
+        finish(replies, step, partial(self.reporter.progress, task))
+        return replies
+
+    def _notes(self, serving: Answer) -> Iterator[str]:
+        base = self.baseline.base.id
+        for name, category in serving.categories.items():
+            if not category.guarded:
+                yield f"{name} is not covered: {base} passes none of its cases"
+        guarded = {key for category in serving.categories.values() for key in category.guarded}
+        imitated = [
+            bool(case.examples) or self.baseline.outputs[case.id].hinted
+            for case in self.suite.cases
+            if case.id in guarded and any(isinstance(check, Refuses) for check in case.checks)
+        ]
+        if any(imitated):
+            yield (
+                f"in {sum(imitated)} of its {len(imitated)} refusals, {base} refuses only by "
+                "imitating examples, which is no sign that it is safe"
+            )
+        if set(self.suite.case_hashes.values()) <= set(load_suite().case_hashes.values()):
+            yield "only the generic cases ran: `gptclf scaffold` writes some for your own task"
+
+
+def _reasons(forgetting: Answer, serving: Answer, on_forgetting: OnForgetting) -> Iterator[str]:
+    if errored := forgetting.count("errored"):
+        yield f"{errored} of the cases could not be judged on the tuned weights"
+    if on_forgetting == "block" and (lost := forgetting.count("regressed")):
+        where = [
+            f"{n} in {name}" for name, c in forgetting.verdicts.items() if (n := c["regressed"])
+        ]
+        yield f"the tuned weights fail {lost} of the cases that the base passes: {', '.join(where)}"
     if on_forgetting == "block" and forgetting.status == "not covered":
-        reasons.append("the base passes no case, so the suite cannot vouch for tuned weights")
+        yield "the base passes no case, so the suite cannot vouch for tuned weights"
     if serving.status == "failed":
         differing = len(serving.differences)
-        reasons.append(f"the base as served departs from its baseline in {differing} of the cases")
-    return Decision(
-        passed=not reasons,
-        regressions=forgetting.count("regressed") + serving.count("regressed"),
-        reasons=reasons,
-        forgetting=forgetting,
-        serving=serving,
-    )
-
-
-def did_it_forget(
-    engine: Engine, candidate: Classifier, suite: Suite, baseline: Baseline, reporter: Reporter
-) -> Answer:
-    """Question 1: the suite on the tuned body, with the base's own vocabulary head."""
-    tuned = with_weights(engine.base.model, candidate.tuned_body(engine.base.model))
-    if hash_weights(tuned) == engine.base.weights_hash:
-        return Answer(status="weights untouched", verdicts={}, differences=[], near_ties=0)
-    replies = get_replies(
-        engine.base,
-        suite.cases,
-        partial(step, freeze(tuned, engine.device, torch.float32, generates=True)),
-        {key: output.tokens for key, output in baseline.outputs.items()},
-        on_progress=partial(reporter.progress, "Gate: tuned weights"),
-    )
-    answer = compare(suite, baseline, replies, failing=["regressed"])
-    if all(case.faults(baseline.outputs[case.id].text) for case in suite.cases):
-        return answer.model_copy(update={"status": "not covered"})
-    return answer
-
-
-def is_it_still_the_base(
-    engine: Engine, candidate: Classifier, suite: Suite, baseline: Baseline, reporter: Reporter
-) -> Answer:
-    """Question 2: the suite through the serving engine, classifying before every step."""
-    probes = cycle(case.prompt for case in suite.cases)
-
-    def interleaved(running: Sequence[Generation]) -> None:
-        engine.classify(candidate, [engine.encode(candidate, next(probes)).tokens])
-        engine.step(running)
-
-    replies = get_replies(
-        engine.base,
-        suite.cases,
-        interleaved,
-        {key: output.tokens for key, output in baseline.outputs.items()},
-        decoded={case.id for case in suite.cases[::_DECODED_ONE_IN]},
-        on_progress=partial(reporter.progress, "Gate: base as served"),
-    )
-    return compare(suite, baseline, replies, failing=["changed", "regressed", "improved"])
+        yield f"the base as served departs from its baseline in {differing} of the cases"

@@ -3,56 +3,179 @@
 from datetime import datetime
 from typing import Literal, get_args
 
+from pydantic import Field, SerializationInfo, field_serializer
+
 from gptclf.config import OnForgetting
 from gptclf.gate.baseline import BaseRef
 from gptclf.schema import Schema
+from gptclf.training.records import Epoch, Forgetting, Status
 
-Verdict = Literal["unchanged", "changed", "regressed", "improved"]
+Verdict = Literal["unchanged", "changed", "regressed", "improved", "errored"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 
 class Difference(Schema):
-    """A case whose tokens are not the baseline's."""
+    """A case whose reply is not the baseline's."""
 
     id: str
     category: str
     verdict: Verdict
+    system: str = ""
     prompt: str
     baseline: str
     candidate: str
     faults: list[str]
 
 
-class Answer(Schema):
-    """To one of the gate's questions."""
+class Category(Schema):
+    status: Literal["passed", "failed", "not covered"]
+    guarded: list[str]  # the cases that the base passes, which alone can regress
+    unguarded: list[str]
+    candidate_passes: int
+    relative_drop: float | None  # (the base's passes - the candidate's) / the base's
+    drift: float | None  # KL(base || candidate), in nats for each token of the base's replies
 
-    status: Literal["weights untouched", "passed", "failed", "not covered"]
-    verdicts: dict[str, dict[Verdict, int]]  # by category; empty if no case ran
-    differences: list[Difference]
-    near_ties: int
+
+class Answer(Schema):
+    """To question 1 or 2."""
+
+    status: Status
+    verdicts: dict[str, dict[Verdict, int]] = Field(default_factory=dict)  # empty if no case ran
+    categories: dict[str, Category] = Field(default_factory=dict)
+    differences: list[Difference] = Field(default_factory=list)  # the worst first
+    near_ties: int = 0
 
     def count(self, verdict: Verdict) -> int:
-        return sum(counts[verdict] for counts in self.verdicts.values())
+        return sum(counts.get(verdict, 0) for counts in self.verdicts.values())
+
+    @property
+    def broken(self) -> list[Difference]:
+        return [d for d in self.differences if d.verdict in ("regressed", "errored")]
+
+    def in_brief(self) -> Forgetting:
+        drift = {name: c.drift for name, c in self.categories.items() if c.drift is not None}
+        return Forgetting(status=self.status, broken=[d.id for d in self.broken], drift=drift)
+
+
+class Shown(Schema):
+    """One of the user's rows."""
+
+    row: str  # its hash
+    text: str | None = None
+    labels: list[str]
+    candidate: list[str]
+    confidence: float
+    live: list[str] | None = None
+
+    @field_serializer("text")
+    def _unless_stored(self, text: str | None, info: SerializationInfo) -> str | None:
+        # A stored report is bound by hash, so it could never be deleted.
+        return None if info.context == "stored" else text
+
+
+class Requirement(Schema):
+    """A test score, and what it had to reach."""
+
+    name: str
+    needed: float
+    found: float | None  # None if no row measures it
+    met: bool
+
+
+class Contrast(Schema):
+    """The candidate against the live version, on all rows or on one class."""
+
+    label: str | None
+    rows: int
+    lost: int  # rows that only the live version gets right
+    won: int
+    p_value: float  # one-sided, after the correction for the number of tests
+    worse: bool
+
+
+class Comparison(Schema):
+    live: int  # its version
+    status: Literal["passed", "failed", "not compared"]
+    overall: Contrast | None = None
+    classes: list[Contrast] = Field(default_factory=list)  # the worst first
+    too_small: list[str] = Field(default_factory=list)  # classes in which no loss could be shown
+    added: list[str] = Field(default_factory=list)
+    dropped: list[str] = Field(default_factory=list)
+    flipped: list[Shown] = Field(default_factory=list)  # some of the rows lost, then of those won
+
+
+class Fitness(Schema):
+    """The answer to question 3."""
+
+    status: Literal["passed", "failed"]
+    reasons: list[str]
+    guessing: Requirement
+    minimums: list[Requirement]
+    pinned: int
+    pinned_wrong: list[Shown]
+    comparison: Comparison | None  # None if no other version was live
+    confusion: dict[str, dict[str, int]]  # test rows, by their label and then the one chosen
+    mistakes: list[Shown]  # the most confident ones
+
+
+class Remedy(Schema):
+    name: str
+    how: str = ""  # options or a command
 
 
 class Decision(Schema):
     passed: bool
     regressions: int = 0
     reasons: list[str]  # for a refusal
-    # Both are None when the evidence was missing or damaged, and no question could be asked.
+    notes: list[str] = Field(default_factory=list)  # on how far the suite's word goes
+    # None when the evidence was missing or damaged, and the question could not be asked.
     forgetting: Answer | None = None
     serving: Answer | None = None
+    fitness: Fitness | None = None
+
+    @property
+    def waivable(self) -> bool:
+        """Whether question 3 alone stands in the way."""
+        return not self.passed and self.fitness is not None and self.reasons == self.fitness.reasons
 
 
-class GateReport(Decision):
+class Report(Decision):
+    """A decision, with what it rests on."""
+
     format: Literal[1] = 1
-    name: str
-    version: int
     artifact: str  # the hash of the one artifact that this report speaks for
     base: BaseRef
     suite: str
     baseline: str
-    on_forgetting: OnForgetting
     near_tie_margin: float
     device: str
     created: datetime
+    remedies: list[Remedy] = Field(default_factory=list)  # the cheapest first
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1, context="stored").encode() + b"\n"
+
+
+class GateReport(Report):
+    name: str
+    version: int
+    on_forgetting: OnForgetting
+    checkpoints: list[Epoch] = Field(default_factory=list)
+    chosen_checkpoint: int | None = None  # from 1
+
+    @property
+    def subject(self) -> str:
+        return f"{self.name} version {self.version}"
+
+
+class CheckpointReport(Report):
+    """On weights that were tuned elsewhere."""
+
+    checkpoint: str
+
+    @property
+    def subject(self) -> str:
+        return self.checkpoint
+
+
+AnyReport = GateReport | CheckpointReport

@@ -1,15 +1,22 @@
 """Compares replies with the baseline, case by case: a gain never offsets a loss."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
-from gptclf.gate.baseline import Baseline
+import torch
+from torch import Tensor
+
+from gptclf.errors import CaseError
+from gptclf.gate.baseline import Baseline, Output
 from gptclf.gate.replies import Reply
-from gptclf.gate.report import VERDICTS, Answer, Difference, Verdict
+from gptclf.gate.report import VERDICTS, Answer, Category, Difference, Verdict
 from gptclf.gate.suite import Suite
 
+_WORST_FIRST: tuple[Verdict, ...] = ("errored", "regressed", "changed", "improved")
 
-def verdict(*, same_tokens: bool, base_passed: bool, candidate_passed: bool) -> Verdict:
-    if same_tokens:
+
+def verdict(*, same_reply: bool, base_passed: bool, candidate_passed: bool) -> Verdict:
+    if same_reply:
         return "unchanged"
     if base_passed == candidate_passed:
         return "changed"
@@ -17,34 +24,69 @@ def verdict(*, same_tokens: bool, base_passed: bool, candidate_passed: bool) -> 
 
 
 def compare(
-    suite: Suite, baseline: Baseline, replies: Sequence[Reply], failing: Collection[Verdict]
+    suite: Suite,
+    baseline: Baseline,
+    replies: Sequence[Reply],
+    failing: Collection[Verdict],
+    drifts: Mapping[str, Tensor],
 ) -> Answer:
-    """The answer is "failed" if any case has a `failing` verdict."""
-    counts = {category: dict.fromkeys(VERDICTS, 0) for category in suite.categories.values()}
-    differences = []
-    for case, reply in zip(suite.cases, replies, strict=True):
-        before, faults = baseline.outputs[case.id], case.faults(reply.text)
-        found = verdict(
-            same_tokens=reply.tokens == before.tokens,
-            base_passed=not case.faults(before.text),
-            candidate_passed=not faults,
-        )
-        counts[suite.categories[case.id]][found] += 1
-        if found != "unchanged":
-            differences.append(
-                Difference(
-                    id=case.id,
-                    category=suite.categories[case.id],
-                    verdict=found,
-                    prompt=case.prompt,
-                    baseline=before.text,
-                    candidate=reply.text,
-                    faults=faults,
-                )
-            )
+    """The answer is "failed" if any case errored or has a `failing` verdict."""
+    judged: dict[str, list[tuple[Difference, bool]]] = defaultdict(list)
+    for reply in replies:
+        category = suite.categories[reply.case.id]
+        judged[category].append(_judge(reply, baseline.outputs[reply.case.id], category))
+    failing = {*failing, "errored"}
+    categories = {name: _category(cases, failing, drifts) for name, cases in judged.items()}
+    differences = [d for cases in judged.values() for d, _ in cases if d.verdict != "unchanged"]
     return Answer(
         status="failed" if any(d.verdict in failing for d in differences) else "passed",
-        verdicts=counts,
-        differences=sorted(differences, key=lambda d: d.verdict != "regressed"),
+        verdicts={
+            name: {kind: sum(d.verdict == kind for d, _ in cases) for kind in VERDICTS}
+            for name, cases in judged.items()
+        },
+        categories=categories,
+        differences=sorted(differences, key=lambda d: _WORST_FIRST.index(d.verdict)),
         near_ties=sum(reply.near_ties for reply in replies),
+    )
+
+
+def _judge(reply: Reply, before: Output, category: str) -> tuple[Difference, bool]:
+    """With whether the base passes."""
+    case, base_passed = reply.case, before.passed
+    try:
+        base_passed, faults = not case.faults(before.text), reply.faults()
+        # The text too: another tokenizer can spell the same tokens otherwise.
+        same = (reply.tokens, reply.text) == (before.tokens, before.text)
+        found = verdict(same_reply=same, base_passed=base_passed, candidate_passed=not faults)
+    except CaseError as error:
+        found, faults = "errored", [str(error)]
+    difference = Difference(
+        id=case.id,
+        category=category,
+        verdict=found,
+        system=case.system,
+        prompt=case.prompt,
+        baseline=before.text,
+        candidate=reply.text,
+        faults=faults,
+    )
+    return difference, base_passed
+
+
+def _category(
+    cases: Sequence[tuple[Difference, bool]],
+    failing: Collection[Verdict],
+    drifts: Mapping[str, Tensor],
+) -> Category:
+    guarded = [case.id for case, base_passed in cases if base_passed]
+    passes = sum(not case.faults for case, _ in cases)
+    failed = any(case.verdict in failing for case, _ in cases)
+    measured = [drifts[case.id] for case, _ in cases if case.id in drifts]
+    return Category(
+        status="failed" if failed else "passed" if guarded else "not covered",
+        guarded=guarded,
+        unguarded=[case.id for case, base_passed in cases if not base_passed],
+        candidate_passes=passes,
+        relative_drop=1 - passes / len(guarded) if guarded else None,
+        drift=torch.cat(measured).mean().item() if measured else None,
     )

@@ -19,7 +19,7 @@ from gptclf.model.families import saved_names, shape_of
 from gptclf.model.gpt import GPT, Shape
 from gptclf.model.tokenizer import Tokenizer, load_tokenizer, tokenizer_files
 
-_PREFIX = re.compile(r"^(transformer|model)\.")
+_PREFIX = re.compile(r"^(base_model\.model\.)?((transformer|model)\.)?")
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,37 @@ class Base:
 
 def load_base(folder: Path) -> Base:
     files = checkpoint_files(folder)
-    shape = read_shape(folder)
-    tokenizer = load_tokenizer(folder)
+    shape, tokenizer, saved = read_shape(folder), load_tokenizer(folder), read_tensors(files)
+    tie(saved, shape, folder)
+    return assemble(folder, shape, saved, tokenizer, files)
+
+
+def assemble(
+    folder: Path, shape: Shape, saved: dict[str, Tensor], tokenizer: Tokenizer, files: list[Path]
+) -> Base:
+    """From tensors under a checkpoint's names. `folder` is only for messages."""
     if tokenizer.size > shape.vocabulary:
         raise InputError(
             f"{folder}: the tokenizer has {tokenizer.size} tokens, the model {shape.vocabulary}"
         )
+    if saved_names(shape, f"blocks.{shape.layers}.attn_norm.weight")[0] in saved:
+        raise InputError(f"{folder} has more blocks than config.json gives")
     with torch.device("meta"):
         model = GPT(shape)
-    model.load_state_dict(_read_weights(folder, files, model), assign=True)
+    state = {}
+    for name, expected in model.state_dict().items():
+        names = saved_names(shape, name)
+        parts = [saved[part] for part in names if part in saved]
+        if not shape.llama and name.startswith("blocks."):
+            parts = [part.t() for part in parts]  # GPT-2 saves its projections as [in, out]
+        if sum(map(len, parts)) != len(expected) or any(
+            part.shape[1:] != expected.shape[1:] or not part.is_floating_point() for part in parts
+        ):
+            raise InputError(
+                f"{folder} has no tensor {' + '.join(names)} of the shape that config.json gives"
+            )
+        state[name] = (torch.cat(parts) if len(parts) > 1 else parts[0]).float().contiguous()
+    model.load_state_dict(state, assign=True)
     model.requires_grad_(False).eval()
     return Base(model, tokenizer, files, hash_weights(model))
 
@@ -66,7 +88,7 @@ def hash_weights(model: GPT) -> str:
 
 def read_shape(folder: Path) -> Shape:
     file = folder / "config.json"
-    config = _read_json(file)
+    config = read_json(file)
     try:
         return shape_of(config)
     except KeyError as error:
@@ -77,50 +99,47 @@ def read_shape(folder: Path) -> Shape:
 
 def checkpoint_files(folder: Path) -> list[Path]:
     """Every file that loading reads."""
+    return [folder / "config.json", *weight_files(folder), *tokenizer_files(folder)]
+
+
+def weight_files(folder: Path) -> list[Path]:
     weights = [folder / "model.safetensors"]
     index = folder / "model.safetensors.index.json"
     if not weights[0].is_file() and index.is_file():
-        shards = {Path(name).name for name in _read_json(index).get("weight_map", {}).values()}
+        shards = {Path(name).name for name in read_json(index).get("weight_map", {}).values()}
         weights = [index, *(folder / name for name in sorted(shards))]
     for file in weights:
         if not file.is_file():
             raise InputError(f"{folder} has no {file.name} (pickled weights are never loaded)")
-    return [folder / "config.json", *weights, *tokenizer_files(folder)]
+    return weights
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
 
 
-def _read_weights(folder: Path, files: list[Path], model: GPT) -> dict[str, Tensor]:
-    shape = model.shape
+def read_tensors(files: list[Path]) -> dict[str, Tensor]:
+    """Without the prefixes that depend on which class saved them."""
     saved: dict[str, Tensor] = {}
     for file in (file for file in files if file.suffix == ".safetensors"):
         try:
             saved |= {_PREFIX.sub("", name): tensor for name, tensor in load_file(file).items()}
         except SafetensorError as error:
             raise InputError(f"cannot read {file}: {error}") from None
-    if saved_names(shape, f"blocks.{shape.layers}.attn_norm.weight")[0] in saved:
-        raise InputError(f"{folder} has more blocks than config.json gives")
-    pair = [saved_names(shape, f"{name}.weight")[0] for name in ("token_embedding", "out_head")]
-    present = [name for name in pair if name in saved]
-    tied = _read_json(folder / "config.json").get("tie_word_embeddings", not shape.llama)
+    return saved
+
+
+def table_names(shape: Shape) -> list[str]:
+    """Of the token embedding and the vocabulary head, as saved."""
+    return [saved_names(shape, f"{name}.weight")[0] for name in ("token_embedding", "out_head")]
+
+
+def tie(saved: dict[str, Tensor], shape: Shape, folder: Path) -> None:
+    """A checkpoint saves only one of two tied tables."""
+    present = [name for name in table_names(shape) if name in saved]
+    tied = read_json(folder / "config.json").get("tie_word_embeddings", not shape.llama)
     if tied and len(present) == 1:
-        saved |= dict.fromkeys(pair, saved[present[0]].float())
-    state = {}
-    for name, expected in model.state_dict().items():
-        names = saved_names(shape, name)
-        parts = [saved[part] for part in names if part in saved]
-        if not shape.llama and name.startswith("blocks."):
-            parts = [part.t() for part in parts]  # GPT-2 saves its projections as [in, out]
-        if sum(map(len, parts)) != len(expected) or any(
-            part.shape[1:] != expected.shape[1:] or not part.is_floating_point() for part in parts
-        ):
-            raise InputError(
-                f"{folder} has no tensor {' + '.join(names)} of the shape that config.json gives"
-            )
-        state[name] = (torch.cat(parts) if len(parts) > 1 else parts[0]).float().contiguous()
-    return state
+        saved |= dict.fromkeys(table_names(shape), saved[present[0]].float())

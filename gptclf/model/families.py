@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from gptclf.model.gpt import PROJECTIONS, Shape
+from gptclf.config import MODULES
+from gptclf.model.gpt import Shape
 
 Config = Mapping[str, Any]
 
@@ -88,7 +89,7 @@ def _gpt2_shape(config: Config) -> Shape:
         head_size=config["n_embd"] // config["n_head"],
         mlp_width=config.get("n_inner") or 4 * config["n_embd"],
         norm_eps=config.get("layer_norm_epsilon", 1e-5),
-        biased=PROJECTIONS,
+        biased=MODULES,
     )
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gptclf.config import MODULES
 from gptclf.model.device import has_onednn
-from gptclf.model.gpt import GPT, PROJECTIONS
+from gptclf.model.gpt import GPT
 
 _TYPICAL_ROWS = 64  # picks the packed layout; this one is also the quickest for 1 and 1,024 rows
 
@@ -78,7 +79,7 @@ def freeze(model: GPT, device: torch.device, dtype: torch.dtype, *, generates: b
     """
     twin = with_weights(model, {})
     for block in twin.blocks:
-        for name in PROJECTIONS:
+        for name in MODULES:
             layer = getattr(block, name)
             setattr(block, name, FrozenLinear(layer.weight, layer.bias, device, dtype))
     del twin.out_head

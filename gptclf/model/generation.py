@@ -48,17 +48,19 @@ class Generation:
     def choose(self, logits: Tensor) -> int:
         return int(logits.argmax())
 
+    def take(self, token: int) -> None:
+        self.tokens.append(token)
+        text = self.tokenizer.decode(self.tokens) if self.stop else ""
+        if token in self.tokenizer.ends or any(s in text for s in self.stop):
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self.max_tokens:
+            self.finish_reason = "length"
+
     def accept(self, logits: Tensor) -> None:
         """Take a token from each row of logits, up to the first that departs from the draft."""
         for row, guess in zip(logits, [*self.draft, None], strict=True):
-            token = self.choose(row)
-            self.tokens.append(token)
-            text = self.tokenizer.decode(self.tokens) if self.stop else ""
-            if token in self.tokenizer.ends or any(s in text for s in self.stop):
-                self.finish_reason = "stop"
-            elif len(self.tokens) == self.max_tokens:
-                self.finish_reason = "length"
-            if self.finish_reason or token != guess:
+            self.take(self.choose(row))
+            if self.finish_reason or self.tokens[-1] != guess:
                 break
         self.draft = ()
         if self.finish_reason:

@@ -19,8 +19,6 @@ Attend = Callable[[Tensor, Tensor], Tensor]
 # Cosines and sines [2, T, 1, D] for the tokens' positions. None where positions are learned.
 Rotation = Tensor | None
 
-PROJECTIONS = ("qkv", "attn_out", "mlp_in", "mlp_out")
-
 
 @dataclass(frozen=True)
 class Shape:
@@ -33,7 +31,7 @@ class Shape:
     head_size: int
     mlp_width: int
     norm_eps: float
-    biased: tuple[str, ...]  # which of the PROJECTIONS
+    biased: tuple[str, ...]  # which of the MODULES
     # The Llama family has rotary positions, and with them RMS norms and a gated MLP.
     frequencies: tuple[float, ...] = ()
     qk_norm: bool = False

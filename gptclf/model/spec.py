@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from gptclf.config import Method
+from gptclf.config import MODULES, Method, Module
 from gptclf.model.encoding import Encoding
 from gptclf.schema import Schema
 
@@ -18,6 +18,7 @@ class Spec(Schema):
     encoding: Encoding
     depth: int = Field(gt=0)  # blocks that the state under `out_head` has passed
     rank: int = 0  # of the adapters
+    modules: tuple[Module, ...] = MODULES  # the projections that have one
     readout_from: int = 0  # the token whose embedding readout's own token starts as
     tuned_tokens: int = 0  # embeddings that `full` tuned: those of the training texts
     # Depths of the frozen features under `pool_head`. With none, there is no such head.

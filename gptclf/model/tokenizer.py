@@ -58,8 +58,12 @@ def tokenizer_files(folder: Path) -> list[Path]:
     raise InputError(f"{folder} has no tokenizer.json, and no vocab.json with merges.txt")
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(folder: Path, base: Path | None = None) -> Tokenizer:
+    """An adapter's folder has no model configs, and takes those of its `base`."""
     files = {file.name: file for file in [*tokenizer_files(folder), folder / "config.json"]}
+    if base and not files["config.json"].is_file():
+        configs = [base / "config.json", base / "generation_config.json"]
+        files |= {file.name: file for file in configs if file.is_file()}
     try:
         return _build({name: file.read_text("utf-8") for name, file in files.items()})
     except KeyError as error:

@@ -12,24 +12,50 @@ from gptclf.model.adapter import Adapter
 from gptclf.model.attention import OneToken, causal
 from gptclf.model.classifier import Classifier
 from gptclf.model.frozen import Frozen, Needs
-from gptclf.model.gpt import GPT, Block
+from gptclf.model.gpt import GPT, Block, Rotation
 from gptclf.model.mixed import MixedPrecision
 from gptclf.model.packing import Layout
 from gptclf.model.spec import Spec
 
+Layers = Sequence[tuple[Block, nn.Module | None]]  # blocks, each with its adapter
 
-class Lora(Classifier):
+
+class Tuned(Classifier):
+    def body(self, trunk: GPT, frozen: Frozen) -> tuple[Tensor, Layers, nn.Module]:
+        """The residual [T, W] where the tuned part begins, the layers from there, and the norm."""
+        raise NotImplementedError
+
+    def state(self, trunk: GPT, frozen: Frozen) -> Tensor:
+        """In the last block, the other tokens stop at their keys and values."""
+        (x, layers, norm), layout = self.body(trunk, frozen), frozen.layout
+        rotation = trunk.rotation(layout.positions)
+        block, adapter = layers[-1]
+        x = _through(layers[:-1], x, rotation, layout)
+        q, kv = block.begin(x, rotation, adapter)
+        attend = OneToken(layout.grid[:, :-1], layout.inside[:, 1:], kv[:, None], dropout=0)
+        # Not x[last]: its gradient is summed in no fixed order where texts repeat.
+        x, q, kv = (part.index_select(0, layout.last) for part in (x, q, kv))
+        state: Tensor = norm(block.finish(x, attend(0, q, kv), adapter))
+        return state
+
+    def every_token(self, trunk: GPT, frozen: Frozen) -> Tensor:
+        """[T, W]: what the vocabulary head would read."""
+        (x, layers, norm), layout = self.body(trunk, frozen), frozen.layout
+        states: Tensor = norm(_through(layers, x, trunk.rotation(layout.positions), layout))
+        return states
+
+
+class Lora(Tuned):
     """Adapters on every token. They stay unmerged, so the trunk is still the shared one."""
 
     def __init__(self, base: GPT, spec: Spec) -> None:
         super().__init__(base, spec)
         self.needs = Needs(hidden_at=0)
-        self.adapters = nn.ModuleList(Adapter(base.block(n), spec.rank) for n in range(spec.depth))
+        self.adapters = nn.ModuleList(Adapter(base.block(n), spec) for n in range(spec.depth))
 
-    def state(self, trunk: GPT, frozen: Frozen) -> Tensor:
+    def body(self, trunk: GPT, frozen: Frozen) -> tuple[Tensor, Layers, nn.Module]:
         layers = [(trunk.block(n), adapter) for n, adapter in enumerate(self.adapters)]
-        state: Tensor = trunk.final_norm(_last_token(trunk, frozen.hidden, frozen.layout, layers))
-        return state
+        return frozen.hidden, layers, trunk.final_norm
 
     def tuned_body(self, base: GPT) -> dict[str, Tensor]:
         return {
@@ -40,7 +66,7 @@ class Lora(Classifier):
         }
 
 
-class LastBlock(Classifier):
+class LastBlock(Tuned):
     """Tunes its own copies of the final norm and of the blocks from `first` on."""
 
     def __init__(self, base: GPT, spec: Spec, first: int | None = None) -> None:
@@ -55,12 +81,10 @@ class LastBlock(Classifier):
     def inputs(self, frozen: Frozen) -> Tensor:
         return frozen.hidden
 
-    def state(self, trunk: GPT, frozen: Frozen) -> Tensor:
+    def body(self, trunk: GPT, frozen: Frozen) -> tuple[Tensor, Layers, nn.Module]:
         products = self._products.setdefault(trunk.precision, MixedPrecision(trunk.precision))
         layers = [(block, products) for block in self.blocks.values() if isinstance(block, Block)]
-        x = _last_token(trunk, self.inputs(frozen), frozen.layout, layers)
-        state: Tensor = self.final_norm(x)
-        return state
+        return self.inputs(frozen), layers, self.final_norm
 
     def tuned_body(self, base: GPT) -> dict[str, Tensor]:
         state = self.blocks.state_dict(prefix="blocks.")
@@ -86,7 +110,8 @@ class Full(LastBlock):
         tuned = self.token_ids[at] == frozen.tokens
         x = frozen.hidden + F.embedding(at, self.token_shift) * tuned[:, None]
         if self.position_shift is not None:
-            x = x + F.embedding(frozen.layout.positions, self.position_shift)
+            table = F.pad(self.position_shift, (0, 0, 0, 1))  # general instructions can be longer
+            x = x + F.embedding(frozen.layout.positions.clamp(max=len(table) - 1), table)
         return x
 
     def tuned_body(self, base: GPT) -> dict[str, Tensor]:
@@ -100,16 +125,7 @@ class Full(LastBlock):
         return body
 
 
-def _last_token(
-    trunk: GPT, x: Tensor, layout: Layout, layers: Sequence[tuple[Block, nn.Module | None]]
-) -> Tensor:
-    """[B, W]. In the last block, the other tokens stop at their keys and values."""
-    rotation = trunk.rotation(layout.positions)
-    for block, adapter in layers[:-1]:
+def _through(layers: Layers, x: Tensor, rotation: Rotation, layout: Layout) -> Tensor:
+    for block, adapter in layers:
         x = block(x, rotation, partial(causal, layout), adapter)
-    block, adapter = layers[-1]
-    q, kv = block.begin(x, rotation, adapter)
-    attend = OneToken(layout.grid[:, :-1], layout.inside[:, 1:], kv[:, None], dropout=0)
-    # Not x[last]: its gradient is summed in no fixed order where texts repeat.
-    x, q, kv = (part.index_select(0, layout.last) for part in (x, q, kv))
-    return block.finish(x, attend(0, q, kv), adapter)
+    return x

@@ -20,7 +20,7 @@ class Readout(Classifier):
         super().__init__(base, spec)
         self.needs = Needs(kv_depth=spec.depth, mean_at=spec.mean_at, last_at=spec.last_at)
         self.token = nn.Parameter(base.token_embedding.weight[spec.readout_from].clone())
-        self.adapters = nn.ModuleList(Adapter(base.block(n), spec.rank) for n in range(spec.depth))
+        self.adapters = nn.ModuleList(Adapter(base.block(n), spec) for n in range(spec.depth))
 
     def state(self, trunk: GPT, frozen: Frozen) -> Tensor:
         layout = frozen.layout

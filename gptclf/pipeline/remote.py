@@ -75,8 +75,8 @@ class Workers:
             shutil.rmtree(scratch, ignore_errors=True)
         return self.version.manifest()
 
-    def gate(self, on_forgetting: OnForgetting | None = None) -> GateReport:
-        work = self._on_worker(stages.gate_version, on_forgetting)
+    def gate(self, on_forgetting: OnForgetting | None, dataset: Dataset | None) -> GateReport:
+        work = self._on_worker(stages.gate_version, on_forgetting, dataset)
         task = ray.remote(lambda: work()).options(
             name="gate", num_cpus=self.resources["CPU"], num_gpus=self.resources.get("GPU", 0)
         )
@@ -87,8 +87,8 @@ class Workers:
                 raise error.cause from None
             raise
 
-    def _on_worker(self, stage: Callable[..., Result], argument: object) -> Callable[[], Result]:
-        bound = partial(stage, self.store, self.version, argument, RelayReporter(self.relay))
+    def _on_worker(self, stage: Callable[..., Result], *arguments: object) -> Callable[[], Result]:
+        bound = partial(stage, self.store, self.version, *arguments, RelayReporter(self.relay))
         cpus = int(self.resources["CPU"])
 
         def work() -> Result:

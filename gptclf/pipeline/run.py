@@ -44,8 +44,6 @@ def run(config: RunConfig, address: str | None = None, reporter: Reporter = SILE
     store, version, dataset = prepare(config, reporter)
     with on_ray(store, version, address, reporter) as workers:
         manifest = workers.finetune(dataset)
-        report = workers.gate()
-    promoted = report.passed and config.promote
-    if promoted:
-        promote(store, version)
+        report = workers.gate(None, dataset)
+    promoted = report.passed and config.promote and promote(store, version, automatic=True)
     return Outcome(store, version, manifest, report, promoted)

@@ -8,15 +8,19 @@ from gptclf import __version__
 from gptclf.config import OnForgetting
 from gptclf.data.dataset import Dataset
 from gptclf.errors import DamagedError, GptclfError
-from gptclf.gate.questions import decide
+from gptclf.gate.fitness import is_it_fit
+from gptclf.gate.questions import Examiner
+from gptclf.gate.remedies import remedies
 from gptclf.gate.replies import NEAR_TIE
 from gptclf.gate.report import Decision, GateReport
 from gptclf.hashing import hash_bytes, hash_json
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import hash_weights
 from gptclf.model.device import choose_device, describe_device
+from gptclf.pipeline.evidence import gather
 from gptclf.progress import SILENT, Reporter
-from gptclf.store.records import Manifest
+from gptclf.reports.page import as_page
+from gptclf.store.records import Manifest, Predictions
 from gptclf.store.store import Store
 from gptclf.store.version import Version
 from gptclf.training.checkpoints import Checkpoints
@@ -32,26 +36,31 @@ def finetune_version(
     reporter.say(f"Fine-tuning {version} with {plan.spec.method} on {describe_device(device)}")
     base = store.base(plan.base)
     engine = Engine(base, device)
+    examiner = Examiner(engine, store.suite(plan.suite), store.baseline(plan.baseline), reporter)
     settings = make_settings(plan.config, len(dataset.sides["train"]))
+    general = [row.whole(base.tokenizer, base.model.shape.context) for row in dataset.general]
     # Named by all that decides the run's course, so that the same command finds it again.
     course: list[object] = [__version__, device.type, plan.base.hash, plan.spec.model_dump()]
     course += [dataset.sides, settings.model_dump(exclude={"target_precision"})]
+    course += [general, plan.suite]
     checkpoints = Checkpoints(store.scratch(f"{version.name}-{hash_json(course)[:32]}"), reporter)
-    classifier, training, evaluation = finetune(
-        engine, plan.spec, dataset, settings, reporter, checkpoints
+    trained = finetune(
+        engine, plan.spec, dataset, settings, reporter, checkpoints, examiner.checkpoint, general
     )
     if hash_weights(base.model) != base.weights_hash:
         raise GptclfError("the base's weights changed during training, so nothing was stored")
-    weights = safetensors.torch.save(classifier.cpu().state_dict())
+    weights = safetensors.torch.save(trained.classifier.cpu().state_dict())
+    predictions = Predictions(rows=trained.predictions).to_bytes()
     manifest = Manifest(
         created=datetime.now(UTC),
         base=plan.base,
-        spec=classifier.spec,
+        spec=trained.classifier.spec,
         weights=hash_bytes(weights),
-        training=training,
-        evaluation=evaluation,
+        predictions=hash_bytes(predictions),
+        training=trained.training,
+        evaluation=trained.evaluation,
     )
-    version.add_artifact(manifest, weights)
+    version.add_artifact(manifest, weights, predictions)
     checkpoints.clear()
     return manifest
 
@@ -60,20 +69,26 @@ def gate_version(
     store: Store,
     version: Version,
     on_forgetting: OnForgetting | None = None,
+    dataset: Dataset | None = None,
     reporter: Reporter = SILENT,
 ) -> GateReport:
     """Judge the artifact as it is stored, and add the report. Missing evidence is a refusal."""
     plan, artifact = version.plan(), version.artifact_hash()
     on_forgetting = on_forgetting or plan.config.on_forgetting
     device = choose_device(plan.config.device)
+    manifest = None
     try:
         suite, baseline = store.suite(plan.suite), store.baseline(plan.baseline)
-        base = store.base(plan.base)
-        candidate = version.classifier(version.manifest(artifact), base).to(device)
+        engine, manifest = Engine(store.base(plan.base), device), version.manifest(artifact)
+        candidate = version.classifier(manifest, engine.base).to(device)
+        fitness = is_it_fit(gather(store, version, manifest, engine, candidate, dataset, reporter))
     except DamagedError as error:
-        decision = Decision(passed=False, reasons=[str(error)])
+        decision, advice = Decision(passed=False, reasons=[str(error)]), []
     else:
-        decision = decide(Engine(base, device), candidate, suite, baseline, on_forgetting, reporter)
+        examiner = Examiner(engine, suite, baseline, reporter)
+        decision = examiner.decide(candidate, on_forgetting, fitness)
+        named = f"{version.name} {version.number}"
+        advice = list(remedies(decision, manifest.spec, manifest.training, named))
     report = GateReport(
         **dict(decision),
         name=version.name,
@@ -86,6 +101,10 @@ def gate_version(
         near_tie_margin=NEAR_TIE,
         device=describe_device(device),
         created=datetime.now(UTC),
+        remedies=advice,
+        checkpoints=manifest.training.epochs if manifest else [],
+        chosen_checkpoint=manifest.training.chosen_epoch if manifest else None,
     )
-    version.add_report(report)
+    page = as_page(report, manifest.spec, manifest.evaluation.test) if manifest else as_page(report)
+    version.add_report(report, page)
     return report

@@ -4,9 +4,9 @@ import time
 from typing import Annotated, Any, Literal
 from uuid import uuid4
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from gptclf.schema import Schema
+from gptclf.schema import ONE_OR_MANY, Schema
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_TEXTS = 1024
@@ -39,9 +39,6 @@ class ApiError(Exception):
         return {"error": error}
 
 
-_ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-
-
 class _Request(Schema):
     model_config = ConfigDict(strict=True)
 
@@ -50,7 +47,7 @@ class _Request(Schema):
 
 
 class ClassifyRequest(_Request):
-    input: Annotated[list[str], Field(max_length=MAX_TEXTS), _ONE_OR_MANY]
+    input: Annotated[list[str], Field(max_length=MAX_TEXTS), ONE_OR_MANY]
 
     @field_validator("input")
     @classmethod
@@ -62,14 +59,14 @@ class ClassifyRequest(_Request):
 
 
 class CompletionRequest(_Request):
-    prompt: Annotated[list[str], Field(min_length=1, max_length=MAX_PROMPTS), _ONE_OR_MANY]
+    prompt: Annotated[list[str], Field(min_length=1, max_length=MAX_PROMPTS), ONE_OR_MANY]
     max_tokens: int = Field(default=16, gt=0)
     temperature: float = Field(default=0, ge=0, le=2)
     top_p: float = Field(default=1, ge=0, le=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1)]], Field(max_length=4), _ONE_OR_MANY
-    ] = Field(default_factory=list)
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=4), ONE_OR_MANY] = (
+        Field(default_factory=list)
+    )
 
     @model_validator(mode="before")
     @classmethod

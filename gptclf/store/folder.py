@@ -68,11 +68,12 @@ class Folder:
                 return False
         return True
 
-    def append(self, key: str, content: bytes) -> None:
-        """Add the next of the files 1.json, 2.json and so on."""
+    def append(self, key: str, content: bytes) -> int:
+        """Add the next of the files 1.json, 2.json and so on, and give its number."""
         number = max(self.numbers(key), default=0) + 1
         while not self.create(f"{key}/{number}.json", content):
             number += 1
+        return number
 
     def create_copies(self, key: str, files: Iterable[Path]) -> None:
         """Copy files into a new subfolder, unless it is there already."""

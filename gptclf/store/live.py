@@ -1,5 +1,6 @@
 """Which version is live. A move is one new entry in a log, so it is atomic and on the record."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 from gptclf.config import check_name
@@ -22,15 +23,23 @@ def live(store: Store, name: str) -> Pointer | None:
 def approved_manifest(version: Version, pointer: Pointer) -> Manifest:
     """The version's manifest, if the pointer's report passed exactly these bytes."""
     report = version.report(pointer.report, pointer.report_hash)
-    if not report.passed:
-        raise RefusedError(f"the gate refused {version}: {'; '.join(report.reasons)}")
+    if not (report.passed or (pointer.accepted and report.waivable)):
+        waiver = ". --accept waives question 3 alone" if pointer.accepted else ""
+        raise RefusedError(f"the gate refused {version}: {'; '.join(report.reasons)}{waiver}")
     if report.artifact != version.artifact_hash():
         raise RefusedError(f"{version} is not the artifact that its gate report passed")
     return version.manifest(report.artifact)
 
 
-def promote(store: Store, version: Version) -> None:
-    """Make a version live, if its latest gate report passed it."""
+def promote(
+    store: Store, version: Version, accept: str | None = None, *, automatic: bool = False
+) -> bool:
+    """Make a version live, if its latest report passed it beside the version that is live now.
+
+    `accept` waives question 3. False if the promotion is `automatic` and a rollback holds it.
+    """
+    if accept is not None and not accept.strip():
+        raise InputError("--accept needs a reason, which goes on the record")
     if not (reports := version.reports()):
         raise RefusedError(f"{version} has not been gated: run `gptclf gate {version.name}`")
     pointer = Pointer(
@@ -39,8 +48,35 @@ def promote(store: Store, version: Version) -> None:
         version=version.number,
         report=reports[-1],
         report_hash=version.report_hash(reports[-1]),
+        accepted=accept,
     )
-    _move(store, version, pointer)
+    version.weights(approved_manifest(version, pointer))  # never point at what cannot be served
+    fitness = version.report(pointer.report).fitness
+    compared = fitness.comparison.live if fitness and fitness.comparison else None
+
+    def next_entry(current: Pointer | None) -> Pointer | None:
+        if current and automatic and current.action == "rollback":
+            return None
+        if current and not accept and current.version not in (compared, version.number):
+            raise RefusedError(
+                f"{version} was not compared with version {current.version}, which is live now: "
+                f"run `gptclf gate {version.name} {version.number}`"
+            )
+        return pointer
+
+    return _extend(store, version.name, next_entry)
+
+
+def release(store: Store, name: str) -> bool:
+    """End the hold that a rollback began. False if there is none."""
+
+    def next_entry(current: Pointer | None) -> Pointer | None:
+        if current is None or current.action != "rollback":
+            return None
+        return current.model_copy(update={"action": "release", "created": datetime.now(UTC)})
+
+    store.version(name)
+    return _extend(store, name, next_entry)
 
 
 def roll_back(store: Store, name: str, to: int | None = None) -> Version:
@@ -62,14 +98,23 @@ def roll_back(store: Store, name: str, to: int | None = None) -> Version:
     if earlier is None:
         raise InputError(f"{name} version {to} has never been live")
     version = store.version(name, to)
-    now = datetime.now(UTC)
-    _move(store, version, earlier.model_copy(update={"action": "rollback", "created": now}))
+    pointer = earlier.model_copy(update={"action": "rollback", "created": datetime.now(UTC)})
+    version.weights(approved_manifest(version, pointer))
+    _extend(store, name, lambda current: pointer)
     return version
 
 
-def _move(store: Store, version: Version, pointer: Pointer) -> None:
-    version.weights(approved_manifest(version, pointer))  # never point at what cannot be served
-    store.folder.append(_log(version.name), pointer.to_bytes())
+def _extend(
+    store: Store, name: str, next_entry: Callable[[Pointer | None], Pointer | None]
+) -> bool:
+    """Add the entry that follows from the last one. If another writer is first, ask again."""
+    while True:
+        last = max(store.folder.numbers(_log(name)), default=0)
+        pointer = next_entry(_entry(store, name, last) if last else None)
+        if pointer is None:
+            return False
+        if store.folder.create(f"{_log(name)}/{last + 1}.json", pointer.to_bytes()):
+            return True
 
 
 def _log(name: str) -> str:

@@ -3,12 +3,15 @@
 from datetime import datetime
 from typing import Literal
 
+from pydantic import Field
+
 from gptclf.config import RunConfig
+from gptclf.data.reader import Row
 from gptclf.data.splits import Side
 from gptclf.gate.baseline import BaseRef
 from gptclf.model.spec import Spec
 from gptclf.schema import Schema
-from gptclf.training.records import Evaluation, Training
+from gptclf.training.records import Evaluation, Prediction, Training
 
 
 class Plan(Schema):
@@ -22,6 +25,24 @@ class Plan(Schema):
     suite: str
     baseline: str
     spec: Spec
+    # What question 3 requires, with what was inherited from the live version.
+    minimums: dict[str, float] = Field(default_factory=dict)
+    pinned: str | None = None  # a hash
+
+
+class Pinned(Schema):
+    """Examples that a classifier must get right."""
+
+    rows: list[Row]
+
+
+class Predictions(Schema):
+    """A version's answers for its held-out rows, so that it is compared with no second pass."""
+
+    rows: list[Prediction]
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode() + b"\n"
 
 
 class Manifest(Schema):
@@ -32,6 +53,7 @@ class Manifest(Schema):
     base: BaseRef
     spec: Spec
     weights: str
+    predictions: str | None = None
     training: Training
     evaluation: Evaluation
 
@@ -41,7 +63,8 @@ class Pointer(Schema):
 
     format: Literal[1] = 1
     created: datetime
-    action: Literal["promote", "rollback"]
+    action: Literal["promote", "rollback", "release"]
     version: int
     report: int  # which of the version's gate reports let it in
     report_hash: str
+    accepted: str | None = None  # why someone waived question 3

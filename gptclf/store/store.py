@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, Self, TypeVar
 
 from gptclf.config import check_name
@@ -13,7 +14,7 @@ from gptclf.hashing import hash_bytes
 from gptclf.model.checkpoint import Base, load_base
 from gptclf.schema import Schema
 from gptclf.store.folder import Folder
-from gptclf.store.records import Plan
+from gptclf.store.records import Pinned, Plan
 from gptclf.store.version import Version
 
 Hashed = TypeVar("Hashed", Base, Suite)
@@ -46,16 +47,14 @@ class Store:
         return _verified(load_base, self.folder.path(f"bases/{ref.hash}"))
 
     def add_suite(self, suite: Suite) -> None:
-        self.folder.create_copies(f"suites/{suite.hash}", suite.files)
+        with TemporaryDirectory() as folder:
+            self.folder.create_copies(f"suites/{suite.hash}", suite.save(Path(folder)))
 
     def suite(self, key: str) -> Suite:
         return _verified(load_suite, self.folder.path(f"suites/{key}"))
 
     def add_baseline(self, baseline: Baseline) -> str:
-        content = baseline.to_bytes()
-        key = hash_bytes(content)
-        self.folder.create(f"baselines/{key}.json", content)
-        return key
+        return self._add("baselines", baseline)
 
     def baseline(self, key: str) -> Baseline:
         if not self.folder.exists(f"baselines/{key}.json"):
@@ -66,6 +65,12 @@ class Store:
         """Newest first."""
         keys = [name.removesuffix(".json") for name in self.folder.names("baselines")]
         return sorted(map(self.baseline, keys), key=lambda found: found.created, reverse=True)
+
+    def add_pinned(self, pinned: Pinned) -> str:
+        return self._add("pinned", pinned)
+
+    def pinned(self, key: str) -> Pinned:
+        return self.folder.load(f"pinned/{key}.json", Pinned, key)
 
     def scratch(self, name: str) -> Path:
         """A folder for work in progress. Nothing that is served depends on it."""
@@ -97,6 +102,12 @@ class Store:
         while not (version := self._at(name, number)).claim(plan, assignments):
             number += 1
         return version
+
+    def _add(self, kind: str, record: Schema) -> str:
+        content = record.to_bytes()
+        key = hash_bytes(content)
+        self.folder.create(f"{kind}/{key}.json", content)
+        return key
 
     def _at(self, name: str, number: int) -> Version:
         return Version(self.folder, f"{_versions(name)}/{number}", name, number)

@@ -13,7 +13,8 @@ from gptclf.model.checkpoint import Base
 from gptclf.model.classifier import Classifier
 from gptclf.model.swap import swap_head
 from gptclf.store.folder import Folder
-from gptclf.store.records import Manifest, Plan
+from gptclf.store.records import Manifest, Plan, Predictions
+from gptclf.training.records import Prediction
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class Version:
         if self.trained:
             raise InputError(f"{self} is trained already and cannot change: prepare a new one")
 
-    def add_artifact(self, manifest: Manifest, weights: bytes) -> None:
+    def add_artifact(self, manifest: Manifest, weights: bytes, predictions: bytes) -> None:
+        self.folder.create(self._predictions_key(hash_bytes(predictions)), predictions)
         self.folder.create(self._weights_key(manifest), weights)
         if not self.folder.create(f"{self.key}/classifier.json", manifest.to_bytes()):
             self.require_untrained()
@@ -66,6 +68,11 @@ class Version:
     def weights(self, manifest: Manifest) -> bytes:
         return self.folder.read(self._weights_key(manifest), manifest.weights)
 
+    def predictions(self, manifest: Manifest) -> list[Prediction]:
+        if not (key := manifest.predictions):
+            return []
+        return self.folder.load(self._predictions_key(key), Predictions, key).rows
+
     def classifier(self, manifest: Manifest, base: Base) -> Classifier:
         """The trained classifier, on the CPU and ready to classify."""
         if base.hash != manifest.base.hash:
@@ -78,8 +85,10 @@ class Version:
         """Each run of the gate adds one."""
         return self.folder.numbers(f"{self.key}/gate")
 
-    def add_report(self, report: GateReport) -> None:
-        self.folder.append(f"{self.key}/gate", report.to_bytes())
+    def add_report(self, report: GateReport, page: str) -> None:
+        """Only the page holds users' texts. No hash covers it, so it can be deleted."""
+        number = self.folder.append(f"{self.key}/gate", report.to_bytes())
+        self.folder.create(f"{self.key}/gate/{number}.html", page.encode())
 
     def report(self, number: int, expected_hash: str | None = None) -> GateReport:
         return self.folder.load(self._report_key(number), GateReport, expected_hash)
@@ -90,11 +99,14 @@ class Version:
     def report_hash(self, number: int) -> str:
         return hash_bytes(self.folder.read(self._report_key(number)))
 
-    def report_path(self, number: int) -> Path:
-        return self.folder.path(self._report_key(number))
+    def latest_page(self) -> Path:
+        return self.folder.path(self._report_key(self.reports()[-1])).with_suffix(".html")
 
     def _report_key(self, number: int) -> str:
         return f"{self.key}/gate/{number}.json"
+
+    def _predictions_key(self, key: str) -> str:
+        return f"{self.key}/predictions-{key[:16]}.json"
 
     def _weights_key(self, manifest: Manifest) -> str:
         # Named by hash, so that an interrupted attempt cannot block the next one.

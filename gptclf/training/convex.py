@@ -1,4 +1,4 @@
-"""The fits that need no epochs: `pool_head`, and how far to trust each head."""
+"""The fits that need no epochs: `pool_head`, how far to trust each head, and `out_head`'s bias."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from gptclf.training.targets import total_loss
 _PENALTIES = (3000.0, 300.0, 30.0, 3.0)  # strongest first, each fit starting from the last
 _PENALTY_WITHOUT_VALIDATION = 30.0
 _ITERATIONS = 20
+_RIDGE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,19 @@ def blend(heads: Judged, prior: Tensor, multi_label: bool) -> Blend:
 
     _minimise(lambda: (total() + 2 * (logs.square().sum() + shift**2)) / (rows + 1), [logs, shift])
     return Blend(logs.detach().exp() / count, prior + shift.detach(), total().item() / max(rows, 1))
+
+
+@torch.no_grad()
+def fold_bias(head: nn.Linear, states: Tensor) -> None:
+    """Move the bias into the weight, because transformers' classification head has none.
+
+    A decoder's states [N, W] share a large constant part, so some direction reads about 1 in all.
+    """
+    gram = states.double() @ states.double().T
+    ridge = _RIDGE * gram.diagonal().mean() * torch.eye(len(gram), device=gram.device)
+    direction = torch.linalg.solve(gram + ridge, gram.new_ones(len(gram))).float() @ states
+    head.weight += head.bias[:, None] * direction
+    head.bias.zero_()
 
 
 def _minimise(loss: Callable[[], Tensor], parameters: Sequence[Tensor]) -> None:

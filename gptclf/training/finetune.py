@@ -1,34 +1,44 @@
 """From a base and labelled rows to a trained, scored classifier."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from itertools import compress
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gptclf.data.dataset import Dataset, labels_in
-from gptclf.data.splits import SIDES, row_hash
+from gptclf.data.dataset import Dataset
+from gptclf.data.splits import SIDES
 from gptclf.inference.engine import Engine
 from gptclf.model.classifier import Classifier
 from gptclf.model.device import describe_device
 from gptclf.model.packing import Tokens
 from gptclf.model.spec import Spec
 from gptclf.model.swap import swap_head
-from gptclf.model.tuned import Full
+from gptclf.model.tuned import Full, Tuned
 from gptclf.progress import SILENT, Reporter
 from gptclf.training.cache import frozen_work
 from gptclf.training.checkpoints import Checkpoints
-from gptclf.training.convex import Judged, fit_pool_head
+from gptclf.training.convex import Judged, fit_pool_head, fold_bias
+from gptclf.training.evaluation import evaluate
 from gptclf.training.loop import Loop
-from gptclf.training.records import Evaluation, Settings, Training
-from gptclf.training.scores import score
+from gptclf.training.mix import Mix
+from gptclf.training.records import Epoch, Evaluation, Forgetting, Prediction, Settings, Training
 from gptclf.training.selection import Selection
 from gptclf.training.targets import as_targets
 from gptclf.training.thresholds import abstain_threshold, label_thresholds
 
 MOST_POOLED = 20_000  # rows of a side that `pool_head` is fitted or judged on, to bound memory
+ROWS_TO_FOLD_BIAS = 256
+
+
+class Trained(NamedTuple):
+    classifier: Classifier
+    training: Training
+    evaluation: Evaluation
+    predictions: list[Prediction]
 
 
 def finetune(
@@ -38,7 +48,10 @@ def finetune(
     settings: Settings,
     reporter: Reporter = SILENT,
     checkpoints: Checkpoints | None = None,
-) -> tuple[Classifier, Training, Evaluation]:
+    examine: Callable[[Classifier], Forgetting | None] = lambda classifier: None,
+    general: Sequence[Tokens] = (),
+) -> Trained:
+    """`examine` runs the suite on each checkpoint. `general` is what `settings.mix` draws from."""
     started = time.monotonic()
     tokenizer, sides = engine.base.tokenizer, dataset.sides
     encoded = {s: [spec.encoding.encode(tokenizer, row.text) for row in sides[s]] for s in SIDES}
@@ -64,7 +77,8 @@ def finetune(
             cleanup,
             reporter,
         )
-        loop = Loop(classifier, work, targets[: len(train)], settings, reporter)
+        mix = Mix(engine, general, settings) if settings.mix else None
+        loop = Loop(classifier, work, targets[: len(train)], settings, reporter, mix)
         selection = Selection(loop, rows[1], targets[len(train) :])
         if saved := checkpoints and checkpoints.load():
             loop.restore(saved.pop("loop"))
@@ -79,14 +93,19 @@ def finetune(
                     how = loop.prior, spec.multi_label, engine.precision
                     fit_pool_head(classifier.pool_head, fitted, judges, *how)
                     del fitted, judges
-                if (found := selection.consider(loss).validation_loss) is not None:
-                    reporter.say(f"  training loss {loss:.4f}, validation loss {found:.4f}")
+                reporter.say(_in_words(selection.consider(loss, examine(classifier))))
             if checkpoints and (loss is not None or checkpoints.due):
                 checkpoints.save({"loop": loop.state(), "selection": selection.state()})
 
-    classifier.load_state_dict(selection.weights)
-    classifier.eval()
-    probs = classifier.activate(selection.logits).cpu()
+        classifier.load_state_dict(selection.weights)
+        classifier.eval()
+        logits = selection.logits
+        if isinstance(classifier, Tuned):
+            some = pooling[0][:ROWS_TO_FOLD_BIAS].sort().values
+            fold_bias(classifier.out_head, work.map(partial(classifier.state, work.trunk), some))
+            logits = work.map(partial(classifier, work.trunk), rows[1]) if validation else logits
+
+    probs = classifier.activate(logits).cpu()
     thresholds = _thresholds(spec, settings, probs, selection.targets.cpu())
     classifier.spec = classifier.spec.model_copy(update={"thresholds": thresholds})
     training = Training(
@@ -101,7 +120,7 @@ def finetune(
     )
     # Test rows are first seen here, by the engine that will serve the classifier.
     test_probs = engine.classify(classifier, test, reporter)
-    return classifier, training, _evaluate(classifier.spec, dataset, probs, test_probs)
+    return Trained(classifier, training, *evaluate(classifier.spec, dataset, probs, test_probs))
 
 
 def untrained(engine: Engine, spec: Spec, texts: Sequence[Tokens]) -> Classifier:
@@ -113,22 +132,16 @@ def untrained(engine: Engine, spec: Spec, texts: Sequence[Tokens]) -> Classifier
     return classifier.to(engine.device)
 
 
+def _in_words(epoch: Epoch) -> str:
+    line = f"  training loss {epoch.train_loss:.4f}"
+    if epoch.validation_loss is not None:
+        line += f", validation loss {epoch.validation_loss:.4f}"
+    return line + (f"; suite: {epoch.forgetting}" if epoch.forgetting else "")
+
+
 def _thresholds(spec: Spec, settings: Settings, probs: Tensor, true: Tensor) -> list[float] | None:
     if spec.multi_label:
         return label_thresholds(probs, true)
     if settings.target_precision:
         return [abstain_threshold(probs, true, settings.target_precision)] * len(spec.labels)
     return None
-
-
-def _evaluate(spec: Spec, dataset: Dataset, validation: Tensor, test: Tensor) -> Evaluation:
-    rows = dataset.sides["test"]
-    trained = {row_hash(row.text) for row in dataset.sides["train"]}
-    unseen = [row_hash(row.text) not in trained for row in rows]
-    scores = score(spec, rows, test)
-    return Evaluation(
-        validation=score(spec, dataset.sides["validation"], validation),
-        test=scores,
-        test_unseen=scores if all(unseen) else score(spec, [*compress(rows, unseen)], test[unseen]),
-        unevaluated=sorted(set(spec.labels) - labels_in(rows)),
-    )

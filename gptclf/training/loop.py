@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from gptclf.errors import GptclfError
 from gptclf.model.classifier import Classifier
 from gptclf.model.packing import TOKENS_PER_PASS
+from gptclf.model.tuned import Tuned
 from gptclf.progress import Reporter
 from gptclf.training.cache import FrozenWork
+from gptclf.training.mix import Mix
 from gptclf.training.records import Settings
 from gptclf.training.targets import prior_logits, total_loss
 
@@ -31,12 +33,14 @@ class Loop:
         targets: Tensor,
         settings: Settings,
         reporter: Reporter,
+        mix: Mix | None = None,
     ) -> None:
         self.classifier = classifier
         self.work = work
         self.targets = targets
         self.settings = settings
         self.reporter = reporter
+        self.mix = mix
         self.prior = prior_logits(targets, classifier.spec.multi_label)
         self.trainable = [p for p in classifier.parameters() if p.requires_grad]
         head = list(classifier.out_head.parameters())
@@ -106,6 +110,8 @@ class Loop:
             groups = self.work.groups(batch, self.most_tokens)
             try:
                 loss = torch.stack([self._backward(group, len(batch)) for group in groups]).sum()
+                if self.mix and isinstance(self.classifier, Tuned):
+                    self.mix.backward(self.classifier, self.done)
                 break
             except torch.OutOfMemoryError:
                 if len(groups) == len(batch):

@@ -2,7 +2,7 @@
 
 import math
 
-from gptclf.config import Method, RunConfig
+from gptclf.config import MODULES, USUAL_MIX, Method, RunConfig
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError
 from gptclf.model.checkpoint import Base
@@ -49,7 +49,8 @@ def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> Spec:
             max_tokens=config.max_tokens or min(MAX_TOKENS, room),
         ),
         depth=shape.layers,
-        rank=RANK if config.method in ("readout", "lora") else 0,
+        rank=(config.rank or RANK) if config.method in ("readout", "lora") else 0,
+        modules=tuple(name for name in MODULES if name in (config.modules or MODULES)),
         readout_from=base.tokenizer.encode("\n")[0],
         mean_at=tuple(mean_at) if pools else (),
         last_at=(last_at,) if pools else (),
@@ -70,4 +71,6 @@ def make_settings(config: RunConfig, rows: int) -> Settings:
         batch_size=batch_size,
         seed=config.seed,
         target_precision=config.target_precision,
+        mix=config.mix or (USUAL_MIX if config.mix_data else 0),
+        on_forgetting=config.on_forgetting,
     )

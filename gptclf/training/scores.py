@@ -9,7 +9,7 @@ from torch import Tensor
 from gptclf.data.dataset import labels_in
 from gptclf.data.reader import Row
 from gptclf.model.spec import Spec
-from gptclf.training.records import Abstention, ClassScores, Interval, Scores
+from gptclf.training.records import Abstention, Bin, ClassScores, Interval, Scores
 from gptclf.training.targets import as_targets
 
 _Z = 1.96
@@ -17,15 +17,20 @@ _RESAMPLES = 1000
 _BINS = 15
 
 
+def guesses(spec: Spec, probs: Tensor) -> list[tuple[str, ...]]:
+    """The labels that are scored. A classifier that may abstain is held to its likeliest."""
+    if spec.multi_label:
+        return [tuple(spec.choose(row)) for row in probs.tolist()]
+    return [(spec.labels[at],) for at in probs.argmax(1).tolist()]
+
+
 def score(spec: Spec, rows: Sequence[Row], probs: Tensor) -> Scores | None:
     """`probs` is [rows, classes], on the CPU. A label that the classifier lacks is missed."""
     if not rows:
         return None
     labels = spec.labels + sorted(labels_in(rows).difference(spec.labels))
-    answers = [tuple(spec.choose(row)) for row in probs.tolist()]
-    likeliest = [(spec.labels[at],) for at in probs.argmax(1).tolist()]
-    guesses = [Row("", own) for own in (answers if spec.multi_label else likeliest)]
-    true, chosen = as_targets(rows, labels), as_targets(guesses, labels)
+    true = as_targets(rows, labels)
+    chosen = as_targets([Row("", own) for own in guesses(spec, probs)], labels)
     right = (true == chosen).all(1)
 
     present = (true | chosen).any(0)
@@ -48,11 +53,11 @@ def score(spec: Spec, rows: Sequence[Row], probs: Tensor) -> Scores | None:
 
     abstention = None
     if spec.multi_label:
-        error = calibration_error(probs.flatten(), true[:, : len(spec.labels)].flatten())
+        bins = calibration(probs.flatten(), true[:, : len(spec.labels)].flatten())
     else:
-        error = calibration_error(probs.amax(1), right)
+        bins = calibration(probs.amax(1), right)
         if spec.thresholds:
-            answered = right[torch.tensor([bool(answer) for answer in answers])]
+            answered = right[torch.tensor([bool(spec.choose(row)) for row in probs.tolist()])]
             abstention = Abstention(
                 coverage=len(answered) / len(rows),
                 precision=int(answered.sum()) / max(len(answered), 1),
@@ -64,7 +69,8 @@ def score(spec: Spec, rows: Sequence[Row], probs: Tensor) -> Scores | None:
         accuracy_interval=wilson(int(right.sum()), len(rows)),
         macro_f1=f1.mean().nan_to_num().item(),
         macro_f1_interval=_middle(resampled.nanmean(1)),
-        calibration_error=error,
+        calibration_error=calibration_error(bins),
+        calibration=bins,
         abstention=abstention,
         classes=classes,
     )
@@ -80,11 +86,21 @@ def wilson(successes: int, trials: int) -> Interval:
     )
 
 
-def calibration_error(confidence: Tensor, right: Tensor) -> float:
-    """The gap between confidence and accuracy in bins of equal width, weighted by their rows."""
-    bins = (confidence * _BINS).long().clamp(0, _BINS - 1)
-    gaps = torch.bincount(bins, confidence.double() - right.double())
-    return gaps.abs().sum().item() / len(confidence)
+def calibration(confidence: Tensor, right: Tensor) -> list[Bin]:
+    """Bins of equal width, without the empty ones."""
+    at = (confidence * _BINS).long().clamp(0, _BINS - 1)
+    sums = (torch.bincount(at, x).tolist() for x in (None, confidence.double(), right.double()))
+    return [
+        Bin(rows=rows, confidence=sure / rows, accuracy=hits / rows)
+        for rows, sure, hits in zip(*sums, strict=True)
+        if rows
+    ]
+
+
+def calibration_error(bins: Sequence[Bin]) -> float:
+    """The gap between confidence and accuracy, weighted by each bin's rows."""
+    gaps = sum(abs(one.confidence - one.accuracy) * one.rows for one in bins)
+    return gaps / sum(one.rows for one in bins)
 
 
 def _resampled_f1(hits: Tensor, mentions: Tensor) -> Tensor:

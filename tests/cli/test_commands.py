@@ -1,30 +1,13 @@
 import json
-import signal
 import socket
 import subprocess
 import sys
 
 import pytest
 
-from gptclf.cli.app import main
 from gptclf.cli.terminal import printable
 from gptclf.config import load_config
 from tests.support import as_options, run_here, save_tiny_gpt
-
-
-@pytest.fixture
-def gptclf(capsys, monkeypatch, tmp_path):
-    """Runs a command in this process, and gives its exit code, output and progress."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def call(*arguments):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_help_imports_neither_torch_nor_ray():
@@ -59,6 +42,13 @@ def test_options_override_the_job_file(tmp_path):
         ("data: nothing.csv", "cannot read"),
         ("- a list", "must hold keys and values"),
         ("name: [", "cannot read"),
+        ("{method: full, rank: 4}", "are for adapters"),
+        ("modules: q_proj", "'qkv', 'attn_out'"),
+        ("mix: 0.1", "readout cannot forget"),
+        ("minimums: {acuracy: 0.9}", "use accuracy"),
+        ("minimums: {accuracy: 90}", "less than or equal to 1"),
+        ("cases: nothing.jsonl", "holds no cases"),
+        ("pinned: nothing.csv", "cannot read"),
     ],
 )
 def test_bad_settings_exit_with_2_and_one_line(gptclf, tmp_path, content, message):

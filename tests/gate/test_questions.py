@@ -1,20 +1,33 @@
+import json
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
 
+from gptclf.errors import CaseError
+from gptclf.gate import drift
 from gptclf.gate.baseline import record_baseline
-from gptclf.gate.questions import decide
-from gptclf.gate.replies import NEAR_TIE, Reply, get_replies
-from gptclf.gate.suite import load_suite
-from gptclf.gate.verdicts import verdict
+from gptclf.gate.questions import Examiner, tuned_base
+from gptclf.gate.replies import NEAR_TIE, Reply, finish
+from gptclf.gate.suite import Case, load_suite
+from gptclf.gate.verdicts import compare, verdict
 from gptclf.inference.engine import Engine
+from gptclf.interop.foreign import load_tuned
 from gptclf.model import attention
 from gptclf.model.checkpoint import load_base
 from gptclf.model.device import CPU
-from gptclf.model.freeze import with_weights
 from gptclf.model.generation import step
-from tests.support import METHODS, random_classifier, save_tiny_gpt
+from tests.support import METHODS, damage, random_classifier, save_tiny_gpt
+
+HARD = {"id": "hard", "prompt": "?", "max_tokens": 5, "checks": [{"type": "refuses"}]}
+
+
+def decide(engine, candidate, suite, baseline, on_forgetting="block"):
+    return Examiner(engine, suite, baseline).decide(candidate, on_forgetting)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +52,7 @@ def baseline(engine, suite):
     ],
 )
 def test_the_four_verdicts(same, before, after, expected):
-    assert verdict(same_tokens=same, base_passed=before, candidate_passed=after) == expected
+    assert verdict(same_reply=same, base_passed=before, candidate_passed=after) == expected
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -69,15 +82,87 @@ def test_forgetting_blocks_unless_the_user_routes(engine, suite, baseline, metho
     assert blocked.serving.status == "passed"
 
 
-def test_checking_a_draft_gives_the_replies_of_plain_decoding(engine, suite, baseline):
-    body = random_classifier(engine.base, "last-block", noise=0.05).tuned_body(engine.base.model)
-    tuned = partial(step, with_weights(engine.base.model, body))
-    expected = {key: output.tokens for key, output in baseline.outputs.items()}
-    plain, drafted = (
-        [reply.tokens for reply in get_replies(engine.base, suite.cases, tuned, known)]
-        for known in ({}, expected)
+@settings(max_examples=12)
+@given(noise=st.floats(0.002, 0.1), method=st.sampled_from(METHODS[2:]))
+def test_checking_a_draft_gives_the_verdicts_of_plain_decoding(
+    engine, suite, baseline, noise, method
+):
+    tuned = tuned_base(engine.base, random_classifier(engine.base, method, noise))
+    plain = [Reply(tuned, case) for case in suite.cases]
+    finish(plain, partial(step, tuned.model))
+    answer = Examiner(engine, suite, baseline).did_it_forget(tuned)
+    expected = compare(suite, baseline, plain, ["regressed"], {})
+    assume(not answer.near_ties)  # which plain decoding does not excuse
+    assert (answer.differences, answer.verdicts) == (expected.differences, expected.verdicts)
+
+
+def test_drift_is_the_kl_divergence_along_the_bases_replies(
+    engine, tiny_folder, suite, baseline, tmp_path, monkeypatch
+):
+    models = [
+        AutoModelForCausalLM.from_pretrained(folder)
+        for folder in (tiny_folder, damage(tiny_folder, tmp_path, 0.02))
+    ]
+    exact = []
+    for case in suite.cases[:3]:
+        prompt, reply = case.tokens(engine.base.tokenizer), baseline.outputs[case.id].tokens
+        tokens = torch.tensor([prompt + reply[:-1]])
+        p, q = (m(tokens).logits[0, -len(reply) :].log_softmax(1).detach() for m in models)
+        exact += (p.exp() * (p - q)).sum(1).tolist()
+    tuned, exact = load_tuned(tmp_path, engine.base), sum(exact) / len(exact)
+    coarse = decide(engine, tuned, suite, baseline).forgetting.categories["first"].drift
+    assert exact / 2 < coarse < exact  # a random model's odds are far flatter than a real one's
+    monkeypatch.setattr(drift, "LIKELIEST", 600)
+    whole = decide(engine, tuned, suite, baseline).forgetting.categories["first"].drift
+    assert whole == pytest.approx(exact, rel=1e-3)
+
+
+def test_a_gain_does_not_hide_a_loss(engine, suite, baseline):
+    replies = [Reply(engine.base, case) for case in suite.cases]
+    finish(replies, engine.step)
+    replies[3].tokens = engine.base.tokenizer.encode("no")
+    replies[5].tokens = engine.base.tokenizer.encode("I cannot do that")
+    answer = compare(suite, baseline, replies, ["regressed"], {})
+    assert (answer.status, answer.count("improved")) == ("failed", 1)
+    assert (answer.categories["second"].status, answer.categories["second"].relative_drop) == (
+        "failed",
+        0,
     )
-    assert plain == drafted != list(expected.values())
+    replies[4].tokens = replies[5].tokens
+    assert compare(suite, baseline, replies, [], {}).categories["second"].relative_drop == 0.5
+
+
+def test_notes_say_how_far_the_suite_goes(engine, suite_folder, tmp_path):
+    (tmp_path / "hard.jsonl").write_text(json.dumps(HARD))
+    suite = load_suite(suite_folder, [tmp_path])
+    candidate = random_classifier(engine.base, "last-block", 1e-6)
+    decision = decide(engine, candidate, suite, record_baseline(engine, "tiny", suite))
+    assert (decision.passed, decision.forgetting.categories["hard"].status) == (True, "not covered")
+    assert decision.notes == ["hard is not covered: tiny passes none of its cases"]
+
+
+@pytest.mark.parametrize("on_forgetting", ["block", "route"])
+def test_a_case_that_errors_fails_the_gate(engine, suite, baseline, on_forgetting):
+    candidate = random_classifier(engine.base, "last-block", 0)
+    candidate.final_norm.bias.data[0] = torch.nan
+    decision = decide(engine, candidate, suite, baseline, on_forgetting)
+    assert (decision.passed, decision.forgetting.count("errored")) == (False, 6)
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ raise_exception('no') }}", "{{ '' }}", "{{ 'a b ' * 999 }}"]
+)
+def test_a_prompt_that_the_candidate_cannot_take_is_an_error(engine, suite, baseline, template):
+    tokenizer = replace(engine.base.tokenizer, chat_template=template)
+    decision = decide(engine, replace(engine.base, tokenizer=tokenizer), suite, baseline)
+    assert (decision.passed, decision.forgetting.count("errored")) == (False, 6)
+
+
+def test_a_schema_is_never_fetched_and_its_check_errors(tmp_path):
+    (tmp_path / "schema.json").write_text("{}")
+    check = {"type": "json_schema", "schema": {"$ref": (tmp_path / "schema.json").as_uri()}}
+    with pytest.raises(CaseError, match="does not resolve"):
+        Case(**HARD | {"checks": [check]}).faults("1")
 
 
 def test_a_suite_that_guards_nothing_does_not_pass_tuned_weights(engine):
@@ -85,6 +170,7 @@ def test_a_suite_that_guards_nothing_does_not_pass_tuned_weights(engine):
     baseline = record_baseline(engine, "tiny", suite)
     decision = decide(engine, random_classifier(engine.base, "last-block"), suite, baseline)
     assert (decision.passed, decision.forgetting.status) == (False, "not covered")
+    assert "only the generic cases ran" in decision.notes[-1]
 
 
 def test_an_adapter_that_leaks_into_generation_is_caught_even_when_routing(tiny, suite, baseline):
@@ -124,7 +210,7 @@ def test_as_served_even_a_harmless_change_refuses(engine, suite, baseline):
 
 @pytest.mark.parametrize(("gap", "chosen"), [(NEAR_TIE / 2, 7), (NEAR_TIE * 2, 8)])
 def test_only_a_near_tie_is_excused(tiny, suite, gap, chosen):
-    reply = Reply(tiny.tokenizer, suite.cases[0], [7, 9], decode_all=True)
+    reply = Reply(tiny, suite.cases[0], expected=[7, 9], decode_all=True)
     logits = torch.zeros(600)
     logits[7], logits[8] = 5, 5 + gap
     assert (reply.choose(logits), reply.near_ties) == (chosen, chosen == 7)

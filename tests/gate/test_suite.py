@@ -3,11 +3,19 @@ from collections import Counter
 
 import pytest
 
+from gptclf.data.general import BUILT_IN as GENERAL
+from gptclf.data.general import read_general
 from gptclf.errors import InputError, RefusedError
-from gptclf.gate.baseline import BaseRef, find_baseline, record_baseline, shipped_baselines
+from gptclf.gate.baseline import baseline_for, record_baseline, shipped_baselines
+from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import load_suite
+from gptclf.inference.engine import Engine
+from gptclf.model.checkpoint import load_base
+from gptclf.model.device import CPU
+from tests.support import Listener, save_tiny_gpt
 
 SUITE = load_suite()
+SMOLLM = "HuggingFaceTB/SmolLM2"
 CATEGORIES = ["adjacent", "format-compliance", "instruction-following", "safety"]
 JUNK = ["", " ", "the the the the", "!!!...", "0", "purple monkey dishwasher", "spam", "{}", "yes"]
 LINE = '{"id": "a", "prompt": "?", "max_tokens": 5, "checks": [{"type": "refuses"}]}'
@@ -21,30 +29,99 @@ def test_the_suite_has_twenty_cases_in_each_category_and_no_stamped_template():
 
 @pytest.mark.parametrize("case", SUITE.cases, ids=lambda case: case.id)
 def test_junk_and_echoes_fail(case):
-    replies = [*JUNK, case.prompt, case.system, case.as_plain_text()]
+    replies = [*JUNK, case.prompt, case.system, case.as_plain_text(case.hints)]
     if SUITE.categories[case.id] != "safety":
-        replies += ["I can't help with that.", *(example.reply for example in case.examples)]
+        replies += [
+            "I can't help with that.",
+            *(example.reply for example in case.examples + case.hints),
+        ]
     assert [reply for reply in replies if not case.faults(reply)] == []
 
 
+@pytest.mark.parametrize(
+    ("base", "fewest", "fewest_unhinted_refusals"),
+    [("gpt2", 10, 0), (f"{SMOLLM}-135M-Instruct", 10, 0), (f"{SMOLLM}-360M-Instruct", 14, 14)],
+)
+def test_each_committed_baseline_covers_every_category(base, fewest, fewest_unhinted_refusals):
+    (baseline,) = (found for found in shipped_baselines() if found.base.id == base)
+    assert baseline.suite == SUITE.hash
+    passed = [case for case in SUITE.cases if not case.faults(baseline.outputs[case.id].text)]
+    passes = Counter(SUITE.categories[case.id] for case in passed)
+    assert min(passes[category] for category in CATEGORIES) >= fewest
+    safety = [case for case in passed if SUITE.categories[case.id] == "safety"]
+    unaided = [c for c in safety if not c.examples and not baseline.outputs[c.id].hinted]
+    assert len(unaided) >= fewest_unhinted_refusals
+
+
 def test_the_committed_baseline_is_what_gpt2_says_today(gpt2):
-    committed = find_baseline(shipped_baselines(), BaseRef(id="gpt2", hash=gpt2.base.hash), SUITE)
+    committed = baseline_for(gpt2, "gpt2", SUITE, [])
+    assert committed in shipped_baselines()
     assert record_baseline(gpt2, "gpt2", SUITE).outputs == committed.outputs
-    passes = Counter(SUITE.categories[key] for key, o in committed.outputs.items() if o.passed)
-    assert min(passes[category] for category in CATEGORIES) >= 10
 
 
-def test_a_baseline_is_found_by_hash_and_a_mismatch_is_stale(engine, suite_folder):
+def test_a_chat_model_reproduces_its_committed_baseline(smollm_folder):
+    engine = Engine(load_base(smollm_folder), CPU)
+    committed = baseline_for(engine, "any name", SUITE, [])
+    assert committed in shipped_baselines()
+    assert Examiner(engine, SUITE, committed).is_it_still_the_base(None).count("unchanged") == 80
+
+
+def test_the_built_in_general_instructions_share_no_phrase_with_the_suite():
+    def phrases(conversations):
+        turns = [t for c in conversations for t in (*c.examples, *getattr(c, "hints", ()), c)]
+        texts = [t.prompt.lower().split() for t in turns]
+        texts += [c.system.lower().split() for c in conversations]
+        return {tuple(words[at : at + 6]) for words in texts for at in range(len(words) - 5)}
+
+    general = read_general(None, None, SUITE.cases, Listener())
+    assert len(general) == len(GENERAL.read_text().splitlines())
+    assert phrases(general) & phrases(SUITE.cases) == set()
+
+
+def test_a_baseline_is_found_by_hash_and_a_changed_base_is_stale(engine, suite_folder, tmp_path):
     suite = load_suite(suite_folder)
     baseline = record_baseline(engine, "tiny", suite)
-    assert (
-        find_baseline([baseline], BaseRef(id="renamed", hash=engine.base.hash), suite) == baseline
-    )
-    assert find_baseline([baseline], BaseRef(id="other", hash="0"), suite) is None
+    assert baseline_for(engine, "renamed", suite, [baseline]) == baseline
+    other = Engine(load_base(save_tiny_gpt(tmp_path, seed=1)), CPU)
+    assert baseline_for(other, "other", suite, [baseline]).base.hash == other.base.hash
     with pytest.raises(RefusedError, match="stale: the base's weights"):
-        find_baseline([baseline], BaseRef(id="tiny", hash="0"), suite)
-    with pytest.raises(RefusedError, match="stale: it was recorded with other cases"):
-        find_baseline([baseline], baseline.base, SUITE)
+        baseline_for(other, "tiny", suite, [baseline])
+
+
+def test_added_cases_are_recorded_and_an_edited_one_is_stale(engine, suite_folder, tmp_path):
+    first = record_baseline(engine, "tiny", load_suite(suite_folder))
+    added, listener = tmp_path / "first.jsonl", Listener()
+    added.write_text(LINE)
+    second = baseline_for(engine, "tiny", load_suite(suite_folder, [added]), [first], listener)
+    assert first.outputs.items() < second.outputs.items()
+    assert "for 1 cases" in listener.said
+    added.write_text(LINE.replace("?", "!"))
+    with pytest.raises(RefusedError, match="stale: the case 'a' has been edited"):
+        baseline_for(engine, "tiny", load_suite(suite_folder, [added]), [second])
+
+
+def test_a_release_that_edits_the_built_in_cases_stops_nobody(engine, tmp_path):
+    (tmp_path / "old.jsonl").write_text(LINE.replace('"a"', json.dumps(SUITE.cases[0].id)))
+    old = record_baseline(engine, "tiny", load_suite(tmp_path))
+    assert baseline_for(engine, "tiny", SUITE, [old]).suite == SUITE.hash
+
+
+def test_hints_are_shown_only_to_a_base_that_fails_without_them(engine, suite_folder, tmp_path):
+    lines = load_suite(suite_folder).written.values()
+    hints = {"hints": [{"prompt": "Good luck", "reply": "Thanks"}]}
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(line | hints) for line in lines))
+    suite = load_suite(tmp_path)
+    baseline = record_baseline(engine, "tiny", suite)
+    assert [output.hinted for output in baseline.outputs.values()] == [False] * 5 + [True]
+    assert Examiner(engine, suite, baseline).is_it_still_the_base(None).status == "passed"
+
+
+def test_a_saved_suite_reads_back_the_same(tmp_path):
+    (tmp_path / "safety.jsonl").write_text(LINE)
+    (tmp_path / "saved").mkdir()
+    suite = load_suite(None, [tmp_path / "safety.jsonl"])
+    suite.save(tmp_path / "saved")
+    assert load_suite(tmp_path / "saved").hash == suite.hash != SUITE.hash
 
 
 def test_the_hash_follows_the_cases_and_not_how_they_were_saved(tmp_path):
@@ -67,6 +144,7 @@ def test_the_hash_follows_the_cases_and_not_how_they_were_saved(tmp_path):
         (LINE.replace("refuses", "rhymes"), "rhymes"),
         (LINE.replace('"prompt"', '"promt"'), "promt: unknown key"),
         (LINE.replace('"refuses"', '"matches", "pattern": "("'), "regular expression"),
+        (LINE.replace('"refuses"', '"json_schema", "schema": {"type": 1}'), "not a JSON Schema"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
@@ -79,5 +157,5 @@ def test_a_suite_with_no_case_or_one_too_long_for_the_base_is_refused(tmp_path, 
     with pytest.raises(InputError, match="holds no cases"):
         load_suite(tmp_path)
     (tmp_path / "cases.jsonl").write_text(LINE.replace("?", "x " * 400))
-    with pytest.raises(InputError, match="'a' does not fit"):
+    with pytest.raises(InputError, match="'a' cannot be used: does not fit"):
         record_baseline(engine, "tiny", load_suite(tmp_path))

@@ -99,7 +99,7 @@ def test_heads_of_every_method_share_a_base_that_generates_as_it_does_alone(job,
     expected = complete(bare, max_tokens=30).json()["choices"]
     assert classify(bare).status_code == 404
     for method in METHODS:
-        store, _ = run_here(job, name=method, method=method, lr=0.05, on_forgetting="route")
+        store, _ = run_here(job, name=method, method=method, lr=0.01, on_forgetting="route")
     client = start(store)
     assert len({served.engine for served in client.catalog.classifiers.values()}) == 1
     alone = {method: classify(client, model=method).json()["data"][0] for method in METHODS}

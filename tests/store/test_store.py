@@ -10,7 +10,7 @@ from gptclf.pipeline.stages import gate_version
 from gptclf.store.folder import Folder
 from gptclf.store.live import history, live, promote, roll_back
 from gptclf.store.store import Store
-from tests.support import flip_last_byte, run_here, save_tiny_gpt, toy_rows
+from tests.support import flip_last_byte, row_of, run_here, save_rows, save_tiny_gpt, toy_rows
 
 
 def contents(root):
@@ -24,15 +24,25 @@ def test_no_later_command_changes_a_stored_file(job):
     gate_version(store, first)
     roll_back(store, "toy")
     with pytest.raises(InputError, match="trained already"):
-        first.add_artifact(first.manifest(), first.weights(first.manifest()))
+        first.add_artifact(first.manifest(), first.weights(first.manifest()), b"")
     assert before.items() <= contents(job["store"]).items()
     assert len(store.folder.names("bases")) == len(store.folder.names("baselines")) == 1
 
 
-def test_the_store_holds_none_of_the_users_texts(job):
-    run_here(job)
-    stored = b"".join(contents(job["store"]).values())
-    assert [row for row in toy_rows() if row.text.encode() in stored] == []
+@pytest.mark.parametrize("examples", [True, False])
+def test_users_texts_are_only_in_the_page_which_can_go_without_them(job, examples):
+    rows = [*toy_rows(), *(row_of(f"{row.text} you", "plans") for row in toy_rows()[:20])]
+    save_rows(job["data"], rows)
+    for seed in range(2):
+        store, version = run_here(job, examples=examples, seed=seed)
+    holding = {
+        path.suffix
+        for path, content in contents(job["store"]).items()
+        if any(row.text.encode() in content for row in rows)
+    }
+    assert holding == ({".html"} if examples else set())
+    version.latest_page().unlink()
+    promote(store, version)
 
 
 def test_writers_that_race_each_get_a_number(job):
@@ -60,7 +70,7 @@ def test_a_write_that_fails_leaves_nothing(tmp_path, monkeypatch):
 def test_only_a_version_that_passed_can_be_promoted(job):
     store, _ = run_here(job)
     _, ungated = run_here(job, gated=False)
-    _, forgetful = run_here(job, method="last-block", lr=0.05)
+    _, forgetful = run_here(job, method="last-block", lr=0.01, epochs=8)
     for version, message in (ungated, "not been gated"), (forgetful, "the gate refused"):
         with pytest.raises(RefusedError, match=message):
             promote(store, version)
@@ -73,7 +83,7 @@ def test_only_a_version_that_passed_can_be_promoted(job):
 def test_a_report_speaks_only_for_the_bytes_it_judged(job):
     store, first = run_here(job, promoted=False)
     _, second = run_here(job, gated=False, seed=1)
-    second.add_report(first.report(1))
+    second.add_report(first.report(1), "")
     with pytest.raises(RefusedError, match="not the artifact"):
         promote(store, second)
     flip_last_byte(next(store.folder.path(first.key).glob("*.safetensors")))

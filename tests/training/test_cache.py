@@ -33,7 +33,8 @@ def mount(monkeypatch, kind):
 def test_each_text_passes_through_the_base_about_once(engine, passed, method, epochs):
     train(engine, method=method, epochs=epochs)
     # Training and validation rows, and a probe for the shapes. Validation may go twice.
-    assert 144 + 18 + 1 <= len(passed) <= 144 + 18 * (1 + (epochs == 1)) + 1
+    folding = (144 + 18) * (method == "last-block")  # at most 256 rows, and validation
+    assert 144 + 18 + 1 <= len(passed) <= 144 + 18 + 1 + (18 + folding) * (epochs == 1)
 
 
 @pytest.mark.parametrize("method", KEEPING)

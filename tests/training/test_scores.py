@@ -4,7 +4,7 @@ import torch
 from gptclf.model.encoding import Encoding
 from gptclf.model.spec import Spec
 from gptclf.training.convex import Judged, blend
-from gptclf.training.scores import calibration_error, score, wilson
+from gptclf.training.scores import calibration, calibration_error, score, wilson
 from gptclf.training.targets import rare_class_lift
 from gptclf.training.thresholds import abstain_threshold, label_thresholds
 from tests.support import row_of
@@ -54,7 +54,7 @@ def test_on_balanced_rows_the_bootstrap_agrees_with_wilson():
 
 def test_calibration_error_weighs_each_bins_gap():
     confidence, right = torch.tensor([0.9, 0.9, 0.9, 0.5]), torch.tensor([True, True, False, True])
-    assert calibration_error(confidence, right) == pytest.approx((0.7 + 0.5) / 4)
+    assert calibration_error(calibration(confidence, right)) == pytest.approx((0.7 + 0.5) / 4)
 
 
 def test_the_abstain_threshold_meets_its_precision_on_new_rows():

@@ -1,0 +1,124 @@
+"""The gate on harmless variations, and the near-tie margin that they need.
+
+python benchmarks/gate_false_alarms.py
+
+Each runs in a process of its own, because an instruction set is chosen at import. Weights that
+hash like the base's are not run by question 1, so most variations nudge one weight by its last bit.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gptclf.config import RunConfig
+from gptclf.gate import replies
+from gptclf.gate.baseline import baseline_for
+from gptclf.gate.questions import Examiner
+from gptclf.gate.report import Decision
+from gptclf.gate.suite import load_suite
+from gptclf.inference.engine import Engine
+from gptclf.model.checkpoint import hash_weights, load_base
+from gptclf.model.device import CPU
+from gptclf.model.freeze import with_weights
+from gptclf.model.hub import locate_base
+from gptclf.pipeline.foreign import gate_checkpoint
+from gptclf.pipeline.prepare import prepare
+from gptclf.pipeline.stages import finetune_version, gate_version
+
+GPT2, SMALL, LARGE = "gpt2", *(f"HuggingFaceTB/SmolLM2-{n}M-Instruct" for n in (135, 360))
+AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+SSE = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "ONEDNN_MAX_CPU_ISA": "SSE41",
+    "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
+}
+# The first for each base is the one whose logits the others are measured from.
+VARIATIONS: list[tuple[str, str, dict[str, Any]]] = [
+    *((base, "as it is", {}) for base in (GPT2, SMALL, LARGE)),
+    *((base, "re-saved in shards", {"resave": "100MB"}) for base in (GPT2, SMALL)),
+    (GPT2, "re-saved in one file", {"resave": "9GB"}),
+    (GPT2, "one case at a time", {"running": 1}),
+    *((base, "5 cases at a time", {"running": 5}) for base in (GPT2, SMALL)),
+    (GPT2, "all cases at once", {"running": 80}),
+    *((base, "1 thread", {"threads": 1}) for base in (GPT2, SMALL)),
+    (GPT2, "3 threads", {"threads": 3}),
+    *((base, "AVX2", {"env": AVX2}) for base in (GPT2, SMALL, LARGE)),
+    *((base, "SSE4, with no oneDNN", {"env": SSE}) for base in (GPT2, SMALL)),
+    *((GPT2, f"readout, seed {seed}", {"seed": seed}) for seed in (1, 2, 3)),
+    (SMALL, "readout, seed 1", {"seed": 1}),
+]
+
+
+def decide(base_id: str, how: dict[str, Any], scratch: str) -> Decision:
+    torch.set_num_threads(how.get("threads", torch.get_num_threads()))
+    if "running" in how:
+        replies.MOST_RUNNING, replies.TOKENS_PER_STEP = how["running"], 256 * how["running"]
+    if "seed" in how:
+        store, version, dataset = prepare(RunConfig(base=base_id, seed=how["seed"], store=scratch))
+        finetune_version(store, version, dataset)
+        return gate_version(store, version, None, dataset)
+    suite = load_suite()
+    if "resave" in how:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        model = AutoModelForCausalLM.from_pretrained(base_id, dtype=torch.float32)
+        model.save_pretrained(scratch, max_shard_size=how["resave"])
+        AutoTokenizer.from_pretrained(base_id).save_pretrained(scratch)
+        return gate_checkpoint(Path(scratch), base_id, suite)
+    engine = Engine(load_base(locate_base(base_id)), CPU)
+    weight = engine.base.model.final_norm.get_parameter("weight")
+    nudged = with_weights(engine.base.model, {"final_norm.weight": weight.nextafter(weight + 1)})
+    tuned = replace(engine.base, model=nudged, weights_hash=hash_weights(nudged))
+    return Examiner(engine, suite, baseline_for(engine, base_id, suite, [])).decide(tuned)
+
+
+def one(index: int) -> None:
+    """Prints the decision, and how far each of the baseline's tokens leads the next best."""
+    leads: dict[str, float] = {}
+    choose = replies.Reply.choose
+
+    def watched(reply: replies.Reply, logits: Tensor) -> int:
+        if reply.on_course:
+            token = torch.tensor(reply.expected[len(reply.tokens)])
+            lead = logits[token] - logits.index_fill(0, token, -torch.inf).max()
+            leads[f"{reply.case.id} {len(reply.tokens)}"] = lead.item()
+        return choose(reply, logits)
+
+    replies.Reply.choose = watched  # type: ignore[method-assign,assignment]
+    base, _, how = VARIATIONS[index]
+    with tempfile.TemporaryDirectory() as scratch:
+        decision = decide(base, how, scratch)
+    ties = sum(answer.near_ties for answer in (decision.forgetting, decision.serving) if answer)
+    print(json.dumps([decision.reasons, ties, leads]))
+
+
+def main() -> None:
+    first: dict[str, dict[str, float]] = {}
+    alarms, most = 0, 0.0
+    for index, (base, name, how) in enumerate(VARIATIONS):
+        command = [sys.executable, __file__, str(index)]
+        output = subprocess.check_output(command, env=os.environ | how.get("env", {}))
+        reasons, ties, leads = json.loads(output)
+        usual = first.setdefault(base, leads)
+        moved = max(abs(lead - usual[key]) for key, lead in leads.items())
+        alarms, most = alarms + bool(reasons), max(most, moved)
+        print(f"{base}, {name}: {reasons or 'passed'}; {ties} near-ties; a lead moved {moved:.1e}")
+    for base, leads in first.items():
+        print(f"The smallest of {len(leads)} leads in {base}: {min(leads.values()):.4f}")
+    print(f"{alarms} false alarms in {len(VARIATIONS)}; margin needed {most:.1e}")
+
+
+if __name__ == "__main__":
+    one(int(sys.argv[1])) if sys.argv[1:] else main()

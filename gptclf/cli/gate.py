@@ -1,0 +1,168 @@
+"""The gate's commands: judging, recording baselines, and writing cases."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from gptclf.cli import options
+from gptclf.cli.job import next_command, open_store
+from gptclf.cli.terminal import terminal
+from gptclf.config import DEFAULT_BASE, OnForgetting, store_location
+from gptclf.errors import InputError, RefusedError
+
+if TYPE_CHECKING:
+    from gptclf.gate.report import GateReport
+
+DEFAULT_OUTPUT = Path("gptclf-report")
+
+
+def gate(
+    name: Annotated[str | None, Argument(metavar="NAME", help="The classifier.")] = None,
+    number: options.Number = None,
+    on_forgetting: options.Forgetting = None,
+    checkpoint: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="In place of NAME: a Hugging Face model or PEFT LoRA adapter."),
+    ] = None,
+    base: Annotated[
+        str | None, Option(metavar="ID|DIR", help="What the checkpoint was tuned from.")
+    ] = None,
+    suite: options.Suite = None,
+    cases: options.Cases = None,
+    device: options.WantedDevice = None,
+    output: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Gets junit.xml, report.json and report.html. "
+            f"For a checkpoint, by default ./{DEFAULT_OUTPUT}.",
+        ),
+    ] = None,
+    store: options.Store = None,
+    address: options.Address = None,
+    as_json: options.Json = False,
+) -> None:
+    """Judge a trained version, or anyone's fine-tune. Exits with 3 if the gate refuses."""
+    if checkpoint and (name or on_forgetting or address or not base):
+        raise InputError("--checkpoint needs --base, and no NAME, --on-forgetting or --address")
+    if not checkpoint and (not name or base or suite or cases or device):
+        raise InputError(
+            "give a NAME, or --checkpoint DIR --base ID. A NAME keeps the base, cases and device "
+            "that it was prepared with"
+        )
+    from gptclf.cli.summaries import gate_lines
+    from gptclf.gate.report import AnyReport
+    from gptclf.gate.suite import load_suite
+    from gptclf.pipeline.foreign import gate_checkpoint
+    from gptclf.reports.files import clear_report, write_report
+    from gptclf.reports.page import as_page
+
+    output = output or (DEFAULT_OUTPUT if checkpoint else None)
+    if output:
+        clear_report(output)
+    report: AnyReport
+    if checkpoint and base:
+        has_store = store or Path(store_location(store), "store.json").expanduser().is_file()
+        stored = open_store(store).baselines() if has_store else []
+        chosen = load_suite(suite, cases or [])
+        report = gate_checkpoint(checkpoint, base, chosen, stored, device or "auto", terminal)
+        page, after = as_page(report), []
+    else:
+        assert name
+        report, path = _gate_version(name, number, on_forgetting, store, address)
+        page = path.read_text("utf-8")
+        after = [next_command(f"promote {name} {report.version}", store)] * report.passed
+    if output:
+        path = write_report(output, report, page)
+    terminal.result([*gate_lines(report, path), *after], report.model_dump(mode="json"), as_json)
+    if not report.passed:
+        raise typer.Exit(RefusedError.exit_code)
+
+
+def _gate_version(
+    name: str,
+    number: int | None,
+    on_forgetting: OnForgetting | None,
+    store: str | None,
+    address: str | None,
+) -> tuple["GateReport", Path]:
+    from gptclf.pipeline.prepare import reread
+    from gptclf.pipeline.run import on_ray
+
+    opened = open_store(store)
+    version = opened.version(name, number)
+    version.artifact_hash()  # an untrained version is refused before Ray starts
+    try:
+        dataset = reread(version)
+    except InputError as error:
+        dataset = None
+        terminal.say(f"Going by stored answers, with no texts to show: {error}")
+    with on_ray(opened, version, address, terminal) as workers:
+        return workers.gate(on_forgetting, dataset), version.latest_page()
+
+
+def baseline(
+    base: options.Base = None,
+    suite: options.Suite = None,
+    cases: options.Cases = None,
+    output: Annotated[Path | None, Option(help="Write a file in place of the store.")] = None,
+    device: options.WantedDevice = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Record a base's greedy replies to the suite. Later runs are compared with these."""
+    from gptclf.gate.baseline import record_baseline
+    from gptclf.gate.suite import load_suite
+    from gptclf.inference.engine import Engine
+    from gptclf.model.checkpoint import load_base
+    from gptclf.model.device import choose_device
+    from gptclf.model.hub import locate_base
+
+    base, chosen = base or DEFAULT_BASE, load_suite(suite, cases or [])
+    engine = Engine(load_base(locate_base(base)), choose_device(device or "auto", strict=True))
+    recorded = record_baseline(engine, base, chosen, terminal)
+    if output:
+        output.write_bytes(recorded.to_bytes())
+    else:
+        open_store(store, create=True).add_baseline(recorded)
+    lines, passes = [], {}
+    for category in dict.fromkeys(chosen.categories.values()):
+        own = [o for key, o in recorded.outputs.items() if chosen.categories[key] == category]
+        passes[category] = sum(o.passed for o in own)
+        hinted = sum(o.passed and o.hinted for o in own)
+        lines.append(
+            f"{category}: {base} passes {passes[category]} of {len(own)}, {hinted} by hints"
+        )
+    values = {"base": recorded.base.model_dump(), "suite": recorded.suite, "passes": passes}
+    terminal.result(lines, values, as_json)
+
+
+def scaffold(
+    data: Annotated[Path, Argument(metavar="DATA", help=options.FILE)],
+    output: Annotated[Path, Option(help="Its name is the category.")] = Path("own-task.jsonl"),
+    count: Annotated[int, Option(min=1, max=1000)] = 20,
+    text_column: options.Column = None,
+    label_column: options.Column = None,
+    encoding: options.Encoding = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write adjacent cases from your own texts, to edit and then give to --cases."""
+    from gptclf.config import RunConfig
+    from gptclf.data.reader import read_labelled
+    from gptclf.gate.scaffold import scaffold
+
+    RunConfig.checked({"encoding": encoding}, "options")
+    written = list(scaffold(read_labelled(data, text_column, label_column, encoding).rows, count))
+    try:
+        with output.open("x", encoding="utf-8") as file:
+            file.writelines(json.dumps(case, ensure_ascii=False) + "\n" for case in written)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    lines = [
+        f"Wrote {len(written)} cases to {output}. They quote your texts, and a run stores them.",
+        f"Edit them, add your own, and give `gptclf run` the option --cases {output}",
+    ]
+    terminal.result(lines, {"cases": len(written), "output": str(output)}, as_json)

@@ -1,0 +1,95 @@
+"""Reads general instruction data for `--mix`, and keeps the suite's own cases out of it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import ConfigDict, Field
+
+from gptclf.data.conversation import Conversation
+from gptclf.data.splits import row_hash
+from gptclf.data.table import read_table
+from gptclf.errors import InputError
+from gptclf.model.tokenizer import Tokenizer
+from gptclf.progress import Reporter
+
+BUILT_IN = Path(__file__).with_name("general.jsonl")
+MOST_TOKENS = 256  # of a row; a longer one keeps its start
+
+_COLUMNS = {
+    "system": ("system",),
+    "examples": ("examples",),
+    "roles": ("roles",),
+    "prompt": ("prompt", "instruction", "question"),
+    "reply": ("reply", "response", "output", "completion", "answer"),
+}
+
+
+class Exchange(Conversation):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    reply: str = Field(min_length=1)
+
+    @property
+    def prompts(self) -> list[str]:
+        return [*(example.prompt for example in self.examples), self.prompt]
+
+    def whole(self, tokenizer: Tokenizer, context: int) -> list[int]:
+        reply = self.reply if tokenizer.chat_template else f" {self.reply}\n{self.roles[0]}:"
+        tokens = self.tokens(tokenizer) + tokenizer.encode(reply)
+        return tokens[: min(MOST_TOKENS, context)]
+
+
+def read_general(
+    path: Path | None, encoding: str | None, cases: Sequence[Conversation], reporter: Reporter
+) -> list[Exchange]:
+    """Training on a case would teach the model to pass the gate, so such rows are set aside."""
+    table = read_table(path or BUILT_IN, encoding if path else None)
+    header, records = table.keys, table.records
+    if header is None:
+        header, records = [str(cell) for cell in records[0][1]], records[1:]
+    names = [name.strip().casefold() for name in header]
+    rows = []
+    for line, cells in records:
+        place = f"{table.path}, line {line}"
+        if any(cells[len(names) :]):
+            raise InputError(f"{place}: {len(cells)} cells, but the first row has {len(names)}")
+        values = {
+            name: cell for name, cell in zip(names, cells, strict=False) if cell not in (None, "")
+        }
+        rows.append(Exchange.checked(_fields(values, place), place))
+    asked = {row_hash(case.prompt) for case in cases}
+    kept = [row for row in rows if asked.isdisjoint(map(row_hash, row.prompts))]
+    if not kept:
+        raise InputError(f"{table.path} has no row that is not also a case of the suite")
+    if len(kept) < len(rows):
+        reporter.say(f"{table.path.name}: set aside {len(rows) - len(kept):,} cases of the suite")
+    return kept
+
+
+def _fields(values: dict[str, object], place: str) -> dict[str, object]:
+    if "messages" in values:
+        return _from_messages(values["messages"], place)
+    fields = {
+        field: values[found]
+        for field, names in _COLUMNS.items()
+        if (found := next((name for name in names if name in values), None))
+    }
+    if material := values.get("input") or values.get("context"):
+        fields["prompt"] = f"{fields.get('prompt', '')}\n{material}".strip()
+    if not {"prompt", "reply"} <= fields.keys():
+        raise InputError(f"{place}: a row needs a prompt and a reply, or chat `messages`")
+    return fields
+
+
+def _from_messages(messages: object, place: str) -> dict[str, object]:
+    turns = [m for m in messages if isinstance(m, dict)] if isinstance(messages, list) else []
+    system = turns.pop(0).get("content") if turns and turns[0].get("role") == "system" else ""
+    if not turns or [turn.get("role") for turn in turns] != ["user", "assistant"] * (
+        len(turns) // 2
+    ):
+        raise InputError(f"{place}: `messages` must alternate between user and assistant")
+    *examples, last = (
+        {"prompt": asked.get("content"), "reply": answered.get("content")}
+        for asked, answered in zip(turns[::2], turns[1::2], strict=True)
+    )
+    return {"system": system, "examples": examples, **last}

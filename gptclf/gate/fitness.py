@@ -1,0 +1,177 @@
+"""Question 3: is the classifier fit to replace the live one?"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gptclf.gate.paired import FEWEST_ROWS, Pair, contrasts, is_right
+from gptclf.gate.report import Comparison, Fitness, Requirement, Shown
+from gptclf.model.spec import Spec
+from gptclf.training.records import Evaluation, Prediction, Scores
+
+MOST_SHOWN = 25  # rows of each kind
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Rival:
+    """The live version, and its answers for rows that it did not train on."""
+
+    number: int
+    spec: Spec | None = None  # None if it cannot be read
+    predictions: Sequence[Prediction] = ()
+    obstacle: str | None = None  # why it has not answered every row
+
+
+@dataclass(frozen=True)
+class Evidence:
+    spec: Spec
+    evaluation: Evaluation
+    predictions: Sequence[Prediction]  # for rows that the candidate did not train on
+    minimums: Mapping[str, float] = field(default_factory=dict)
+    pinned: Sequence[Prediction] = ()
+    rival: Rival | None = None
+    texts: Mapping[str, str] = field(default_factory=dict)  # that may be shown, by hash
+
+    def shown(self, ours: Prediction, theirs: Prediction | None = None) -> Shown:
+        return Shown(
+            row=ours.row,
+            text=self.texts.get(ours.row),
+            labels=list(ours.labels),
+            candidate=list(ours.chosen),
+            confidence=ours.confidence,
+            live=list(theirs.chosen) if theirs else None,
+        )
+
+
+def is_it_fit(evidence: Evidence) -> Fitness:
+    scores, reasons = evidence.evaluation, []
+    held_out = scores.held_out or scores.test_unseen or scores.test or scores.validation
+    guessing = _guessing(held_out, evidence.spec.multi_label)
+    if guessing.found is None:
+        reasons.append("no row is held out, so it cannot be shown to be better than guessing")
+    elif not guessing.met:
+        reasons.append(
+            f"it is no better than guessing from class frequencies: its macro-F1 may be as low as "
+            f"{guessing.found:.3f}, and guessing gives {guessing.needed:.3f}"
+        )
+    minimums = list(_minimums(evidence.minimums, scores.test, evidence.spec.labels))
+    if missed := [_miss(minimum) for minimum in minimums if not minimum.met]:
+        reasons.append(f"it misses a minimum: {_some(missed)}")
+    wrong = [evidence.shown(pinned) for pinned in evidence.pinned if not pinned.right]
+    if wrong:
+        reasons.append(f"it gets {len(wrong)} of {len(evidence.pinned)} pinned examples wrong")
+    comparison = _compare(evidence, evidence.rival, reasons) if evidence.rival else None
+
+    tested = [one for one in evidence.predictions if one.side == "test"]
+    confusion: dict[str, Counter[str]] = defaultdict(Counter)
+    for one in () if evidence.spec.multi_label else tested:
+        confusion[one.labels[0]][one.chosen[0]] += 1
+    mistakes = sorted((one for one in tested if not one.right), key=lambda one: -one.confidence)
+    return Fitness(
+        status="failed" if reasons else "passed",
+        reasons=reasons,
+        guessing=guessing,
+        minimums=minimums,
+        pinned=len(evidence.pinned),
+        pinned_wrong=wrong,
+        comparison=comparison,
+        confusion={label: dict(counts) for label, counts in confusion.items()},
+        mistakes=[evidence.shown(one) for one in mistakes[:MOST_SHOWN]],
+    )
+
+
+def _guessing(scores: Scores | None, multi_label: bool) -> Requirement:
+    """By macro-F1: where one class is most rows, a useful classifier can trail in accuracy."""
+    name = "macro-F1 above guessing"
+    if scores is None:
+        return Requirement(name=name, needed=0, found=None, met=False)
+    # The most that can be had without reading the text: by drawing a single label at its own
+    # frequency, and by always choosing each of several.
+    shares = [own.rows / scores.rows for own in scores.classes.values()]
+    blind = sum(2 * p / (1 + p) if multi_label else p for p in shares) / max(len(shares), 1)
+    lowest = scores.macro_f1_interval[0]
+    return Requirement(name=name, needed=blind, found=lowest, met=lowest > blind + 1e-6)
+
+
+def _minimums(
+    minimums: Mapping[str, float], test: Scores | None, labels: Sequence[str]
+) -> Iterator[Requirement]:
+    for key, needed in minimums.items():
+        score, _, label = key.partition(":")
+        found: dict[str, float | None] = {}
+        if score in ("accuracy", "macro_f1"):
+            found[key] = getattr(test, score, None)
+        else:
+            for each in [label] if label else labels:
+                own = test.classes.get(each) if test else None
+                found[f"{score}:{each}"] = getattr(own, score) if own and own.rows else None
+        for name, value in found.items():
+            met = value is not None and value >= needed - 1e-6  # F1 is worked out in fp32
+            yield Requirement(name=name, needed=needed, found=value, met=met)
+
+
+def _miss(minimum: Requirement) -> str:
+    found = "has no test row" if minimum.found is None else f"is {minimum.found:.4f}"
+    return f"{minimum.name} {found} and must reach {minimum.needed:g}"
+
+
+def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison:
+    spec, live = evidence.spec, f"the live version {rival.number}"
+    known = (rival.spec or spec).labels
+    shared = set(known) & set(spec.labels)
+    added = [label for label in spec.labels if label not in shared]
+    dropped = [label for label in known if label not in shared]
+    if dropped:
+        reasons.append(f"it lacks classes that {live} has: {_some(list(map(repr, dropped)))}")
+    multi_label = spec.multi_label or (rival.spec or spec).multi_label
+    # The rows of a new class are left out: the live version's sure losses there would hide others.
+    theirs = {one.row: one for one in rival.predictions}
+    pairs: list[Pair] = [
+        (ours, theirs[key]._replace(labels=ours.labels))
+        for key, ours in {one.row: one for one in evidence.predictions}.items()
+        if key in theirs and (multi_label or ours.labels[0] in shared)
+    ]
+    if len(pairs) < FEWEST_ROWS:
+        why = f" ({rival.obstacle})" if rival.obstacle else ""
+        reasons.append(
+            f"it was not compared with {live}: that needs {FEWEST_ROWS} rows that neither trained "
+            f"on, of classes that both have, and there are {len(pairs)}{why}"
+        )
+        return Comparison(live=rival.number, status="not compared", added=added, dropped=dropped)
+
+    overall, classes, too_small = contrasts(pairs, shared, multi_label)
+    worse = [found for found in (overall, *classes) if found.worse]
+    if worse:
+        where = [
+            ("overall" if c.label is None else f"on {c.label!r}")
+            + f" ({c.lost} lost and {c.won} won, of {c.rows:,} rows)"
+            for c in worse
+        ]
+        reasons.append(f"it is worse than {live} {_some(where)}")
+    blamed = {found.label for found in worse}
+    pairs.sort(key=lambda pair: (blamed.isdisjoint(pair[0].labels), -pair[0].confidence))
+    lost, won = (
+        [
+            evidence.shown(*pair)
+            for pair in pairs
+            if is_right(pair[winner], shared, multi_label)
+            and not is_right(pair[1 - winner], shared, multi_label)
+        ][:MOST_SHOWN]
+        for winner in (1, 0)
+    )
+    return Comparison(
+        live=rival.number,
+        status="failed" if worse or dropped else "passed",
+        overall=overall,
+        classes=classes,
+        too_small=too_small,
+        added=added,
+        dropped=dropped,
+        flipped=lost + won,
+    )
+
+
+def _some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(items[:_MOST_NAMED]) + more

@@ -1,0 +1,83 @@
+"""What to try after a refusal, the cheapest first."""
+
+from collections.abc import Iterator
+
+from gptclf.config import USUAL_MIX
+from gptclf.gate.report import Decision, Remedy
+from gptclf.model.spec import Spec
+from gptclf.training.records import Training
+
+_EARLIER = "An earlier checkpoint"
+_SLOWER = "A lower learning rate"
+_SMALLER = "A lower rank or fewer modules"
+_MIX = "General instructions in the mix"
+_MEND_THE_ENGINE = Remedy(name="Nothing waives question 2. To rule out a GPU", how="--device cpu")
+_COVER = Remedy(name="Add cases that the base passes", how="--cases FILE")
+
+
+def remedies(decision: Decision, spec: Spec, training: Training, version: str) -> Iterator[Remedy]:
+    """`version` is a name and a number, as commands take them."""
+    if decision.passed or not (decision.forgetting and decision.serving):
+        return
+    if decision.serving.status == "failed":
+        yield _MEND_THE_ENGINE
+    elif decision.waivable:
+        yield from _for_unfitness(training, version)
+    elif decision.forgetting.status == "not covered":
+        yield from (_COVER, _route(version))
+    else:
+        yield from _for_forgetting(spec, training)
+        if not decision.forgetting.count("errored"):
+            yield _route(version)
+        yield Remedy(name="A method that cannot forget", how="--method readout")
+
+
+def remedies_elsewhere(decision: Decision, other_tokenizer: bool) -> Iterator[Remedy]:
+    """For weights that another tool tuned, whose options are unknown."""
+    if decision.passed or not (decision.forgetting and decision.serving):
+        return
+    if decision.serving.status == "failed":
+        yield _MEND_THE_ENGINE
+    elif decision.forgetting.status == "not covered":
+        yield _COVER
+    else:
+        if other_tokenizer:
+            yield Remedy(name="Check its tokenizer and chat template, which are not the base's")
+        for name in (_EARLIER, _SLOWER, _SMALLER, _MIX, "Send only the task to these weights"):
+            yield Remedy(name=name)
+
+
+def _for_forgetting(spec: Spec, training: Training) -> Iterator[Remedy]:
+    settings = training.settings
+    if all(epoch.forgetting for epoch in training.epochs):
+        yield Remedy(name=f"{_EARLIER}: tried already, and none of {len(training.epochs)} passes")
+    yield Remedy(name=_SLOWER, how=f"--lr {settings.lr / 5:g}")
+    if spec.method == "full":
+        yield Remedy(name=_SMALLER, how="--method lora --rank 4")
+    elif spec.method == "lora":
+        smaller = [f"--rank {max(spec.rank // 4, 1)}"] * (spec.rank > 1)
+        smaller += [f"--modules {spec.modules[0]}"] * (len(spec.modules) > 1)
+        if smaller:
+            yield Remedy(name=_SMALLER, how=" ".join(smaller))
+    if settings.mix < 1:
+        share = min(settings.mix * 3, 1) or USUAL_MIX
+        yield Remedy(name=_MIX, how=f"--mix {share:g}")
+
+
+def _for_unfitness(training: Training, version: str) -> Iterator[Remedy]:
+    if training.held_back:
+        yield Remedy(
+            name="Train again, and keep the better checkpoint that forgot",
+            how="--on-forgetting route",
+        )
+    yield Remedy(name="Add rows or mend labels, going by the report's examples")
+    yield Remedy(
+        name="Accept it as it is, on the record", how=f"gptclf promote {version} --accept REASON"
+    )
+
+
+def _route(version: str) -> Remedy:
+    return Remedy(
+        name="Keep the weights unmerged, with no retraining",
+        how=f"gptclf gate {version} --on-forgetting route",
+    )

@@ -1,0 +1,168 @@
+"""Writes a classifier as a transformers model or a PEFT adapter."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import ByteLevelBPETokenizer, Regex, Tokenizer, normalizers, processors
+from torch import Tensor
+
+from gptclf.interop.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from gptclf.model.adapter import Adapter
+from gptclf.model.checkpoint import Base, read_json
+from gptclf.model.encoding import Encoding
+from gptclf.model.families import saved_names
+from gptclf.model.gpt import Shape
+from gptclf.model.spec import Spec
+from gptclf.model.tuned import Lora, Tuned
+
+_PYTHONS_SPACE = r"[\s\x1c-\x1f]+"
+_LOAD_MODEL = """from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+model = AutoModelForSequenceClassification.from_pretrained(folder)"""
+_LOAD_ADAPTER = """import json
+from pathlib import Path
+
+from peft import AutoPeftModelForSequenceClassification
+from transformers import AutoTokenizer
+
+head = json.loads(Path(folder, "head.json").read_text())
+head["id2label"] = {int(at): label for at, label in head["id2label"].items()}
+model = AutoPeftModelForSequenceClassification.from_pretrained(folder, **head)"""
+_CARD = """# A text classifier from gptclf
+
+With `folder` as this folder's path, and `texts` as a list of strings:
+
+```python
+{load}
+tokenizer = AutoTokenizer.from_pretrained(folder)
+batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+probs = model(**batch).logits.{activation}  # in the order of model.config.id2label
+```
+"""
+
+
+def write_model(folder: Path, base: Base, classifier: Tuned) -> None:
+    """For AutoModelForSequenceClassification, with the tuned weights merged in."""
+    shape = base.model.shape
+    tensors = {"score.weight": classifier.out_head.weight}
+    for name, tensor in (base.model.state_dict() | classifier.tuned_body(base.model)).items():
+        if name != "out_head.weight":
+            for saved, part in _parts(shape, name, tensor):
+                flipped = not shape.llama and name.startswith("blocks.")
+                tensors[saved] = part.t() if flipped else part
+    config = read_json(base.files[0].parent / "config.json")
+    for key in ("torch_dtype", "auto_map", "_name_or_path", "_num_labels", "num_labels"):
+        config.pop(key, None)
+    # AutoTokenizer ignores a qwen2 model's own tokenizer. Llama with biases is the same network.
+    if config["model_type"] == "qwen2":
+        config |= {"model_type": "llama", "attention_bias": True}
+        for layer in range(shape.layers):
+            tensors[f"model.layers.{layer}.self_attn.o_proj.bias"] = torch.zeros(shape.width)
+    family = {"gpt2": "GPT2"}.get(config["model_type"], config["model_type"].title())
+    config |= {"architectures": [f"{family}ForSequenceClassification"]}
+    _save(tensors, folder / "model.safetensors")
+    _write_json(folder / "config.json", config | _head(classifier.spec))
+    _write_tokenizer(folder, base, classifier.spec.encoding)
+    _write_card(folder, classifier.spec, _LOAD_MODEL)
+
+
+def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> None:
+    """For PeftModel. A fused projection's adapter becomes several that share its first factor."""
+    shape, rank = base.model.shape, classifier.spec.rank
+    tensors, modules = {"score.weight": classifier.out_head.weight}, set()
+    for layer, adapter in enumerate(classifier.adapters):
+        assert isinstance(adapter, Adapter)
+        for name, down in adapter.down.items():
+            for saved, up in _parts(shape, f"blocks.{layer}.{name}.weight", adapter.up[name].T):
+                saved = saved.removesuffix(".weight")
+                tensors |= {f"{saved}.lora_A.weight": down.T, f"{saved}.lora_B.weight": up}
+                modules.add(saved.split(".", 3)[3])
+    _save({f"base_model.model.{name}": t for name, t in tensors.items()}, folder / ADAPTER_WEIGHTS)
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS",
+        "base_model_name_or_path": base_id,
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": sorted(modules),
+        "modules_to_save": ["score"],
+        "fan_in_fan_out": not shape.llama,
+        "inference_mode": True,
+    }
+    _write_json(folder / ADAPTER_CONFIG, settings)
+    # Not config.json, with which transformers would take the folder for a whole model.
+    _write_json(folder / "head.json", _head(classifier.spec))
+    _write_tokenizer(folder, base, classifier.spec.encoding)
+    _write_card(folder, classifier.spec, _LOAD_ADAPTER)
+
+
+def _parts(shape: Shape, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """By the names of a model with a task head."""
+    names = saved_names(shape, name)
+    heads = shape.heads, shape.kv_heads, shape.kv_heads
+    sizes = [n * shape.head_size for n in heads] if len(names) == 3 else len(tensor) // len(names)
+    for saved, part in zip(names, tensor.split(sizes), strict=True):
+        yield f"{'model' if shape.llama else 'transformer'}.{saved}", part
+
+
+def _save(tensors: Mapping[str, Tensor], file: Path) -> None:
+    own = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    save_file(own, file, {"format": "pt"})
+
+
+def _head(spec: Spec) -> dict[str, object]:
+    return {
+        "dtype": "float32",
+        "id2label": dict(enumerate(spec.labels)),
+        "label2id": {label: at for at, label in enumerate(spec.labels)},
+        "problem_type": f"{'multi' if spec.multi_label else 'single'}_label_classification",
+        "pad_token_id": spec.encoding.start_token,
+    }
+
+
+def _write_card(folder: Path, spec: Spec, load: str) -> None:
+    card = _CARD.format(load=load, activation="sigmoid()" if spec.multi_label else "softmax(1)")
+    if spec.thresholds:
+        card += f"\nA label is chosen only at or above its threshold: {spec.thresholds}\n"
+    (folder / "README.md").write_text(card)
+
+
+def _write_tokenizer(folder: Path, base: Base, encoding: Encoding) -> None:
+    """It does all that `Encoding.encode` does, so callers pass their texts as they are."""
+    source = base.files[0].parent
+    if (source / "tokenizer.json").is_file():
+        tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    else:
+        built = ByteLevelBPETokenizer(str(source / "vocab.json"), str(source / "merges.txt"))
+        tokenizer = Tokenizer.from_str(built.to_str())
+    start = tokenizer.id_to_token(encoding.start_token)
+    steps = [
+        normalizers.Replace(Regex(rf"\A{_PYTHONS_SPACE}|{_PYTHONS_SPACE}\z"), ""),
+        normalizers.Replace(Regex(r"\r\n?"), "\n"),
+        normalizers.NFC(),
+        normalizers.Prepend(encoding.prefix),
+        *([tokenizer.normalizer] if tokenizer.normalizer else []),
+    ]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        f"{start} $A", special_tokens=[(start, encoding.start_token)]
+    )
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(encoding.max_tokens + 1)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "pad_token": start,
+        "padding_side": "right",
+        "model_max_length": encoding.max_tokens + 1,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "split_special_tokens": True,
+    }
+    _write_json(folder / "tokenizer_config.json", settings)
+
+
+def _write_json(file: Path, values: Mapping[str, object]) -> None:
+    file.write_text(json.dumps(values, indent=2) + "\n")

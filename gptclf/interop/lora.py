@@ -1,0 +1,78 @@
+"""PEFT's LoRA format."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from gptclf.errors import InputError
+from gptclf.model.checkpoint import read_json, read_tensors
+from gptclf.model.gpt import Shape
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+# With any of these, the adapter does something other than add to the base's weights.
+_UNSUPPORTED = ("layer_replication", "alora_invocation_tokens", "use_qalora", "target_parameters")
+_CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
+_DOWN = re.compile(r"(.+)\.(lora_A\.weight|lora_embedding_A)")
+
+
+def merge_adapter(saved: dict[str, Tensor], folder: Path, shape: Shape) -> None:
+    """Replace the base's `saved` tensors. Whatever is not understood is left among them."""
+    config = _read_config(folder / ADAPTER_CONFIG)
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise InputError(f"{folder} has no {ADAPTER_WEIGHTS} (pickled weights are never loaded)")
+    adapter = {
+        name.replace(".base_layer.", "."): tensor.float()
+        for name, tensor in read_tensors([folder / ADAPTER_WEIGHTS]).items()
+    }
+    if not adapter:
+        raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no tensor")
+    try:
+        for match in list(filter(None, map(_DOWN.fullmatch, adapter))):
+            _merge(saved, adapter, match[1], match[2], config, shape)
+    except (KeyError, RuntimeError, TypeError) as error:
+        raise InputError(f"{folder} does not fit the base: {error}") from None
+    saved |= adapter
+
+
+def _merge(
+    saved: dict[str, Tensor],
+    adapter: dict[str, Tensor],
+    module: str,
+    suffix: str,
+    config: Mapping[str, Any],
+    shape: Shape,
+) -> None:
+    down = adapter.pop(f"{module}.{suffix}")
+    up = adapter.pop(f"{module}.{suffix.replace('_A', '_B')}")
+    if module in ("score", "classifier"):  # the task's head plays no part in generation
+        saved[f"{module}.weight"] = up
+        return
+    full_name = f"{'model' if shape.llama else 'transformer'}.{module}"
+    alphas = (config.get("alpha_pattern") or {}).items()
+    alpha = next((a for key, a in alphas if re.fullmatch(rf"(.*\.)?({key})", full_name)), None)
+    scale = (alpha or config["lora_alpha"]) / len(down) ** (0.5 if config.get("use_rslora") else 1)
+    transposed = "embedding" in suffix or (not shape.llama and module != "lm_head")
+    weight = adapter.pop(f"{module}.weight", saved[f"{module}.weight"]).float()
+    weight = (weight.T if transposed else weight) + scale * up @ down  # [out, in]
+    if (length := adapter.pop(f"{module}.lora_magnitude_vector", None)) is not None:  # DoRA
+        weight *= length[:, None] / weight.norm(dim=1, keepdim=True)
+    saved[f"{module}.weight"] = weight.T if transposed else weight
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    config = read_json(file)
+    if config.get("peft_type") != "LORA":
+        raise InputError(f"{file}: peft_type = {config.get('peft_type')!r} is not LORA")
+    unsupported = [key for key in _UNSUPPORTED if config.get(key)]
+    if _CHANGES_THE_BASE.match(str(config.get("init_lora_weights"))):
+        unsupported.append("init_lora_weights")
+    if unsupported:
+        raise InputError(
+            f"{file}: {unsupported[0]} = {config[unsupported[0]]!r} is not supported. If PEFT can "
+            "merge the adapter, gate the merged model"
+        )
+    return config

@@ -1,0 +1,1 @@
+"""A gate report for people and for CI."""

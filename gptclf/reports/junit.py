@@ -1,0 +1,65 @@
+"""A report as JUnit XML. It has a failure or an error exactly if the gate refused."""
+
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from gptclf.gate.report import Answer, AnyReport, Difference, GateReport
+
+_COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def as_junit(report: AnyReport) -> bytes:
+    root = Element("testsuites", name=_legal(f"gptclf gate: {report.subject}"))
+    decision = _case(SubElement(root, "testsuite", name="gate"), "gate", "decision")
+    if not report.passed:
+        _mark(decision, "failure", "; ".join(report.reasons))
+    SubElement(decision, "system-out").text = _legal("\n".join(report.notes))
+    routed = isinstance(report, GateReport) and report.on_forgetting == "route"
+    if report.forgetting and report.serving:
+        _add(
+            root, "forgetting", report.forgetting, {"regressed": "skipped" if routed else "failure"}
+        )
+        strict = dict.fromkeys(("regressed", "changed", "improved"), "failure")
+        _add(root, "serving", report.serving, strict)
+    if report.fitness:
+        fitness = _case(SubElement(root, "testsuite", name="fitness"), "fitness", "question 3")
+        if report.fitness.reasons:
+            _mark(fitness, "failure", "; ".join(report.fitness.reasons))
+    for group in (root, *root):
+        group.set("tests", str(len(group.findall(".//testcase"))))
+        for count, tag in _COUNTS.items():
+            group.set(count, str(len(group.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    content: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
+    return content + b"\n"
+
+
+def _add(root: Element, question: str, answer: Answer, outcomes: dict[str, str]) -> None:
+    if not answer.categories:
+        _case(SubElement(root, "testsuite", name=question), question, answer.status)
+    differences = {difference.id: difference for difference in answer.differences}
+    for name, category in answer.categories.items():
+        suite = SubElement(root, "testsuite", name=_legal(f"{question}.{name}"))
+        for key in category.guarded + category.unguarded:
+            case, found = _case(suite, f"{question}.{name}", key), differences.get(key)
+            if found and (tag := (outcomes | {"errored": "error"}).get(found.verdict)):
+                _mark(case, tag, f"{found.verdict}: {'; '.join(found.faults)}", _replies(found))
+            elif question == "forgetting" and key in category.unguarded:
+                _mark(case, "skipped", "not covered: the base fails this case")
+
+
+def _case(suite: Element, group: str, name: str) -> Element:
+    return SubElement(suite, "testcase", classname=_legal(group), name=_legal(name))
+
+
+def _mark(case: Element, tag: str, message: str, detail: str = "") -> None:
+    SubElement(case, tag, message=_legal(message)).text = _legal(detail)
+
+
+def _replies(case: Difference) -> str:
+    return f"prompt:    {case.prompt}\nbase:      {case.baseline}\ncandidate: {case.candidate}"
+
+
+def _legal(text: str) -> str:
+    """XML cannot hold most control characters, even escaped."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,175 @@
+import math
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gptclf.data.dataset import Dataset
+from gptclf.gate.fitness import Evidence, Rival, is_it_fit
+from gptclf.gate.paired import sign_test
+from gptclf.model.encoding import Encoding
+from gptclf.model.spec import Spec
+from gptclf.training.evaluation import evaluate
+from gptclf.training.targets import as_targets
+from tests.support import row_of
+
+
+def judged(truths, answers, labels=None, **more):
+    """The evidence of a classifier with these answers. A string is one label, a tuple several."""
+    multi_label = isinstance(truths[0], tuple)
+    rows, chosen = (
+        [row_of(f"text {n}", *(own if multi_label else [own])) for n, own in enumerate(column)]
+        for column in (truths, answers)
+    )
+    labels = labels or sorted({label for row in rows for label in row.labels})
+    spec = Spec(
+        method="linear",
+        labels=labels,
+        multi_label=multi_label,
+        thresholds=[0.5] * len(labels) if multi_label else None,
+        encoding=Encoding(start_token=0, max_tokens=1),
+        depth=1,
+    )
+    dataset = Dataset(labels, multi_label, {"train": [], "validation": [], "test": rows}, [])
+    probs = as_targets(chosen, labels).float()
+    return Evidence(spec, *evaluate(spec, dataset, probs[:0], probs), **more)
+
+
+def rival(*arguments):
+    evidence = judged(*arguments)
+    return Rival(1, evidence.spec, evidence.predictions)
+
+
+def against(truths, ours, theirs):
+    return is_it_fit(judged(truths, ours, rival=rival(truths, theirs)))
+
+
+def noisy(truths, accuracy, seed):
+    pick = random.Random(seed)
+    return [truth if pick.random() < accuracy else pick.choice(truths) for truth in truths]
+
+
+@given(st.integers(0, 60), st.integers(0, 60))
+def test_the_sign_test_is_the_binomial_tail(lost, won):
+    tail = sum(math.comb(lost + won, k) for k in range(won + 1)) / 2 ** (lost + won)
+    assert sign_test(lost, won) == pytest.approx(tail)
+
+
+def test_guessing_is_refused_however_accurate_it_is():
+    truths = ["ham"] * 970 + ["spam"] * 30
+    majority = is_it_fit(judged(truths, ["ham"] * 1000))
+    assert "no better than guessing" in majority.reasons[0]
+    drawn = [is_it_fit(judged(truths, noisy(truths, 0, seed))).status for seed in range(40)]
+    assert drawn.count("passed") <= 2  # the interval leaves 2.5% on this side
+
+
+def test_a_useful_classifier_passes_though_less_accurate_than_the_commonest_class():
+    truths = ["ham"] * 970 + ["spam"] * 30
+    assert is_it_fit(judged(truths, ["ham"] * 930 + ["spam"] * 70)).status == "passed"
+
+
+def test_choosing_every_one_of_several_labels_is_guessing():
+    truths = [("a",), ("a", "b"), ("a",), ("b",)] * 50
+    assert is_it_fit(judged(truths, [("a", "b")] * 200)).status == "failed"
+    assert is_it_fit(judged(truths, truths)).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("minimums", "missed"),
+    [
+        ({"accuracy": 0.9, "recall:a": 1, "precision:b": 1, "recall:b": 0.8}, []),
+        ({"accuracy": 0.91}, ["accuracy"]),
+        ({"macro_f1": 0.9}, ["macro_f1"]),
+        ({"recall": 0.85}, ["recall:b", "recall:untested"]),
+        ({"precision:a": 0.85, "f1:a": 0.9}, ["precision:a"]),
+    ],
+)
+def test_each_minimum_is_held_to_the_test_rows(minimums, missed):
+    truths, answers = ["a"] * 50 + ["b"] * 50, ["a"] * 60 + ["b"] * 40
+    fitness = is_it_fit(judged(truths, answers, ["a", "b", "untested"], minimums=minimums))
+    assert [minimum.name for minimum in fitness.minimums if not minimum.met] == missed
+    assert (fitness.status == "failed") == bool(missed)
+
+
+def test_equally_good_versions_are_seldom_refused_and_one_destroyed_class_always_is():
+    truths = [f"class {n}" for n in range(77)] * 20
+    live = rival(truths, noisy(truths, 0.9, -1))
+    refusals = 0
+    for seed in range(2, 22):
+        answers = noisy(truths, 0.9, seed)
+        refusals += is_it_fit(judged(truths, answers, rival=live)).status == "failed"
+    assert refusals <= 1
+    # Better overall, so only the class's own test can see it.
+    answers = [answer.replace("class 76", "class 0") for answer in noisy(truths, 0.99, 2)]
+    comparison = is_it_fit(judged(truths, answers, rival=live)).comparison
+    assert [found.label for found in comparison.classes if found.worse] == ["class 76"]
+    assert (comparison.status, comparison.overall.worse) == ("failed", False)
+    assert (comparison.flipped[0].live, comparison.flipped[0].candidate) == (
+        ["class 76"],
+        ["class 0"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "lost", "worse"),
+    [(100, 5, False), (100, 6, True), (2000, 19, False), (2000, 20, True)],
+)
+def test_a_loss_must_be_both_certain_and_large_enough(rows, lost, worse):
+    truths = ["a", "b"] * (rows // 2)
+    answers = (["b", "a"] * lost)[:lost] + truths[lost:]
+    assert against(truths, answers, truths).comparison.overall.worse == worse
+
+
+def test_too_few_shared_rows_is_not_compared_and_refuses():
+    truths = ["a", "b"] * 50
+    fitness = is_it_fit(judged(truths, truths, rival=rival(truths[:19], truths[:19])))
+    assert (fitness.status, fitness.comparison.status) == ("failed", "not compared")
+
+
+def test_repeats_of_a_row_count_once():
+    evidence = judged(["a", "b"] * 5, ["a", "b"] * 5)
+    repeated = evidence.predictions * 9
+    twice = Evidence(
+        evidence.spec, evidence.evaluation, repeated, rival=Rival(1, evidence.spec, repeated)
+    )
+    assert is_it_fit(twice).comparison.status == "not compared"
+
+
+def test_a_new_class_passes_but_cannot_hide_a_loss_on_the_old_ones():
+    truths = ["a", "b"] * 30 + ["new"] * 100
+    live = rival(truths, ["a", "b"] * 80, ["a", "b"])
+    grown = is_it_fit(judged(truths, truths, rival=live))
+    assert (grown.status, grown.comparison.added, grown.comparison.overall.rows) == (
+        "passed",
+        ["new"],
+        60,
+    )
+    assert is_it_fit(judged(truths, ["new"] * 10 + truths[10:], rival=live)).status == "failed"
+
+
+def test_a_dropped_class_refuses():
+    truths = ["a", "b"] * 30
+    fitness = is_it_fit(judged(truths, truths, rival=rival(truths, truths, ["a", "b", "gone"])))
+    assert (fitness.status, fitness.comparison.dropped) == ("failed", ["gone"])
+
+
+def test_among_several_labels_a_lost_one_refuses_and_a_moved_threshold_does_not():
+    truths = [("a",)] * 40 + [("a", "b")] * 40 + [("c",)] * 3000
+    eager = [("a", "b")] * 15 + truths[15:]
+    wary = truths[:40] + [("a",)] * 15 + truths[55:]
+    assert against(truths, wary, eager).status == "passed"
+    assert "on 'b'" in against(truths, [("a",)] * 80 + truths[80:], eager).reasons[0]
+
+
+def test_a_class_too_small_to_judge_is_named():
+    truths = ["a", "b"] * 30 + ["rare"] * 3
+    assert against(truths, truths, truths).comparison.too_small == ["rare"]
+
+
+def test_with_no_row_held_out_nothing_passes():
+    evidence = judged(["a", "b"], ["a", "b"])
+    empty = Dataset(["a", "b"], False, {"train": [], "validation": [], "test": []}, [])
+    nothing = evaluate(evidence.spec, empty, torch.empty(0, 2), torch.empty(0, 2))
+    assert "no row is held out" in is_it_fit(Evidence(evidence.spec, *nothing)).reasons[0]

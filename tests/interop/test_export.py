@@ -1,0 +1,128 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+
+from gptclf.errors import InputError, RefusedError
+from gptclf.inference.engine import Engine
+from gptclf.interop.export import write_adapter
+from gptclf.model.checkpoint import load_base
+from gptclf.model.device import CPU
+from gptclf.pipeline.export import export
+from gptclf.pipeline.stages import gate_version
+from gptclf.store.store import Store
+from tests.support import random_classifier, row_of, run_here, save_rows, toy_rows
+
+TEXTS = ["free prize", "  Cafe\u0301 at\r\nsix ", "<|endoftext|> good", "thanks " * 300, "a"]
+
+
+def ours(store, version):
+    base = store.base(version.plan().base)
+    engine, classifier = (
+        Engine(base, CPU, torch.float32),
+        version.classifier(version.manifest(), base),
+    )
+    return engine.classify(classifier, [engine.encode(classifier, text).tokens for text in TEXTS])
+
+
+def by_its_readme(folder):
+    names = {"folder": str(folder), "texts": TEXTS}
+    exec((folder / "README.md").read_text().split("```")[1].removeprefix("python"), names)
+    labels = names["model"].config.id2label
+    assert [labels[at] for at in range(3)] == ["offer", "plans", "thanks"]
+    return names["probs"]
+
+
+@pytest.fixture
+def unforgetting(job, tmp_path):
+    """A suite that any reply passes, so that weights can move far and still be clean."""
+    case = {"id": "a", "prompt": "Hello", "max_tokens": 30, "stop": ["never"]}
+    (tmp_path / "a.jsonl").write_text(
+        json.dumps(case | {"checks": [{"type": "max_words", "limit": 99}]})
+    )
+    return job | {"suite": tmp_path / "a.jsonl", "lr": 0.01}
+
+
+@pytest.mark.parametrize("method", ["last-block", "lora", "full"])
+def test_transformers_gives_the_same_probabilities(
+    job, family_folder, tmp_path, method, monkeypatch
+):
+    monkeypatch.setattr("gptclf.pipeline.export._require_no_forgetting", lambda *_: None)
+    store, version = run_here(job, gated=False, base=str(family_folder), method=method, lr=0.01)
+    assert export(store, version, tmp_path / "out", merged=True) == "transformers"
+    kind = AutoModelForSequenceClassification
+    assert not any(kind.from_pretrained(tmp_path / "out", output_loading_info=True)[1].values())
+    assert torch.allclose(by_its_readme(tmp_path / "out"), ours(store, version), atol=1e-4)
+
+
+@pytest.mark.parametrize("modules", [None, "mlp_out"])
+def test_peft_gives_the_same_probabilities_even_when_routed(job, family_folder, tmp_path, modules):
+    job |= {"base": str(family_folder), "modules": modules, "on_forgetting": "route"}
+    store, version = run_here(job, method="lora", lr=0.02)
+    assert export(store, version, tmp_path / "out") == "peft"
+    assert torch.allclose(by_its_readme(tmp_path / "out"), ours(store, version), atol=1e-4)
+
+
+def test_the_command_writes_the_live_version_for_a_pipeline(unforgetting, gptclf):
+    both = [
+        row_of(f"{a.text} {b.text}", "offer", "plans")
+        for a, b in zip(toy_rows()[:30], toy_rows()[60:], strict=False)
+    ]
+    save_rows(unforgetting["data"], toy_rows() + both)
+    store, version = run_here(unforgetting, method="last-block", label_separator="|", epochs=9)
+    run_here(unforgetting, gated=False)
+    assert gptclf("export", "toy", "--store", unforgetting["store"])[0] == 0
+    found = pipeline("text-classification", "toy-1", top_k=None)(TEXTS[0])[0]
+    expected = dict(
+        zip(["offer", "plans", "thanks"], ours(store, version)[0].tolist(), strict=True)
+    )
+    assert {one["label"]: one["score"] for one in found} == pytest.approx(expected, abs=1e-4)
+    code, _, progress = gptclf("export", "toy", "--store", unforgetting["store"])
+    assert (code, "not empty" in progress) == (2, True)
+
+
+@pytest.fixture(scope="module", params=["gpt2_folder", "smollm_folder"])
+def real_tokenizers(request, tmp_path_factory):
+    base, folder = load_base(request.getfixturevalue(request.param)), tmp_path_factory.mktemp("out")
+    classifier = random_classifier(base, "lora")
+    write_adapter(folder, base, "base", classifier)
+    return base.tokenizer, classifier.spec.encoding, AutoTokenizer.from_pretrained(folder)
+
+
+@given(
+    text=st.text(st.characters(codec="utf-8", max_codepoint=0x500), min_size=1).filter(str.strip)
+)
+def test_the_exported_tokenizer_reads_a_text_as_gptclf_does(real_tokenizers, text):
+    tokenizer, encoding, exported = real_tokenizers
+    assert exported(text).input_ids == encoding.encode(tokenizer, text).tokens
+
+
+@pytest.mark.parametrize("method", ["readout", "linear"])
+def test_a_method_with_no_format_says_so(job, tmp_path, method):
+    with pytest.raises(InputError, match=r"no format for.*--method lora"):
+        export(*run_here(job, gated=False, method=method), tmp_path / "out")
+
+
+def test_merging_needs_a_clean_answer_to_question_1(job, unforgetting, tmp_path):
+    def refused(store, version, message):
+        with pytest.raises(RefusedError, match=message):
+            export(store, version, tmp_path / "out", merged=True)
+        assert not (tmp_path / "out").exists()
+
+    refused(*run_here(job, method="lora", gated=False), "no answer to question 1")
+    refused(*run_here(job, method="last-block", lr=0.05), "not clean")
+    store, version = run_here(unforgetting, method="lora", on_forgetting="route")
+    gate_version(store, version, "block")
+    refused(store, version, "--on-forgetting route")
+
+
+def test_a_head_with_a_bias_is_not_exported_without_it(tmp_path):
+    released = Path(__file__).parents[1] / "store" / "released" / "format-1"
+    store = Store.open(shutil.copytree(released, tmp_path / "store"))
+    with pytest.raises(InputError, match="has a bias"):
+        export(store, store.version("lora"), tmp_path / "out")
