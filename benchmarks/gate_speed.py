@@ -29,7 +29,7 @@ from gptclf.model.device import CPU
 from gptclf.model.hub import locate_base
 
 # Noise on every matrix of every block, as a share of that matrix's own spread.
-MODELS = {"unchanged": 0.0, "lightly tuned": 0.01, "heavily damaged": 0.3}
+MODELS = {"unchanged": 0.0, "lightly tuned": 0.03, "heavily damaged": 0.3}
 BATCH = 16
 
 

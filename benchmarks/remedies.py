@@ -29,10 +29,10 @@ def main(train: str, validation: str, test: str) -> None:
         files = [train, "--validation", validation, "--test", test]
         gate = gptclf_run(options, *files, *options.split()).output["gate"]
         broken = [len(epoch["forgetting"]["broken"]) for epoch in gate["checkpoints"]]
-        drifts = [own["drift"] for own in gate["forgetting"]["categories"].values()]
+        drift = max((own["drift"] for own in gate["forgetting"]["categories"].values()), default=0)
         print(
             f"  {'passed' if gate['passed'] else 'REFUSED'}: {gate['regressions']} regressions in "
-            f"checkpoint {gate['chosen_checkpoint']} of {broken}; drift {max(drifts, default=0):.2g}",
+            f"checkpoint {gate['chosen_checkpoint']} of {broken}; drift {drift:.2g}",
             flush=True,
         )
 

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gptclf.errors import InputError
@@ -29,16 +30,8 @@ def encode_chat(
         {**message, "content": inside_marker.sub(rf"\1{_BREAK}", message["content"])}
         for message in messages
     ]
-    # A template is code from the checkpoint, hence the sandbox. It gets no clock: a prompt that
-    # held today's date would depart from its baseline tomorrow.
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    jinja.filters["tojson"] = lambda value, **how: json.dumps(
-        value, **{"ensure_ascii": False} | how
-    )
     try:
-        text = jinja.from_string(template).render(
+        text = _compiled(template).render(
             messages=broken,
             add_generation_prompt=True,
             enable_thinking=False,
@@ -51,6 +44,19 @@ def encode_chat(
     for part in re.split(f"({markers})", text):
         tokens += [special[part]] if part in special else encode(part.replace(_BREAK, ""))
     return tokens
+
+
+@lru_cache(maxsize=16)
+def _compiled(template: str) -> Template:
+    # A template is code from the checkpoint, hence the sandbox. It gets no clock: a prompt that
+    # held today's date would depart from its baseline tomorrow.
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.filters["tojson"] = lambda value, **how: json.dumps(
+        value, **{"ensure_ascii": False} | how
+    )
+    return jinja.from_string(template)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -145,9 +145,12 @@ class GPT(nn.Module):
     ) -> Tensor:
         """Next-token logits [rows, vocabulary]. `attend_in` gives each layer's attention."""
         x, rotation = self.place(self.token_embedding(tokens), positions), self.rotation(positions)
-        for layer, block in enumerate(self.blocks):
-            x = block(x, rotation, attend_in(layer))
-        logits: Tensor = self.out_head(self.final_norm(x[rows]))
+        last = self.shape.layers - 1
+        for layer in range(last):
+            x = self.block(layer)(x, rotation, attend_in(layer))
+        attended = attend_in(last)(*self.block(last).begin(x, rotation))
+        x = self.block(last).finish(x[rows], attended[rows])  # no later block reads the others
+        logits: Tensor = self.out_head(self.final_norm(x))
         return logits
 
 

@@ -14,7 +14,7 @@ from gptclf.model.packing import Tokens, passes
 from gptclf.model.tuned import Tuned
 from gptclf.training.records import Settings
 
-WEIGHT = 10.0  # of a nat of drift for each token, against a nat of the task's loss for each row
+WEIGHT = 100.0  # of a nat of drift for each token, against a nat of the task's loss for each row
 _TOKENS_PER_PASS = 512  # each has a row of logits
 
 
