@@ -35,7 +35,7 @@ spec:
             fsGroup: 1000
           containers:
             - name: ray-head
-              image: gptclf:0.1.0
+              image: gptclf:0.2.0
               resources:
                 # Add `nvidia.com/gpu: 1` to the limits, and the job trains on CUDA.
                 requests: { cpu: "2", memory: 12Gi }
