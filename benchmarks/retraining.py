@@ -45,7 +45,11 @@ class Reusing(Engine):
         self, classifier: Classifier, texts: Sequence[Tokens], reporter: Any = None
     ) -> Tensor:
         rows = torch.arange(len(self.work.texts) - len(texts), len(self.work.texts))
-        return self.work.map(lambda frozen: classifier.probabilities(self.trunk, frozen), rows)
+        logits = self.work.map(
+            lambda frozen: classifier.logits(classifier.state(self.trunk, frozen), frozen.pooled),
+            rows,
+        )
+        return classifier.activate(logits)
 
 
 def main(train: Path, test: Path) -> None:

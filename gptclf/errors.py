@@ -25,3 +25,7 @@ class DamagedError(GptclfError):
 
 class CaseError(GptclfError):
     """A case could not be run or checked. That is never a pass."""
+
+
+class OverloadedError(GptclfError):
+    """A queue is full. The same request may succeed later."""

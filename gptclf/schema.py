@@ -7,7 +7,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from gptclf.errors import InputError
 
-ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+ONE_OR_MANY = BeforeValidator(
+    lambda value: [value] if isinstance(value, str) else value,
+    json_schema_input_type=str | list[str],
+)
 
 
 class Schema(BaseModel):

@@ -141,10 +141,11 @@ def dataset_of(train, earlier=None, seed=0, **held_out):
     return build_dataset(files, earlier or {}, seed)
 
 
-def random_classifier(base, method, noise=0.1):
+def random_classifier(base, method, noise=0.1, **options):
     """As if trained: no adapter or head is left at zero."""
     torch.manual_seed(1)
-    spec = make_spec(RunConfig(method=method), base, Dataset(["a", "b", "c"], False, {}, []))
+    config = RunConfig(method=method, **options)
+    spec = make_spec(config, base, Dataset(["a", "b", "c"], False, {}, []))
     classifier = untrained(Engine(base, CPU), spec, [range(0, 600, 2)])
     for parameter in classifier.parameters():
         parameter.data += torch.randn_like(parameter) * noise

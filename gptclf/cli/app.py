@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gptclf.cli import gate, job, manage
+from gptclf.cli import gate, job, manage, serve
 from gptclf.cli.terminal import terminal
 from gptclf.errors import GptclfError
 
@@ -31,7 +31,7 @@ app.command("list")(manage.list_versions)
 app.command("baseline")(gate.baseline)
 app.command("scaffold")(gate.scaffold)
 app.command("export")(manage.export)
-app.command("serve")(manage.serve)
+app.command("serve")(serve.serve)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

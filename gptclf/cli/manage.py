@@ -1,7 +1,5 @@
-"""Commands that look after a store, and the one that serves it."""
+"""Commands that look after a store."""
 
-import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -120,22 +118,3 @@ def export(
     kind = export(opened, version, output, merged=merged)
     values = {"name": name, "version": version.number, "format": kind, "output": str(output)}
     terminal.result([f"Wrote {version} to {output}, for {kind}."], values, as_json)
-
-
-def serve(
-    port: Annotated[int, Option(min=1, max=65535)] = 8000,
-    host: Annotated[str, Option(help="Requests are not authenticated.")] = "127.0.0.1",
-    base: Annotated[
-        str | None,
-        Option(metavar="ID|DIR", help="Completes prompts. By default, the classifiers' base."),
-    ] = None,
-    device: options.WantedDevice = None,
-    store: options.Store = None,
-) -> None:
-    """Serve the live classifiers beside the untouched base, until Ctrl-C."""
-    from gptclf.serving.local import serving
-
-    opened = open_store(store, create=base is not None)
-    with serving(opened, base, device or "auto", host, port, terminal), suppress(KeyboardInterrupt):
-        while True:
-            time.sleep(3600)

@@ -86,7 +86,7 @@ class Examiner:
         if tuned.hash == self.engine.base.hash:
             return Answer(status="weights untouched")
         if not self._odds:
-            self._run_base(self.engine.step, "Suite: base", keep_odds=True)
+            self._run_base(self._replies(self.engine.base), self.engine.step, "Suite: base", True)
         drifts: dict[str, Tensor] = {}
 
         def measure(key: str, logits: Tensor) -> None:
@@ -114,10 +114,18 @@ class Examiner:
                 engine.classify(beside, [engine.encode(beside, next(probes)).tokens])
             engine.step(running)
 
+        replies = self.replies_as_served()
+        self._run_base(replies, interleaved, "Suite: base as served", keep_odds)
+        return self.judge_as_served(replies)
+
+    def replies_as_served(self) -> list[Reply]:
+        """Not yet begun."""
         # From the median length down, because each token decoded costs a step of its own.
-        by_length = sorted(cases, key=lambda case: -len(self.baseline.outputs[case.id].tokens))
-        decoded = {case.id for case in by_length[len(cases) // 2 :][:_MOST_DECODED]}
-        replies = self._run_base(interleaved, "Suite: base as served", keep_odds, decoded)
+        lengths = {key: len(output.tokens) for key, output in self.baseline.outputs.items()}
+        longest_first = sorted(lengths, key=lambda key: -lengths[key])
+        return self._replies(self.engine.base, longest_first[len(lengths) // 2 :][:_MOST_DECODED])
+
+    def judge_as_served(self, replies: Sequence[Reply]) -> Answer:
         return compare(self.suite, self.baseline, replies, ["changed", "regressed", "improved"], {})
 
     def _replies(self, model: Base, decoded: Collection[str] = ()) -> list[Reply]:
@@ -127,18 +135,14 @@ class Examiner:
             for case, output in zip(self.suite.cases, outputs, strict=True)
         ]
 
-    def _run_base(
-        self, step: Step, task: str, keep_odds: bool, decoded: Collection[str] = ()
-    ) -> list[Reply]:
+    def _run_base(self, replies: Sequence[Reply], step: Step, task: str, keep_odds: bool) -> None:
         def keep(key: str, logits: Tensor) -> None:
             self._odds[key].append(Odds.of(logits))
 
-        replies = self._replies(self.engine.base, decoded)
         for reply in replies if keep_odds else ():
             self._odds[reply.case.id] = []
             reply.on_logits = partial(keep, reply.case.id)
         finish(replies, step, partial(self.reporter.progress, task))
-        return replies
 
     def _notes(self, serving: Answer) -> Iterator[str]:
         base = self.baseline.base.id

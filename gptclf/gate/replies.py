@@ -52,6 +52,10 @@ class Reply(Generation):
             self.error = f"does not fit the model's {model.model.shape.context} tokens"
 
     @property
+    def done(self) -> bool:
+        return super().done or self.error is not None
+
+    @property
     def on_course(self) -> bool:
         at = len(self.tokens)
         return at < len(self.expected) and self.tokens == self.expected[:at]
@@ -86,7 +90,7 @@ def finish(
 ) -> None:
     """Run the replies to their ends, on the model behind `step`."""
     # The longest to decode start first, so that their steps ride along with the others' prompts.
-    waiting = [reply for reply in replies if not reply.error]
+    waiting = [reply for reply in replies if not reply.done]
     waiting.sort(key=lambda reply: reply.max_tokens + 256 * (not reply.draft))
     running: list[Reply] = []
     while waiting or running:
@@ -95,5 +99,5 @@ def finish(
             running.append(waiting.pop())
             room -= len(running[-1].prompt) + len(running[-1].draft)
         step(running)
-        running = [reply for reply in running if not (reply.finish_reason or reply.error)]
+        running = [reply for reply in running if not reply.done]
         on_progress(len(replies) - len(waiting) - len(running), len(replies))

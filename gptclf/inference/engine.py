@@ -1,7 +1,9 @@
 """One base, any number of classifiers. The gate tests this engine and the server runs it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -14,12 +16,14 @@ from gptclf.model.freeze import freeze
 from gptclf.model.frozen import frozen_pass
 from gptclf.model.generation import Generation, step
 from gptclf.model.gpt import GPT
-from gptclf.model.packing import TOKENS_PER_PASS, Tokens, passes
+from gptclf.model.packing import ROWS_PER_SHARED_PASS, TOKENS_PER_PASS, Tokens, passes
+from gptclf.model.shared import Ask, Factors, shared_pass, stack_adapters
+from gptclf.model.untouched import Linear, Readout
 from gptclf.progress import SILENT, Reporter
 
 
 class Engine:
-    """A classifier is an argument of `classify`, so generation has no way to meet one."""
+    """A classifier is an argument of `logits`, so generation has no way to meet one."""
 
     def __init__(
         self, base: Base, device: torch.device, precision: torch.dtype | None = None
@@ -28,6 +32,7 @@ class Engine:
         self.base = base
         self.device = device
         self.precision = precision or fastest_precision(device)
+        self._stacked: tuple[list[ref[Readout]], list[Factors]] = [], []  # for the last pass
 
     @cached_property
     def generator(self) -> GPT:
@@ -39,23 +44,50 @@ class Engine:
             return self.generator
         return freeze(self.base.model, self.device, self.precision, generates=False)
 
-    def step(self, running: Sequence[Generation]) -> None:
-        step(self.generator, running)
+    def step(self, running: Sequence[Generation], most: int | None = None) -> None:
+        step(self.generator, running, most)
 
     def encode(self, classifier: Classifier, text: str) -> Encoded:
         return classifier.spec.encoding.encode(self.base.tokenizer, text)
 
     @torch.inference_mode()
+    def logits(self, asks: Sequence[tuple[Classifier, Tokens]]) -> list[Tensor]:
+        """For one batch, on the CPU. All its `readout` and `linear` heads share one pass."""
+        shared: dict[int, Ask] = {}
+        apart: dict[Classifier, list[int]] = defaultdict(list)
+        for at, (classifier, tokens) in enumerate(asks):
+            assert not classifier.training
+            if isinstance(classifier, Readout | Linear):
+                shared[at] = classifier, tokens
+            else:
+                apart[classifier].append(at)
+        found = dict(zip(shared, self._share(list(shared.values())), strict=True))
+        for classifier, places in apart.items():
+            frozen = frozen_pass(self.trunk, [asks[at][1] for at in places], classifier.needs)
+            found |= zip(places, classifier(self.trunk, frozen).cpu(), strict=True)
+        return [found[at] for at in range(len(asks))]
+
     def classify(
         self, classifier: Classifier, texts: Sequence[Tokens], reporter: Reporter = SILENT
     ) -> Tensor:
-        """Probabilities [texts, classes], on the CPU."""
-        assert not classifier.training
-        probs = torch.empty(len(texts), len(classifier.spec.labels))
+        """Probabilities [texts, classes], for any number of texts."""
+        logits = torch.empty(len(texts), len(classifier.spec.labels))
+        sizes = (
+            ROWS_PER_SHARED_PASS if isinstance(classifier, Readout | Linear) else TOKENS_PER_PASS
+        )
         done = 0
-        for group in passes(texts, TOKENS_PER_PASS[self.device.type]):
-            frozen = frozen_pass(self.trunk, [texts[i] for i in group], classifier.needs)
-            probs[group] = classifier.probabilities(self.trunk, frozen).cpu()
+        for group in passes(texts, sizes[self.device.type]):
+            logits[group] = torch.stack(self.logits([(classifier, texts[at]) for at in group]))
             done += len(group)
             reporter.progress("Classifying", done, len(texts))
-        return probs
+        return classifier.activate(logits)
+
+    def _share(self, asks: Sequence[Ask]) -> list[Tensor]:
+        if not asks:
+            return []
+        readouts = sorted({head for head, _ in asks if isinstance(head, Readout)}, key=id)
+        held, factors = self._stacked
+        if readouts and [head() for head in held] != readouts:
+            factors = stack_adapters(readouts, self.precision)
+            self._stacked = list(map(ref, readouts)), factors
+        return shared_pass(self.trunk, asks, readouts, factors)

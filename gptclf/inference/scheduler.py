@@ -1,115 +1,223 @@
 """Shares the hardware between callers: one thread runs whatever has arrived, in batches."""
 
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, TypeVar
 
+from torch import Tensor
+
+from gptclf.errors import OverloadedError
 from gptclf.inference.engine import Engine
 from gptclf.model.classifier import Classifier
 from gptclf.model.generation import Generation
-from gptclf.model.packing import TOKENS_PER_PASS, Tokens
+from gptclf.model.packing import ROWS_PER_SHARED_PASS, Tokens
 
-MOST_GENERATIONS = 16  # at once, which bounds the memory in KV caches; the others wait
+MOST_RUNNING = 16  # generations at once, which bounds the memory in KV caches; the others wait
+# A step reads few tokens of a prompt while anyone could be kept waiting by it.
+PROMPT_TOKENS_IF_BUSY, PROMPT_TOKENS_IF_QUIET = 32, 256
+SECONDS_UNTIL_QUIET = 5.0  # after the last classification
+# Background work waits for a lull, but takes a step this often whatever the load.
+SECONDS_OF_LULL, SECONDS_BETWEEN_BACKGROUND_STEPS = 0.05, 1.0
+
+Tag = tuple[str, str]  # a route and a model, for metrics
+Job = TypeVar("Job")
 
 
-@dataclass
-class _Text:
+class Ask(NamedTuple):
     engine: Engine
     classifier: Classifier
     tokens: Tokens
-    future: Future[list[float]] = field(default_factory=Future)
+    tag: Tag = ("", "")
+
+
+@dataclass(frozen=True)
+class Limits:
+    requests: int = 256  # for classification, as is the next
+    texts: int = 4096
+    generations: int = 64
+
+
+@dataclass
+class _Request:
+    waiting: deque[tuple[int, Ask]]
+    size: int
+    logits: dict[int, Tensor] = field(default_factory=dict)
+    future: Future[list[Tensor]] = field(default_factory=Future)
 
 
 @dataclass
 class _Prompt:
     engine: Engine
     generation: Generation
+    tag: Tag
+    on_step: Callable[[], object]
     future: Future[Generation] = field(default_factory=Future)
 
 
 class Scheduler:
-    """Each round is one pass of texts, then one token for each generation.
+    """Each round is one pass of texts, then one step of the generations.
 
     So neither kind of work waits for the other to finish. Cancelling a future drops its work.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        limits: Limits | None = None,
+        on_batch: Callable[[Sequence[Tag]], None] = lambda tags: None,
+    ) -> None:
+        self.limits = limits or Limits()
+        self._on_batch = on_batch
         self._arrival = threading.Condition()
-        self._requests: deque[deque[_Text]] = deque()
+        self._requests: deque[_Request] = deque()
         self._prompts: list[_Prompt] = []
+        self._background: list[_Prompt] = []
+        self._classified = self._worked = self._stepped_background = -SECONDS_UNTIL_QUIET
         threading.Thread(target=self._work, name="scheduler", daemon=True).start()
 
-    def classify(
-        self, engine: Engine, classifier: Classifier, texts: Sequence[Tokens]
-    ) -> list[Future[list[float]]]:
-        """The probabilities of each text."""
-        jobs = [_Text(engine, classifier, tokens) for tokens in texts]
-        if jobs:
-            with self._arrival:
-                self._requests.append(deque(sorted(jobs, key=lambda job: len(job.tokens))))
-                self._arrival.notify()
+    def require_room(self, texts: int = 0, generations: int = 0) -> None:
+        with self._arrival:
+            self._forget_finished()
+            waiting = sum(len(request.waiting) for request in self._requests)
+            if texts and (
+                len(self._requests) >= self.limits.requests or waiting + texts > self.limits.texts
+            ):
+                raise OverloadedError("too many texts are waiting")
+            if generations and len(self._prompts) + generations > self.limits.generations:
+                raise OverloadedError("too many generations are running or waiting")
+
+    def classify(self, asks: Sequence[Ask]) -> Future[list[Tensor]]:
+        """The logits for each ask. Put those about one text together, and they share its pass."""
+        request = _Request(deque(enumerate(asks)), len(asks))
+        if not asks:
+            request.future.set_result([])
+        with self._arrival:
+            self.require_room(texts=len(asks))
+            self._requests.append(request)
+            self._arrival.notify()
+        return request.future
+
+    def generate(
+        self,
+        engine: Engine,
+        generations: Sequence[Generation],
+        tag: Tag = ("", ""),
+        on_step: Callable[[], object] = lambda: None,
+        *,
+        background: bool = False,
+    ) -> list[Future[Generation]]:
+        """`on_step` is called in the scheduler's thread."""
+        jobs = [_Prompt(engine, generation, tag, on_step) for generation in generations]
+        with self._arrival:
+            self.require_room(generations=0 if background else len(jobs))
+            (self._background if background else self._prompts).extend(jobs)
+            self._arrival.notify()
         return [job.future for job in jobs]
 
-    def generate(self, engine: Engine, generation: Generation) -> Future[Generation]:
-        job = _Prompt(engine, generation)
+    def depths(self) -> Counter[Tag]:
+        """Texts that wait, and generations that wait or run."""
         with self._arrival:
-            self._prompts.append(job)
-            self._arrival.notify()
-        return job.future
+            self._forget_finished()
+            tags = [ask.tag for request in self._requests for _, ask in request.waiting]
+            return Counter(tags + [job.tag for job in self._prompts])
 
     def _work(self) -> None:
         while True:
-            with self._arrival:
-                self._prompts = [job for job in self._prompts if not job.future.done()]
-                self._arrival.wait_for(lambda: self._requests or self._prompts)
-                texts, prompts = self._next_texts(), self._prompts[:MOST_GENERATIONS]
-            _in_groups(texts, lambda job: job.classifier, _classify)
-            _in_groups(prompts, lambda job: job.engine, _step)
+            self._round()  # a call of its own, so that an idle thread keeps no old version alive
 
-    def _next_texts(self) -> list[_Text]:
+    def _round(self) -> None:
+        with self._arrival:
+            self._forget_finished()
+            if not (self._requests or self._prompts or self._background_is_due()):
+                self._arrival.wait(SECONDS_OF_LULL if self._background else None)
+                return
+            texts, prompts = self._next_texts(), self._prompts[:MOST_RUNNING]
+        if texts:
+            self._on_batch([ask.tag for _, _, ask in texts])
+            for group in _grouped(texts, lambda text: text[2].engine):
+                _classify(group)
+            self._classified = time.monotonic()
+        if prompts:
+            self._on_batch([job.tag for job in prompts])
+            quiet = time.monotonic() - self._classified > SECONDS_UNTIL_QUIET
+            for jobs in _grouped(prompts, lambda job: job.engine):
+                _step(jobs, PROMPT_TOKENS_IF_QUIET if quiet else PROMPT_TOKENS_IF_BUSY)
+        if texts or prompts:
+            self._worked = time.monotonic()
+        if self._background_is_due():
+            _step(self._background[:1], PROMPT_TOKENS_IF_BUSY)
+            self._stepped_background = time.monotonic()
+
+    def _background_is_due(self) -> bool:
+        now = time.monotonic()
+        return bool(self._background) and (
+            now - self._worked > SECONDS_OF_LULL
+            or now - self._stepped_background > SECONDS_BETWEEN_BACKGROUND_STEPS
+        )
+
+    def _forget_finished(self) -> None:
+        self._requests = deque(one for one in self._requests if not one.future.done())
+        self._prompts = [job for job in self._prompts if not job.future.done()]
+        self._background = [job for job in self._background if not job.future.done()]
+
+    def _next_texts(self) -> list[tuple[_Request, int, Ask]]:
         """Requests take turns, so that a large one does not hold up the small ones behind it."""
-        texts: list[_Text] = []
-        tokens = 0
-        while self._requests and tokens < TOKENS_PER_PASS[self._requests[0][0].engine.device.type]:
-            request = self._requests.popleft()
-            job = request.popleft()
-            if not job.future.cancelled():
-                texts.append(job)
-                tokens += len(job.tokens)
-            if request:
+        texts: list[tuple[_Request, int, Ask]] = []
+        rows = 0
+        while self._requests:
+            request = self._requests[0]
+            first = request.waiting[0][1]
+            rows += len(first.tokens)
+            if texts and rows > ROWS_PER_SHARED_PASS[first.engine.device.type]:
+                break
+            while request.waiting and request.waiting[0][1].tokens is first.tokens:
+                texts.append((request, *request.waiting.popleft()))
+                rows += 1
+            self._requests.popleft()
+            if request.waiting:
                 self._requests.append(request)
         return texts
 
 
-def _in_groups(
-    jobs: Sequence[Any], key: Callable[[Any], object], run: Callable[[list[Any]], None]
-) -> None:
+def _grouped(jobs: Iterable[Job], key: Callable[[Job], object]) -> Iterable[list[Job]]:
     groups = defaultdict(list)
     for job in jobs:
         groups[key(job)].append(job)
-    for group in groups.values():
-        try:
-            run(group)
-        except Exception as error:  # the callers hear of it, and the thread lives on
-            for job in group:
-                with suppress(InvalidStateError):
-                    job.future.set_exception(error)
+    return groups.values()
 
 
-def _classify(jobs: list[_Text]) -> None:
-    probs = jobs[0].engine.classify(jobs[0].classifier, [job.tokens for job in jobs])
-    for job, row in zip(jobs, probs.tolist(), strict=True):
-        with suppress(InvalidStateError):  # cancelled in the meantime
-            job.future.set_result(row)
-
-
-def _step(jobs: list[_Prompt]) -> None:
-    jobs[0].engine.step([job.generation for job in jobs])
-    for job in jobs:
-        if job.generation.finish_reason:
+def _classify(texts: Sequence[tuple[_Request, int, Ask]]) -> None:
+    try:
+        found = texts[0][2].engine.logits([(ask.classifier, ask.tokens) for _, _, ask in texts])
+    except Exception as error:  # only the caller at fault hears of it, and the thread lives on
+        if len(texts) == 1:
             with suppress(InvalidStateError):
+                texts[0][0].future.set_exception(error)
+        for text in texts if len(texts) > 1 else ():
+            _classify([text])
+        return
+    for (request, at, _), logits in zip(texts, found, strict=True):
+        request.logits[at] = logits
+        if len(request.logits) == request.size:
+            with suppress(InvalidStateError):  # cancelled in the meantime
+                request.future.set_result([request.logits[n] for n in range(request.size)])
+
+
+def _step(jobs: Sequence[_Prompt], most: int) -> None:
+    failure = None
+    try:
+        jobs[0].engine.step([job.generation for job in jobs], most)
+    except Exception as error:
+        failure = error
+    for job in jobs:
+        with suppress(InvalidStateError):
+            if failure:
+                job.future.set_exception(failure)
+            elif job.generation.done:
                 job.future.set_result(job.generation)
+        with suppress(RuntimeError):  # the caller's event loop has closed
+            job.on_step()

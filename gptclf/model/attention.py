@@ -26,22 +26,28 @@ def causal(layout: Layout, q: Tensor, kv: Tensor) -> Tensor:
     return attended.transpose(1, 2).flatten(0, 1).index_select(0, layout.cells)
 
 
+def masked(mask: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    """Any rows of one axis, with `mask` [queries, keys] added to their scores."""
+    k, v = kv.permute(1, 2, 0, 3)[:, None]
+    attended = F.scaled_dot_product_attention(q.transpose(0, 1)[None], k, v, mask, enable_gqa=True)
+    return attended[0].transpose(0, 1)
+
+
 def cached(
     caches: Sequence[Tensor], offsets: Sequence[int], lengths: Sequence[int], q: Tensor, kv: Tensor
 ) -> Tensor:
-    """Sequences that go on from `offsets`, each with a cache [2, G, capacity, D] to extend.
-
-    A sequence brings either its first tokens or one more.
-    """
+    """Sequences that go on from `offsets`, each with a cache [2, G, capacity, D] to extend."""
     parts = []
     for cache, at, queries, new in zip(
         caches, offsets, q.split(list(lengths)), kv.split(list(lengths)), strict=True
     ):
-        assert at == 0 or len(new) == 1
-        cache[:, :, at : at + len(new)] = new.permute(1, 2, 0, 3)
-        k, v = cache[:, None, :, : at + len(new)]
-        queries = queries.transpose(0, 1)[None]
-        attended = F.scaled_dot_product_attention(queries, k, v, is_causal=at == 0, enable_gqa=True)
+        end = at + len(new)
+        cache[:, :, at:end] = new.permute(1, 2, 0, 3)
+        k, v = cache[:, None, :, :end]
+        mask = q.new_ones(len(new), end, dtype=torch.bool).tril(at) if 0 < at < end - 1 else None
+        attended = F.scaled_dot_product_attention(
+            queries.transpose(0, 1)[None], k, v, mask, is_causal=at == 0, enable_gqa=True
+        )
         parts.append(attended[0])
     return torch.cat(parts, 1).transpose(0, 1)
 

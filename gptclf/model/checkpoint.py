@@ -5,6 +5,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ def assemble(
         raise InputError(f"{folder} has more blocks than config.json gives")
     with torch.device("meta"):
         model = GPT(shape)
-    state = {}
+    state: dict[str, Tensor] = {}
     for name, expected in model.state_dict().items():
         names = saved_names(shape, name)
         parts = [saved[part] for part in names if part in saved]
@@ -70,7 +71,11 @@ def assemble(
             raise InputError(
                 f"{folder} has no tensor {' + '.join(names)} of the shape that config.json gives"
             )
-        state[name] = (torch.cat(parts) if len(parts) > 1 else parts[0]).float().contiguous()
+        # A copy, because a tensor that is mapped from its file would change or go with that file.
+        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+        tied = name == "out_head.weight" and whole is saved[table_names(shape)[0]]
+        copied = partial(whole.to, torch.float32, copy=True, memory_format=torch.contiguous_format)
+        state[name] = state["token_embedding.weight"] if tied else copied()
     model.load_state_dict(state, assign=True)
     model.requires_grad_(False).eval()
     return Base(model, tokenizer, files, hash_weights(model))
@@ -142,4 +147,4 @@ def tie(saved: dict[str, Tensor], shape: Shape, folder: Path) -> None:
     present = [name for name in table_names(shape) if name in saved]
     tied = read_json(folder / "config.json").get("tie_word_embeddings", not shape.llama)
     if tied and len(present) == 1:
-        saved |= dict.fromkeys(table_names(shape), saved[present[0]].float())
+        saved |= dict.fromkeys(table_names(shape), saved[present[0]])

@@ -1,10 +1,15 @@
 """What every classifier has. Each holds only what it trains, and borrows the base's trunk."""
 
+from typing import Self
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gptclf.model.adapter import Adapter
+from gptclf.model.freeze import freeze_block
 from gptclf.model.frozen import Frozen, Needs
-from gptclf.model.gpt import GPT
+from gptclf.model.gpt import GPT, Block
 from gptclf.model.spec import Spec
 
 _DROPOUT = 0.1
@@ -37,14 +42,22 @@ class Classifier(nn.Module):
         logits: Tensor = self.out_head(F.dropout(self.state(trunk, frozen), self.dropout))
         return logits
 
-    def probabilities(self, trunk: GPT, frozen: Frozen) -> Tensor:
-        logits: Tensor = self(trunk, frozen)
-        if self.pool_head:
-            logits = logits + self.pool_head(frozen.pooled)
-        return self.activate(logits)
+    def logits(self, state: Tensor, pooled: Tensor) -> Tensor:
+        """Of both heads."""
+        logits: Tensor = self.out_head(state)
+        return logits + self.pool_head(pooled) if self.pool_head else logits
+
+    def settle(self, device: torch.device, precision: torch.dtype) -> Self:
+        """From now on it only classifies, so its weights can take the form that products need."""
+        for module in self.to(device).modules():
+            if isinstance(module, Adapter):
+                module.to(precision)
+            elif isinstance(module, Block):
+                freeze_block(module, device, precision)
+        return self
 
     def activate(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid() if self.spec.multi_label else logits.softmax(1)
+        return logits.sigmoid() if self.spec.multi_label else logits.softmax(-1)
 
     @property
     def dropout(self) -> float:

@@ -72,6 +72,12 @@ def with_weights(model: GPT, replacements: Mapping[str, Tensor]) -> GPT:
     return twin.requires_grad_(False)
 
 
+def freeze_block(block: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    for name in MODULES:
+        layer = getattr(block, name)
+        setattr(block, name, FrozenLinear(layer.weight, layer.bias, device, dtype))
+
+
 def freeze(model: GPT, device: torch.device, dtype: torch.dtype, *, generates: bool) -> GPT:
     """The model with its products in `dtype`. Embeddings and norms stay fp32.
 
@@ -79,9 +85,7 @@ def freeze(model: GPT, device: torch.device, dtype: torch.dtype, *, generates: b
     """
     twin = with_weights(model, {})
     for block in twin.blocks:
-        for name in MODULES:
-            layer = getattr(block, name)
-            setattr(block, name, FrozenLinear(layer.weight, layer.bias, device, dtype))
+        freeze_block(block, device, dtype)
     del twin.out_head
     if generates:
         twin.add_module("out_head", FrozenLinear(model.out_head.weight, None, device, dtype))

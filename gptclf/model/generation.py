@@ -1,5 +1,6 @@
 """Generation through a KV cache. Any set of generations can take their next step together."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Literal
@@ -38,6 +39,11 @@ class Generation:
         self.tokens: list[int] = []  # with the one that ended the reply
         self.finish_reason: Literal["stop", "length"] | None = None
         self.cache: Tensor | None = None  # [layers, 2, G, capacity, D]
+        self.cached = 0  # tokens
+
+    @property
+    def done(self) -> bool:
+        return self.finish_reason is not None
 
     @property
     def text(self) -> str:
@@ -45,8 +51,18 @@ class Generation:
         text = self.tokenizer.decode(self.tokens)
         return text[: min((text.index(s) for s in self.stop if s in text), default=None)]
 
+    @property
+    def certain(self) -> str:
+        """As much of the text as no later token can change. Another thread may be adding them."""
+        done, text = self.done, self.text
+        if done:
+            return text
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # a character's bytes can span tokens
+        begun = (n for s in self.stop for n in range(1, len(s)) if text.endswith(s[:n]))
+        return text[: len(text) - max(begun, default=0)]
+
     def choose(self, logits: Tensor) -> int:
-        return int(logits.argmax())
+        return int(logits.numpy().argmax())  # several times as quick as torch's
 
     def take(self, token: int) -> None:
         self.tokens.append(token)
@@ -63,6 +79,7 @@ class Generation:
             if self.finish_reason or self.tokens[-1] != guess:
                 break
         self.draft = ()
+        self.cached = len(self.prompt) + len(self.tokens) - 1
         if self.finish_reason:
             self.cache = None
 
@@ -95,32 +112,43 @@ class SampledGeneration(Generation):
 
 
 @torch.inference_mode()
-def step(model: GPT, running: Sequence[Generation]) -> None:
-    """Advance each generation: a new one by its prompt and draft, the others by one token."""
-    shape = model.shape
-    feeds, offsets, caches = [], [], []
+def step(model: GPT, running: Sequence[Generation], most: int | None = None) -> None:
+    """Advance each generation: a new one by its prompt and draft, the others by one token.
+
+    The step reads at `most` so many tokens of prompts, and leaves the rest for later ones.
+    """
+    shape, room = model.shape, sys.maxsize if most is None else most
+    feeds, offsets, caches, choosing = [], [], [], []
     rows: list[int] = []
     end = 0
     for one in running:
+        feed = one.tokens[-1:] or list(one.prompt[one.cached : one.cached + room])
+        if not feed:
+            continue
+        room -= 0 if one.tokens else len(feed)
+        if one.cached + len(feed) >= len(one.prompt):
+            feed += one.draft
+            choosing.append(one)
+            rows += range(end + len(feed) - len(one.draft) - 1, end + len(feed))
         if one.cache is None:
             capacity = len(one.prompt) + one.max_tokens
             size = (shape.layers, 2, shape.kv_heads, capacity, shape.head_size)
             one.cache = torch.empty(size, dtype=model.precision, device=model.device)
         caches.append(one.cache)
-        feeds.append(one.tokens[-1:] or [*one.prompt, *one.draft])
-        offsets.append(len(one.prompt) + len(one.tokens) - 1 if one.tokens else 0)
-        end += len(feeds[-1])
-        rows += range(end - len(one.draft) - 1, end)
+        feeds.append(feed)
+        offsets.append(one.cached)
+        one.cached += len(feed)
+        end += len(feed)
     lengths = [len(feed) for feed in feeds]
 
     def attend_in(layer: int) -> Attend:
         return partial(attention.cached, [cache[layer] for cache in caches], offsets, lengths)
 
-    tensor = partial(torch.tensor, device=model.device)
+    tensor = partial(torch.tensor, dtype=torch.long, device=model.device)
     tokens = tensor([token for feed in feeds for token in feed])
     positions = tensor(
         [at + n for at, size in zip(offsets, lengths, strict=True) for n in range(size)]
     )
     logits = model(tokens, positions, attend_in, tensor(rows)).cpu()
-    for one, own in zip(running, logits.split([len(g.draft) + 1 for g in running]), strict=True):
+    for one, own in zip(choosing, logits.split([len(g.draft) + 1 for g in choosing]), strict=True):
         one.accept(own)

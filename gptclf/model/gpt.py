@@ -18,6 +18,8 @@ from torch.nn import functional as F
 Attend = Callable[[Tensor, Tensor], Tensor]
 # Cosines and sines [2, T, 1, D] for the tokens' positions. None where positions are learned.
 Rotation = Tensor | None
+# (a projection's name, the projection, its input) -> what it gives with an adapter
+Adapt = Callable[[str, nn.Linear, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,12 @@ class Block(nn.Module):
         self.mlp_out = nn.Linear(inner, width, "mlp_out" in shape.biased)
 
     def forward(
-        self, x: Tensor, rotation: Rotation, attend: Attend, adapter: nn.Module | None = None
+        self, x: Tensor, rotation: Rotation, attend: Attend, adapter: Adapt | None = None
     ) -> Tensor:
         return self.finish(x, attend(*self.begin(x, rotation, adapter)), adapter)
 
     def begin(
-        self, x: Tensor, rotation: Rotation, adapter: nn.Module | None = None
+        self, x: Tensor, rotation: Rotation, adapter: Adapt | None = None
     ) -> tuple[Tensor, Tensor]:
         """x [T, W] -> queries [T, H, D], keys and values [T, 2, G, D]."""
         shape = self.shape
@@ -79,7 +81,7 @@ class Block(nn.Module):
         q, k = (_rotate(part, rotation).to(v.dtype) for part in (q, k))
         return q, torch.stack([k, v], 1)
 
-    def finish(self, x: Tensor, attended: Tensor, adapter: nn.Module | None = None) -> Tensor:
+    def finish(self, x: Tensor, attended: Tensor, adapter: Adapt | None = None) -> Tensor:
         # x stays fp32: a few residual channels are large enough for bf16 to lose the rest.
         x = x + self._project("attn_out", attended.flatten(1), adapter)
         normed = self.mlp_norm(x)
@@ -92,7 +94,7 @@ class Block(nn.Module):
             inner = F.gelu(self._project("mlp_in", normed, adapter), approximate="tanh")
         return x + self._project("mlp_out", inner, adapter)
 
-    def _project(self, name: str, x: Tensor, adapter: nn.Module | None) -> Tensor:
+    def _project(self, name: str, x: Tensor, adapter: Adapt | None) -> Tensor:
         layer = getattr(self, name)
         y: Tensor = layer(x) if adapter is None else adapter(name, layer, x)
         return y

@@ -21,8 +21,11 @@ class MixedPrecision(nn.Module):
 
     def forward(self, name: str, projection: nn.Linear, x: Tensor) -> Tensor:
         x, weight = x.to(self.dtype), projection.weight
+        if weight.dtype == self.dtype:
+            plain: Tensor = projection(x)
+            return plain
         bias = None if projection.bias is None else projection.bias.to(self.dtype)
-        if not (torch.is_grad_enabled() and weight.requires_grad) or weight.dtype == self.dtype:
+        if not (torch.is_grad_enabled() and weight.requires_grad):
             return F.linear(x, weight.to(self.dtype), bias)
         if projection not in self.spares:
             self.spares[projection] = (

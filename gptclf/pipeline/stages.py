@@ -15,6 +15,7 @@ from gptclf.gate.replies import NEAR_TIE
 from gptclf.gate.report import Decision, GateReport
 from gptclf.hashing import hash_bytes, hash_json
 from gptclf.inference.engine import Engine
+from gptclf.inference.probes import record_probes
 from gptclf.model.checkpoint import hash_weights
 from gptclf.model.device import choose_device, describe_device
 from gptclf.pipeline.evidence import gather
@@ -49,6 +50,7 @@ def finetune_version(
     )
     if hash_weights(base.model) != base.weights_hash:
         raise GptclfError("the base's weights changed during training, so nothing was stored")
+    probes = record_probes(engine, trained.classifier)
     weights = safetensors.torch.save(trained.classifier.cpu().state_dict())
     predictions = Predictions(rows=trained.predictions).to_bytes()
     manifest = Manifest(
@@ -57,6 +59,7 @@ def finetune_version(
         spec=trained.classifier.spec,
         weights=hash_bytes(weights),
         predictions=hash_bytes(predictions),
+        probes=probes,
         training=trained.training,
         evaluation=trained.evaluation,
     )

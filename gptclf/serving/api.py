@@ -1,83 +1,113 @@
 """The HTTP routes."""
 
-from typing import TypeVar
-
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from gptclf.schema import Schema, describe
-from gptclf.serving.metrics import GateCollector, ServedCollector
-from gptclf.serving.protocol import MAX_BODY_BYTES, ApiError, ClassifyRequest, CompletionRequest
-from gptclf.serving.router import Router
+from gptclf import __version__
+from gptclf.serving.access import Access
+from gptclf.serving.endpoint import Endpoint, Route
+from gptclf.serving.errors import ApiError
+from gptclf.serving.metrics import GateCollector
+from gptclf.serving.openapi import document
+from gptclf.serving.protocols import hub, openai, openai_shapes, tei, vllm
+from gptclf.serving.protocols.common import Scored
+from gptclf.serving.replay import Replay
+from gptclf.serving.replicas import Replicas
+from gptclf.serving.router import Call, Router
 
-Body = TypeVar("Body", bound=Schema)
+ROUTES = (
+    Route(
+        "/classify",
+        "Classify, as vLLM does",
+        vllm.classify,
+        vllm.ClassifyRequest,
+        vllm.ClassifyResponse,
+    ),
+    Route(
+        "/predict",
+        "Classify, as text-embeddings-inference does",
+        tei.predict,
+        tei.PredictRequest,
+        list[Scored] | list[list[Scored]],
+        ApiError.for_tei,
+    ),
+    Route(
+        "/models/{name:path}",
+        "Classify, as Hugging Face inference does",
+        hub.infer,
+        hub.InferenceRequest,
+        list[list[Scored]],
+        ApiError.for_hub,
+    ),
+    Route(
+        "/v1/completions",
+        "Complete a prompt with the base",
+        openai.complete,
+        openai_shapes.CompletionRequest,
+        openai_shapes.GenerationResponse,
+    ),
+    Route(
+        "/v1/chat/completions",
+        "Chat with the base",
+        openai.chat,
+        openai_shapes.ChatRequest,
+        openai_shapes.GenerationResponse,
+    ),
+)
 
 
-def build_api(router: Router) -> FastAPI:
-    api = FastAPI(title="gptclf", openapi_url=None)
+def build_api(router: Router, access: Access, replay: Replay, replicas: Replicas) -> FastAPI:
+    api = FastAPI(title="gptclf", version=__version__, redoc_url=None, redirect_slashes=False)
     catalog = router.catalog
     registry = CollectorRegistry()
     registry.register(GateCollector(catalog.store))
-    registry.register(ServedCollector(catalog))
+    registry.register(replicas)
+    for route in ROUTES:
+        api.add_route(route.path, Endpoint(route, router, access), ["POST"])  # type: ignore[arg-type]
 
     @api.exception_handler(ApiError)
     @api.exception_handler(HTTPException)
     async def refuse(request: Request, error: ApiError | HTTPException) -> Response:
         if isinstance(error, HTTPException):  # no such route, or not with that method
             error = ApiError(error.status_code, error.detail)
-        return JSONResponse(error.body(), error.status)
+        own = (r.word for r in ROUTES if request.scope["path"].startswith(r.path.partition("{")[0]))
+        return JSONResponse(next(own, ApiError.for_openai)(error), error.status, error.headers)
 
-    @api.post("/classify")
-    async def classify(request: Request) -> Response:
-        return _json(await router.classify(await _parse(request, ClassifyRequest)))
+    async def admit(request: Request) -> None:
+        if refusal := access.refusal(request):
+            raise refusal
 
-    @api.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return _json(await router.complete(await _parse(request, CompletionRequest)))
+    @api.get("/v1/models", dependencies=[Depends(admit)])
+    async def bases() -> dict[str, object]:
+        return {"object": "list", "data": [_model(base) for base in catalog.generators()]}
 
-    @api.get("/v1/models")
-    async def models() -> Response:
-        data = [
-            {"id": base, "object": "model", "created": 0, "owned_by": "gptclf"}
-            for base in catalog.generators()
-        ]
-        return JSONResponse({"object": "list", "data": data})
+    @api.get("/v1/models/{name:path}", dependencies=[Depends(admit)])
+    async def base(name: str) -> dict[str, object]:
+        router.generator(Call(""), name)
+        return _model(name or catalog.default_base)
 
     @api.get("/health")
-    async def health() -> Response:
-        return JSONResponse(
-            {
-                "status": "ok",
-                "base": catalog.default_base,
-                "classifiers": catalog.versions(),
-                "refused": catalog.refused,
-            }
-        )
+    async def health(request: Request) -> dict[str, object]:
+        """It needs no key, and without one says only that the models are loaded."""
+        if access.refusal(request):
+            return {"status": "ok"}
+        return {
+            "status": "ok",
+            "base": catalog.default_base,
+            "classifiers": catalog.versions(),
+            "refused": catalog.refused,
+            "replayed": replay.results(),
+        }
 
-    @api.get("/metrics")
+    @api.get("/metrics", dependencies=[Depends(admit)], response_class=Response)
     def metrics() -> Response:  # not async: it reads the store, so it gets a thread
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    document(api.openapi(), ROUTES)
     return api
 
 
-async def _parse(request: Request, kind: type[Body]) -> Body:
-    """The body is JSON whatever its Content-Type says, so a plain `curl -d` works."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
-    try:
-        return kind.model_validate_json(body)
-    except ValidationError as error:
-        errors = error.errors()
-        param = str(errors[0]["loc"][0]) if errors[0]["loc"] else None
-        raise ApiError(400, describe(errors), param) from None
-
-
-def _json(response: Schema) -> Response:
-    return Response(response.model_dump_json(), media_type="application/json")
+def _model(base: str) -> dict[str, object]:
+    return {"id": base, "object": "model", "created": 0, "owned_by": "gptclf"}

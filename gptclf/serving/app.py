@@ -1,27 +1,26 @@
 """The Ray Serve application. Router and engine share a replica: a hop costs as much as a text."""
 
+import gc
 import logging
 import os
 import sys
-import threading
-import time
 from typing import Any
 
 from fastapi import FastAPI
 from pydantic import Field
 from ray import serve
+from ray.experimental import internal_kv
 
 from gptclf.config import Device, store_location
+from gptclf.inference.scheduler import Limits
 from gptclf.model.device import choose_device, describe_device
 from gptclf.pipeline import janitor
 from gptclf.pipeline.resources import use_threads
 from gptclf.schema import Schema
-from gptclf.serving.api import build_api
+from gptclf.serving.access import Access
 from gptclf.serving.catalog import Catalog, Source, find_default_base
-from gptclf.serving.router import Router
+from gptclf.serving.server import Server
 from gptclf.store.store import Store
-
-SECONDS_BETWEEN_REFRESHES = 1.0
 
 logger = logging.getLogger("ray.serve")
 
@@ -30,38 +29,61 @@ class ServeConfig(Schema):
     store: str | None = None
     base: str | None = None
     device: Device = "auto"
-    cpus: int = Field(default=2, gt=0)  # for each replica
+    replicas: int = Field(default=1, gt=0)
+    cpus: float = Field(default=2, gt=0)  # for each replica, as are the next two
     gpus: float = Field(default=0, ge=0, le=1)
+    max_queue: int = Field(default=Limits.requests, gt=0)
+    replay_seconds: float = Field(default=900, gt=0)
+    api_key_hashes: list[str] = Field(default_factory=list)  # SHA-256, in hex
+    no_auth: bool = False
+
+
+class RayBoard:
+    """In Ray's own key-value store, which takes no further process."""
+
+    def __init__(self, application: str) -> None:
+        self.space = f"gptclf/{application}"
+
+    def post(self, replica: str, content: bytes | None) -> None:
+        if content is None:
+            internal_kv._internal_kv_del(replica, namespace=self.space)
+        else:
+            internal_kv._internal_kv_put(replica, content, namespace=self.space)
+
+    def read(self) -> dict[str, bytes]:
+        keys = internal_kv._internal_kv_list("", namespace=self.space)
+        found = {key: internal_kv._internal_kv_get(key, namespace=self.space) for key in keys}
+        return {key.decode(): content for key, content in found.items() if content}
 
 
 class Replica:
     def __init__(self, config: ServeConfig, store: Store, base: Source) -> None:
         if janitor.TAG in os.environ:
-            _keep_replica_on_loopback()
-        use_threads(config.cpus)
-        device = choose_device(config.device, strict=True)
-        self.catalog = Catalog(store, base, device)
+            keep_replica_on_loopback()
+        use_threads(int(config.cpus))
+        device, context = choose_device(config.device, strict=True), serve.get_replica_context()
+        self.server = Server(
+            Catalog(store, base, device),
+            Access.of(config.api_key_hashes, config.no_auth),
+            Limits(config.max_queue, generations=min(config.max_queue, Limits.generations)),
+            config.replay_seconds,
+            RayBoard(context.app_name),
+            context.replica_id.unique_id,
+        )
         self.device = describe_device(device)
         logger.info("Serving on %s", self.device)
-        threading.Thread(target=self._follow_store, name="catalog", daemon=True).start()
+        gc.freeze()  # or each full collection would walk all of torch, with requests waiting
+        self.server.start_chores()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_api(Router(self.catalog))
+        return self.server.api
 
     async def status(self) -> tuple[str, str, dict[str, int], dict[str, str]]:
-        catalog = self.catalog
+        catalog = self.server.catalog
         return self.device, catalog.default_base, catalog.versions(), catalog.refused
 
-    def _follow_store(self) -> None:
-        while True:
-            time.sleep(SECONDS_BETWEEN_REFRESHES)
-            try:
-                self.catalog.refresh()
-            except Exception:  # what is loaded goes on serving
-                logger.exception("Cannot read the store")
 
-
-def _keep_replica_on_loopback() -> None:
+def keep_replica_on_loopback() -> None:
     """Once a replica is built, Ray Serve opens a gRPC port on every interface, with no setting."""
     replica: Any = sys.modules["ray.serve._private.replica"]
     add_port = replica.add_port_to_grpc_server
@@ -74,9 +96,12 @@ def build(args: dict[str, Any]) -> serve.Application:
     store = Store.open(store_location(config.store))
     deployment = serve.deployment(
         name="gptclf",
+        num_replicas=config.replicas,
         ray_actor_options={"num_cpus": config.cpus, "num_gpus": config.gpus},
-        max_ongoing_requests=256,  # the scheduler batches only what reaches it
-        max_queued_requests=1024,
+        # Above the scheduler's limits, so that the replica refuses, in the protocol's own shape.
+        max_ongoing_requests=config.max_queue + 4096,
+        max_queued_requests=4096,  # which wait only while no replica is up
+        backpressure_config={"status_code": 429, "retry_after_s": 5},
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
     )(serve.ingress()(Replica))

@@ -9,14 +9,15 @@ from functools import partial
 
 import torch
 
-from gptclf.errors import GptclfError, InputError
+from gptclf.errors import DamagedError, GptclfError, InputError
 from gptclf.gate.baseline import BaseRef
 from gptclf.inference.engine import Engine
+from gptclf.inference.probes import reproduces
 from gptclf.model.checkpoint import Base, checkpoint_files, load_base, read_shape
 from gptclf.model.classifier import Classifier
 from gptclf.model.generation import Generation
 from gptclf.model.hub import locate_base
-from gptclf.store.live import approved_manifest, live
+from gptclf.store.live import approved_manifest, history, live
 from gptclf.store.records import Pointer
 from gptclf.store.store import Store
 
@@ -63,9 +64,20 @@ class Catalog:
             try:
                 self._follow(name)
             except (GptclfError, OSError) as error:
+                first = name not in self.refused
                 if self.refused.get(name) != str(error):
                     logger.warning("Not loading the live version of %s: %s", name, error)
                 self.refused = self.refused | {name: str(error)}
+                if first and name not in self.classifiers:
+                    self._fall_back(name)
+
+    def _fall_back(self, name: str) -> None:
+        """To what a server that had been running all along would still be serving."""
+        with suppress(GptclfError, OSError):
+            for pointer in reversed(history(self.store, name)[:-1]):
+                with suppress(GptclfError):
+                    self.classifiers = self.classifiers | {name: self._load(name, pointer)}
+                    return
 
     def _follow(self, name: str) -> None:
         pointer, current = live(self.store, name), self.classifiers.get(name)
@@ -85,8 +97,9 @@ class Catalog:
         if engine is None:
             version.weights(manifest)  # refuse a damaged artifact before loading a base for it
             engine = self._start(self.store.base(manifest.base))
-        classifier = version.classifier(manifest, engine.base).to(self.device)
-        engine.classify(classifier, [engine.encode(classifier, "warm up").tokens])
+        classifier = version.classifier(manifest, engine.base).settle(self.device, engine.precision)
+        if not reproduces(engine, classifier, manifest.probes):
+            raise DamagedError(f"{version} does not give the outputs that it gave when trained")
         return Served(name, pointer, manifest.base, engine, classifier)
 
     def _start(self, base: Base) -> Engine:

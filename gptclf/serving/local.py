@@ -1,29 +1,36 @@
 """Runs the Serve application on an embedded Ray."""
 
 import logging
+import math
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from gptclf.config import Device
 from gptclf.errors import GptclfError, InputError
 from gptclf.pipeline.cluster import connected
 from gptclf.progress import Reporter
+from gptclf.serving.access import KEYS_VARIABLE, Access, is_loopback
 from gptclf.serving.catalog import find_default_base
 from gptclf.store.store import Store
 
 
 @contextmanager
 def serving(
-    store: Store, base: str | None, device: Device, host: str, port: int, reporter: Reporter
+    store: Store, host: str, port: int, args: dict[str, Any], reporter: Reporter
 ) -> Iterator[None]:
-    """Enters once requests are being answered."""
+    """Enters once requests are being answered. `args` are those of a Serve config."""
+    access = Access.of(args["api_key_hashes"], args["no_auth"])
+    if not (access.hashes or access.no_auth or is_loopback(host)):
+        raise InputError(
+            f"others could reach {host}: set {KEYS_VARIABLE} or --api-key, or give --no-auth"
+        )
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    find_default_base(store, base)  # a mistake is best reported before Ray starts
+    find_default_base(store, args["base"])  # a mistake is best reported before Ray starts
     reporter.say("Starting an embedded Ray")
     with connected(None, reporter):
         from ray import serve
@@ -31,9 +38,12 @@ def serving(
         from gptclf.pipeline.resources import worker_resources
         from gptclf.serving.app import build
 
-        resources = worker_resources(device)
-        args = {"store": str(store.folder.root), "base": base, "device": device}
-        application = build(args | {"cpus": resources["CPU"], "gpus": resources.get("GPU", 0)})
+        resources = worker_resources(args["device"])
+        shares = {  # rounded down, so that together they fit
+            f"{kind.lower()}s": math.floor(amount / args["replicas"] * 1000) / 1000
+            for kind, amount in resources.items()
+        }
+        application = build(args | shares | {"store": str(store.folder.root)})
         logging.getLogger("ray.serve").disabled = True  # the driver's; replicas log to files
         serve.start(
             http_options={"host": host, "port": port}, logging_config={"enable_access_log": False}

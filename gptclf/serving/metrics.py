@@ -1,4 +1,4 @@
-"""Prometheus metrics. The gate's come from the store at each scrape, so they outlive any job."""
+"""The gate's metrics. They come from the store at each scrape, so they outlive any job."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,6 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gptclf.errors import GptclfError
-from gptclf.serving.catalog import Catalog
 from gptclf.store.live import live
 from gptclf.store.store import Store
 
@@ -65,16 +64,3 @@ class GateCollector(Collector):
                     for verdict, count in counts.items():
                         cases.add_metric([name, question, category, verdict], count)
         return values
-
-
-class ServedCollector(Collector):
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
-
-    def collect(self) -> Iterable[Metric]:
-        gauge = GaugeMetricFamily(
-            "gptclf_served_version", "The version that answers requests.", labels=["classifier"]
-        )
-        for name, version in self.catalog.versions().items():
-            gauge.add_metric([name], version)
-        yield gauge

@@ -1,116 +1,146 @@
 """Sends classification to a head, and everything else to the untouched base."""
 
 import asyncio
-import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
 
 from gptclf.inference.engine import Engine
-from gptclf.inference.scheduler import Scheduler
-from gptclf.model.generation import Generation, SampledGeneration
+from gptclf.inference.scheduler import Ask, Limits, Scheduler
+from gptclf.model.generation import Generation
 from gptclf.serving.catalog import Catalog, Served
-from gptclf.serving.protocol import (
-    ApiError,
-    Choice,
-    Classification,
-    ClassifyRequest,
-    ClassifyResponse,
-    CompletionRequest,
-    CompletionResponse,
-    Usage,
-)
+from gptclf.serving.errors import ApiError
+from gptclf.serving.limits import MAX_TEXTS
+from gptclf.serving.traffic import Traffic
+
+_CHARACTERS_WORTH_A_THREAD = 10_000
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Call:
+    """One request. Its work is cancelled when `cleanup` closes."""
+
+    route: str
+    models: list[str] = field(default_factory=list)  # only those that exist, so labels stay few
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One classifier's, for each text."""
+
+    served: Served
+    logits: torch.Tensor
+    probs: list[list[float]]
+    chosen: list[list[str]]
+    truncated: list[bool]
+    tokens: int
+
+    @property
+    def abstained(self) -> list[bool]:
+        return [not (own or self.served.classifier.spec.multi_label) for own in self.chosen]
 
 
 class Router:
     """A request is checked in full before it is queued, so it cannot fail its neighbours."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, limits: Limits | None = None) -> None:
         self.catalog = catalog
-        self.scheduler = Scheduler()
+        self.traffic = Traffic()
+        self.scheduler = Scheduler(limits, self.traffic.count_batch)
 
-    async def classify(self, request: ClassifyRequest) -> ClassifyResponse:
-        served = self._classifier(request.model)
-        engine, classifier = served.engine, served.classifier
-        texts = [engine.encode(classifier, text) for text in request.input]
-        futures = self.scheduler.classify(engine, classifier, [text.tokens for text in texts])
-        rows = await asyncio.gather(*map(asyncio.wrap_future, futures))
-        labels = classifier.spec.labels
-        return ClassifyResponse(
-            model=served.name,
-            version=served.pointer.version,
-            classes=labels,
-            data=[
-                Classification(
-                    index=index,
-                    label=labels[probs.index(max(probs))],
-                    labels=classifier.spec.choose(probs),
-                    probs=probs,
-                    num_classes=len(labels),
-                    truncated=text.truncated,
-                )
-                for index, (text, probs) in enumerate(zip(texts, rows, strict=True))
-            ],
-            usage=Usage.of(sum(len(text.tokens) for text in texts)),
+    async def classify(
+        self, call: Call, names: Sequence[str | None], texts: Sequence[str], cut: bool = True
+    ) -> list[Answers]:
+        asked = [self._classifier(name) for name in names]
+        call.models += [served.name for served in asked]
+        if (count := len(texts) * len(asked)) > MAX_TEXTS:
+            raise ApiError(
+                400, f"A request has at most {MAX_TEXTS} texts, over all its classifiers"
+            )
+        if blank := [at for at, text in enumerate(texts) if not text.strip()]:
+            raise ApiError(400, f"The text {blank[0]} is empty")
+        self.scheduler.require_room(texts=count)
+        ways = {(served.engine, served.classifier.spec.encoding): served for served in asked}
+        encoded = await tokenized(
+            texts,
+            lambda: {
+                way: [served.engine.encode(served.classifier, text) for text in texts]
+                for way, served in ways.items()
+            },
         )
+        own = [encoded[served.engine, served.classifier.spec.encoding] for served in asked]
+        if not cut and any(text.truncated for each in own for text in each):
+            most = asked[0].classifier.spec.encoding.max_tokens
+            raise ApiError(413, f"A text has over {most} tokens, and `truncate` is false")
+        asks = [
+            Ask(served.engine, served.classifier, each[at].tokens, (call.route, served.name))
+            for at in range(len(texts))
+            for served, each in zip(asked, own, strict=True)
+        ]
+        rows = await asyncio.wrap_future(self.scheduler.classify(asks))
+        found = []
+        for at, (served, each) in enumerate(zip(asked, own, strict=True)):
+            logits = torch.stack(rows[at :: len(asked)]) if rows else torch.empty(0, 1)
+            probs = served.classifier.activate(logits).tolist()
+            chosen = [served.classifier.spec.choose(row) for row in probs]
+            cuts, tokens = [text.truncated for text in each], sum(len(t.tokens) for t in each)
+            found.append(Answers(served, logits, probs, chosen, cuts, tokens))
+            self.traffic.count_answers((call.route, served.name), probs, chosen, sum(cuts))
+        return found
 
-    async def complete(self, request: CompletionRequest) -> CompletionResponse:
-        model = request.model or self.catalog.default_base
-        engine = self._generator(model)
-        generations = [_generation(engine, prompt, request) for prompt in request.prompt]
-        futures = [self.scheduler.generate(engine, generation) for generation in generations]
-        await asyncio.gather(*map(asyncio.wrap_future, futures))
-        return CompletionResponse(
-            model=model,
-            choices=[
-                Choice(index=index, text=one.text, finish_reason=one.finish_reason)
-                for index, one in enumerate(generations)
-            ],
-            usage=Usage.of(
-                sum(len(one.prompt) for one in generations),
-                sum(len(one.tokens) for one in generations),
-            ),
+    def generate(
+        self,
+        call: Call,
+        engine: Engine,
+        generations: Sequence[Generation],
+        on_step: Callable[[], object] = lambda: None,
+    ) -> list[Future[Generation]]:
+        tag = call.route, call.models[0]
+        futures = self.scheduler.generate(engine, generations, tag, on_step)
+        for future in futures:
+            call.cleanup.callback(future.cancel)
+        call.cleanup.callback(
+            lambda: self.traffic.count_generated(tag, sum(len(g.tokens) for g in generations))
         )
+        return futures
 
-    def _classifier(self, name: str | None) -> Served:
-        served = self.catalog.classifiers
-        # One that is live but refused counts, or its requests would go to another classifier.
-        live = sorted(served.keys() | self.catalog.refused.keys())
-        listed = f"Live classifiers: {', '.join(live) or 'none'}"
-        if name is None and len(live) > 1:
-            raise ApiError(400, f"Name a classifier in `model`. {listed}", "model")
-        name = live[0] if name is None and live else name
-        if name in served:
-            return served[name]
-        if name in live:
-            raise ApiError(404, f"The live version of {name} was refused at loading", "model")
-        if name in self.catalog.generators():
-            raise ApiError(400, f"{name!r} is a base, and cannot classify. {listed}", "model")
-        raise ApiError(404, f"There is no such classifier. {listed}", "model")
-
-    def _generator(self, name: str) -> Engine:
-        generators = self.catalog.generators()
+    def generator(self, call: Call, name: str | None) -> Engine:
+        generators, name = self.catalog.generators(), name or self.catalog.default_base
         if name in generators:
+            call.models.append(name)
             return generators[name]
         listed = f"Bases: {', '.join(generators)}"
         if name in self.catalog.classifiers:
             raise ApiError(400, f"{name!r} is a classifier, and cannot generate. {listed}", "model")
         raise ApiError(404, f"There is no such base. {listed}", "model")
 
+    def _classifier(self, name: str | None) -> Served:
+        served = self.catalog.classifiers
+        if name in served:
+            return served[name]
+        # One that is live but refused counts, or its requests would go to another classifier.
+        live = sorted(served.keys() | self.catalog.refused.keys())
+        if name is None and len(live) == 1:
+            return self._classifier(live[0])
+        listed = f"Live classifiers: {', '.join(live) or 'none'}"
+        if name is None and live:
+            raise ApiError(400, f"Name a classifier in `model`. {listed}", "model")
+        if name in live:
+            raise ApiError(404, f"The live version of {name} was refused at loading", "model")
+        if name in self.catalog.generators():
+            raise ApiError(400, f"{name!r} is a base, and cannot classify. {listed}", "model")
+        raise ApiError(404, f"There is no such classifier. {listed}", "model")
 
-def _generation(engine: Engine, text: str, request: CompletionRequest) -> Generation:
-    tokenizer, context = engine.base.tokenizer, engine.base.model.shape.context
-    prompt = (tokenizer.opening + tokenizer.encode_start(text, context)[0]) or [tokenizer.start]
-    if len(prompt) + request.max_tokens > context:
-        raise ApiError(
-            400, f"The prompt and max_tokens exceed the base's {context} tokens", "max_tokens"
-        )
-    if request.temperature == 0:
-        return Generation(tokenizer, prompt, request.max_tokens, request.stop)
-    seed = secrets.randbits(63) if request.seed is None else request.seed
-    return SampledGeneration(
-        tokenizer,
-        prompt,
-        request.max_tokens,
-        request.stop,
-        request.temperature,
-        request.top_p,
-        seed,
-    )
+
+async def tokenized(texts: Sequence[str], encode: Callable[[], Result]) -> Result:
+    """Long texts go to a thread, so that other requests are not kept waiting."""
+    if sum(map(len, texts)) < _CHARACTERS_WORTH_A_THREAD:
+        return encode()
+    return await asyncio.to_thread(encode)

@@ -9,6 +9,7 @@ from gptclf.config import RunConfig
 from gptclf.data.reader import Row
 from gptclf.data.splits import Side
 from gptclf.gate.baseline import BaseRef
+from gptclf.inference.probes import Probe
 from gptclf.model.spec import Spec
 from gptclf.schema import Schema
 from gptclf.training.records import Evaluation, Prediction, Training
@@ -54,6 +55,7 @@ class Manifest(Schema):
     spec: Spec
     weights: str
     predictions: str | None = None
+    probes: list[Probe] = Field(default_factory=list)
     training: Training
     evaluation: Evaluation
 

@@ -3,8 +3,9 @@ import threading
 import pytest
 import torch
 
+from gptclf.inference import scheduler as module
 from gptclf.inference.engine import Engine
-from gptclf.inference.scheduler import Scheduler
+from gptclf.inference.scheduler import Ask, Scheduler
 from gptclf.model.device import CPU
 from gptclf.model.generation import Generation
 from tests.support import random_classifier
@@ -18,57 +19,84 @@ class Watched(Engine):
         self.calls = []
         self.busy, self.go = threading.Event(), threading.Event()
 
-    def step(self, running):
+    def step(self, running, most):
         self.busy.set()
         self.go.wait(30)
-        self.calls.append("step")
-        super().step(running)
+        self.calls.append(len(running))
+        super().step(running, most)
 
-    def classify(self, classifier, texts):
-        self.calls.append(texts)
-        return super().classify(classifier, texts)
+    def logits(self, asks):
+        self.calls.append([tokens for _, tokens in asks])
+        return super().logits(asks)
 
 
 @pytest.fixture
 def held(tiny):
-    engine, scheduler = Watched(tiny), Scheduler()
-    generation = scheduler.generate(engine, Generation(tiny.tokenizer, [1, 2], 200))
+    engine, scheduler, head = Watched(tiny), Scheduler(), random_classifier(tiny, "readout")
+    (generation,) = scheduler.generate(engine, [Generation(tiny.tokenizer, [1, 2], 200)])
     engine.busy.wait(30)
-    return engine, scheduler, generation, random_classifier(tiny, "readout")
+
+    def classify(*texts):
+        return scheduler.classify([Ask(engine, head, tokens) for tokens in texts])
+
+    return engine, scheduler, generation, classify
 
 
-def test_waiting_requests_share_a_pass_between_two_tokens_of_a_generation(held):
-    engine, scheduler, generation, classifier = held
+def test_waiting_requests_share_a_pass_and_generations_share_a_step(held, tiny):
+    engine, scheduler, generation, classify = held
     for token in range(5):
-        scheduler.classify(engine, classifier, [[0, token]])
+        classify([0, token])
+    scheduler.generate(engine, [Generation(tiny.tokenizer, [3], 9)])
     engine.go.set()
     generation.result(30)
-    assert engine.calls[:3] == ["step", [[0, token] for token in range(5)], "step"]
+    assert engine.calls[:3] == [1, [[0, token] for token in range(5)], 2]
 
 
 def test_a_small_request_does_not_wait_for_a_large_one(held):
-    engine, scheduler, _, classifier = held
-    large = scheduler.classify(engine, classifier, [[1] * 100] * 50)
-    scheduler.classify(engine, classifier, [[0, 7]])
+    engine, _, _, classify = held
+    large = classify(*([n] * 100 for n in range(50)))
+    classify([0, 7])
     engine.go.set()
-    large[-1].result(30)
+    assert len(large.result(30)) == 50
     assert [0, 7] in engine.calls[1]
     assert len(engine.calls[1]) < 25
 
 
+def test_a_long_prompt_is_read_in_parts_while_texts_are_arriving(held, tiny):
+    engine, scheduler, generation, classify = held
+    generation.cancel()
+    classify([0, 7])
+    (long,) = scheduler.generate(engine, [Generation(tiny.tokenizer, [5] * 300, 1)])
+    engine.go.set()
+    long.result(30)
+    assert engine.calls[2:] == [1] * 10
+
+
 def test_cancelled_work_is_dropped(held):
-    engine, scheduler, generation, classifier = held
-    dropped, kept = scheduler.classify(engine, classifier, [[0, 1], [0, 2]])
+    engine, _, generation, classify = held
+    dropped, kept = classify([0, 1]), classify([0, 2])
     assert generation.cancel()
     assert dropped.cancel()
     engine.go.set()
     kept.result(30)
-    assert engine.calls == ["step", [[0, 2]]]
+    assert engine.calls == [1, [[0, 2]]]
 
 
-def test_a_failure_reaches_its_caller_and_spares_other_work(held):
-    engine, scheduler, generation, classifier = held
-    (broken,) = scheduler.classify(engine, classifier, [[0, 10**6]])
+def test_a_failure_reaches_its_caller_and_spares_its_neighbours(held):
+    engine, _, generation, classify = held
+    broken, neighbour = classify([0, 10**6]), classify([0, 1])
     engine.go.set()
     assert isinstance(broken.exception(30), IndexError)
+    assert len(neighbour.result(30)) == 1
     assert generation.result(30).finish_reason
+
+
+@pytest.mark.parametrize(("between", "first"), [(1e9, False), (0, True)])
+def test_background_work_gives_way_but_is_not_starved(held, tiny, monkeypatch, between, first):
+    engine, scheduler, generation, _ = held
+    monkeypatch.setattr(module, "SECONDS_BETWEEN_BACKGROUND_STEPS", between)
+    work = [Generation(tiny.tokenizer, [3], 5)]
+    (background,) = scheduler.generate(engine, work, background=True)
+    engine.go.set()
+    background.result(30)
+    assert generation.done() != first

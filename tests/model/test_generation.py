@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
@@ -68,3 +69,34 @@ def test_sampling_follows_temperature_and_top_p(tiny, temperature, top_p, expect
     drawn = Counter(generation.choose(torch.tensor([0.2, 0.5, 0.3]).log()) for _ in range(2000))
     # three standard errors
     assert [drawn[token] / 2000 for token in range(3)] == pytest.approx(expected, abs=0.035)
+
+
+@pytest.mark.parametrize("most", [1, 7, 30])
+def test_prompts_read_in_parts_give_the_same_tokens(family, most):
+    def pair():
+        tokenizer = family.base.tokenizer
+        return [
+            Generation(tokenizer, range(5, 25), 9, draft=[7, 8]),
+            Generation(tokenizer, [9] * 15, 9),
+        ]
+
+    whole, parts = pair(), pair()
+    finish(family, *whole)
+    while running := [one for one in parts if not one.done]:
+        family.step(running, most)
+    assert [one.tokens for one in parts] == [one.tokens for one in whole]
+
+
+@given(
+    st.text("ab\u00e9\U0001f600", max_size=12),
+    st.lists(st.text("ab\u00e9", min_size=1, max_size=3), max_size=2),
+)
+def test_what_is_certain_is_never_taken_back(tiny, text, stop):
+    tokens = tiny.tokenizer.encode(text + ".")
+    generation, seen = Generation(tiny.tokenizer, [0], len(tokens), stop), []
+    for token in tokens:
+        if not generation.done:
+            generation.take(token)
+            seen.append(generation.certain)
+    assert all(later.startswith(earlier) for earlier, later in pairwise(seen))
+    assert seen[-1] == generation.text

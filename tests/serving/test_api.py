@@ -1,55 +1,21 @@
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from fastapi.testclient import TestClient
-from prometheus_client.parser import text_string_to_metric_families
 
-from gptclf.errors import InputError
-from gptclf.model.device import CPU
 from gptclf.model.generation import Generation
-from gptclf.serving.api import build_api
-from gptclf.serving.catalog import Catalog, find_default_base
-from gptclf.serving.protocol import MAX_BODY_BYTES, MAX_TEXTS
-from gptclf.serving.router import Router
-from gptclf.store.live import roll_back
+from gptclf.serving.limits import MAX_BODY_BYTES, MAX_TEXTS
 from gptclf.store.store import Store
+from tests.serving.harness import classify, complete, start
 from tests.support import (
     METHODS,
     WORDS,
     finish,
-    flip_last_byte,
     row_of,
     run_here,
     save_rows,
     save_tiny_gpt,
     toy_rows,
 )
-
-
-def start(store, base=None):
-    catalog = Catalog(store, find_default_base(store, base), CPU)
-    client = TestClient(build_api(Router(catalog)))
-    client.catalog = catalog
-    return client
-
-
-@pytest.fixture
-def client(job):
-    return start(run_here(job)[0])
-
-
-def classify(client, text="claim free cash", **more):
-    return client.post("/classify", json={"input": text, **more})
-
-
-def complete(client, prompt="See you", **more):
-    return client.post("/v1/completions", json={"prompt": prompt, **more})
-
-
-def metrics(client):
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    return {(s.name, *sorted(s.labels.values())): s.value for f in families for s in f.samples}
 
 
 def test_classify_answers_in_order_and_in_vllms_shape(client):
@@ -76,7 +42,9 @@ def test_an_unsure_classifier_abstains_and_a_multi_label_one_lists(job):
     save_rows(job["data"], rows + both)
     client = start(run_here(job, name="tags", label_separator="|")[0])
     answers = classify(client, ["claim free cash", "at the 7"], model="careful").json()["data"]
-    assert [answer["labels"] for answer in answers] == [["offer"], []]
+    assert [(a["labels"], a["abstained"]) for a in answers] == [(["offer"], False), ([], True)]
+    other = client.post("/models/careful", json={"inputs": ["claim free cash", "at the 7"]})
+    assert other.headers["x-abstained"] == "1"
     answers = classify(client, [both[0].text, rows[-1].text], model="tags").json()["data"]
     assert [sorted(answer["labels"]) for answer in answers] == [["offer", "plans"], ["thanks"]]
 
@@ -111,6 +79,15 @@ def test_heads_of_every_method_share_a_base_that_generates_as_it_does_alone(job,
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(both, METHODS * 6)) == [expected] * 30
+    together = classify(client, ["See you", "claim free cash"], model=METHODS).json()
+    assert together["version"] == dict.fromkeys(METHODS, 1)
+    for method, answer in zip(METHODS, together["data"][5:], strict=True):
+        assert (answer["index"], answer["model"]) == (1, method)
+        assert answer["probs"] == pytest.approx(alone[method]["probs"], abs=0.05)
+    assert client.post("/predict", json={"inputs": "a"}).status_code == 400
+    assert (
+        client.post("/predict?model=lora", json={"inputs": "a"}).headers["x-classifier"] == "lora"
+    )
     unnamed = classify(client)
     assert (unnamed.status_code, "last-block, linear, lora" in unnamed.text) == (400, True)
 
@@ -130,6 +107,10 @@ def test_classifiers_on_different_bases_each_get_their_own(job, tmp_path, client
 
 
 def test_bad_requests_get_an_error_that_names_the_cause(client, job):
+    def chat(client, content="Hello", **more):
+        messages = [{"role": "user", "content": content}]
+        return post("/v1/chat/completions", json={"messages": messages, **more})
+
     post = client.post
     for response, status, words in [
         (classify(client, ""), 400, "text 0 is empty"),
@@ -150,7 +131,14 @@ def test_bad_requests_get_an_error_that_names_the_cause(client, job):
         (complete(client, "a " * 999), 400, "320 tokens"),
         (complete(client, max_tokens=320), 400, "320 tokens"),
         (complete(client, max_tokens=0), 400, "max_tokens"),
-        (complete(client, stream=True), 400, "stream is not supported"),
+        (complete(client, n=2), 400, "n is not supported"),
+        (complete(client, frequency_penalty=0.5), 400, "frequency_penalty is not supported"),
+        (classify(client, ["a"] * 600, model=["toy", "toy"]), 400, "at most 1024"),
+        (post("/classify", content=iter([b" " * MAX_BODY_BYTES, b" "])), 413, "over the limit"),
+        (chat(client, tools=[{"type": "function"}]), 400, "tools is not supported"),
+        (chat(client, [{"type": "image_url"}]), 400, "messages.0.content"),
+        (chat(client, "a " * 999), 400, "320 tokens"),
+        (chat(client, "a " * 999_999), 400, "320 tokens"),
         (complete(client, logprobs=0), 400, "logprobs is not supported"),
         (client.get("/classify"), 405, "Not Allowed"),
     ]:
@@ -158,70 +146,3 @@ def test_bad_requests_get_an_error_that_names_the_cause(client, job):
         assert (response.status_code, error["code"]) == (status, status), words
         assert words in error["message"]
         assert error.keys() == {"message", "type", "param", "code"}
-
-
-def test_the_server_follows_promotion_and_rollback(job, client):
-    store, _ = run_here(job, seed=1)
-    client.catalog.refresh()
-    assert classify(client).json()["version"] == 2
-    roll_back(store, "toy")
-    client.catalog.refresh()
-    assert client.get("/health").json()["classifiers"] == {"toy": 1}
-
-
-def test_a_refusal_shows_in_the_metrics_while_the_live_version_serves(job, client):
-    assert metrics(client)["gptclf_gate_passed", "toy"] == 1
-    assert metrics(client)["gptclf_gate_weights_untouched", "toy"] == 1
-    run_here(job, method="last-block", lr=0.05)
-    client.catalog.refresh()
-    found = metrics(client)
-    assert (found["gptclf_gate_passed", "toy"], found["gptclf_gate_version", "toy"]) == (0, 2)
-    assert found["gptclf_gate_regressions", "toy"] == 5
-    assert found["gptclf_gate_cases", "first", "forgetting", "regressed", "toy"] == 3
-    assert found["gptclf_live_version", "toy"] == found["gptclf_served_version", "toy"] == 1
-    assert classify(client).json()["version"] == 1
-
-
-@pytest.mark.parametrize("pattern", ["weights-*", "classifier.json", "gate/1.json"])
-def test_a_changed_byte_is_not_loaded_and_the_previous_version_serves(job, client, pattern):
-    store, version = run_here(job, seed=1)
-    flip_last_byte(next(store.folder.path(version.key).glob(pattern)))
-    client.catalog.refresh()
-    assert classify(client).json()["version"] == 1
-    assert "toy" in client.get("/health").json()["refused"]
-    assert classify(start(store)).status_code == 404
-
-
-def test_a_repaired_version_is_loaded_after_a_pause(job, client, monkeypatch):
-    store, version = run_here(job, seed=1)
-    weights = next(store.folder.path(version.key).glob("weights-*"))
-    for _ in ("damaged", "repaired"):
-        flip_last_byte(weights)
-        client.catalog.refresh()
-        assert classify(client).json()["version"] == 1
-    monkeypatch.setattr("gptclf.serving.catalog.SECONDS_BETWEEN_RETRIES", 0)
-    client.catalog.refresh()
-    assert (classify(client).json()["version"], client.catalog.refused) == (2, {})
-
-
-def test_a_pointer_to_a_refused_version_is_not_followed(job, client):
-    store, version = run_here(job, method="last-block", lr=0.05)
-    forged = client.catalog.classifiers["toy"].pointer.model_copy(
-        update={"version": 2, "report_hash": version.report_hash(1)}
-    )
-    store.folder.append("classifiers/toy/live", forged.to_bytes())
-    client.catalog.refresh()
-    assert "the gate refused" in client.catalog.refused["toy"]
-    assert classify(client).json()["version"] == 1
-
-
-def test_a_store_that_vanishes_does_not_stop_what_is_loaded(job, client):
-    shutil.rmtree(job["store"])
-    client.catalog.refresh()
-    assert classify(client).status_code == complete(client).status_code == 200
-    assert metrics(client)["gptclf_store_readable",] == 0
-
-
-def test_an_empty_store_needs_a_base(job):
-    with pytest.raises(InputError, match="give --base"):
-        start(Store.open(job["store"], create=True))

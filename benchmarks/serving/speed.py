@@ -1,0 +1,136 @@
+"""`gptclf serve` beside the usual deployment, and beside transformers' `generate`.
+
+python benchmarks/serving/speed.py SMSSpamCollection
+
+Every figure is taken on texts that the server has not seen, after a warm-up on others.
+"""
+
+import asyncio
+import json
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import aiohttp
+from rig import Running, Timed, add_version, load, running, session, sms_texts
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+NEW_TOKENS = 128
+BASE_BYTES = 124_439_808 * 4  # GPT-2's weights in fp32
+# The peer's largest batch, seconds that it waits to fill one, and texts in each sorted part.
+PEER_SETTINGS = [(8, 0, 8), (16, 0, 4), (32, 0, 4), (32, 0.05, 4), (32, 0.05, 8), (32, 0.05, 32)]
+
+
+async def post(client: aiohttp.ClientSession, text: str, **more: object) -> None:
+    async with client.post("/classify", json={"input": text, **more}) as response:
+        response.raise_for_status()
+        await response.read()
+
+
+async def stream(client: aiohttp.ClientSession, prompt: str, most: int) -> int:
+    body = {"prompt": prompt, "max_tokens": most, "stream": True}
+    body["stream_options"] = {"include_usage": True}
+    async with client.post("/v1/completions", json=body) as response:
+        events = (await response.text()).split("data: ")
+    return int(json.loads(events[-2])["usage"]["completion_tokens"])
+
+
+async def time_peer(texts: Sequence[str]) -> tuple[Timed, Timed]:
+    with running(Path(__file__).with_name("peer.py")) as server:
+        async with session(server) as client:
+            ask, rates = partial(post, client), {}
+            await load(ask, texts[:200], 1)
+            alone = await load(ask, texts[1000:1500], 1)
+            for settings in [PEER_SETTINGS[0], *PEER_SETTINGS]:
+                await client.post("/tune", json=settings)
+                rates[settings] = (await load(ask, texts[200:700], 32)).rate
+            print("The peer's settings:", {key: round(rate) for key, rate in rates.items()})
+            await client.post("/tune", json=max(rates, key=rates.__getitem__))
+            return alone, await load(ask, texts[2000:4000], 32)
+
+
+async def time_classifying(
+    server: Running, store: str, texts: Sequence[str]
+) -> tuple[Timed, Timed]:
+    async with session(server) as client:
+        ask = partial(post, client, model="head-0")
+        await load(ask, texts[:200], 1)
+        alone = await load(ask, texts[1000:1500], 1)
+        await load(ask, texts[200:700], 32)
+        many = await load(ask, texts[2000:4000], 32)
+
+        before, names = server.memory("ServeReplica"), [f"head-{n}" for n in range(10)]
+        for name in names[1:]:
+            shutil.copytree(f"{store}/classifiers/head-0", f"{store}/classifiers/.{name}")
+            Path(store, "classifiers", f".{name}").rename(Path(store, "classifiers", name))
+        while len(server.health()["classifiers"]) < len(names):
+            await asyncio.sleep(0.5)
+        await load(partial(post, client, model=names), texts[:100], 1)
+        ten = await load(partial(post, client, model=names), texts[1000:1500], 1)
+        each = (server.memory("ServeReplica") - before) / 9
+        print(f"Ten heads: {ten}; {ten.ms(0.5) / alone.ms(0.5):.2f}x one head's median")
+        print(f"Each further head: {each / 1e6:.1f} MB, {each / BASE_BYTES:.1%} of the base")
+
+        async def keep_streaming(prompt: str) -> None:
+            while True:
+                await stream(client, prompt, 512)
+
+        for count in (1, 8):
+            prompts = [" ".join(texts[4000 + 12 * n :][:12]) for n in range(count)]
+            streams = [asyncio.create_task(keep_streaming(prompt)) for prompt in prompts]
+            beside = await load(ask, texts[1000:1500], 1)
+            for task in streams:
+                task.cancel()
+            print(
+                f"Beside {count} streams: {beside}; {beside.ms(0.99) / alone.ms(0.99):.2f}x the p99"
+            )
+    return alone, many
+
+
+async def time_generating(server: Running, texts: Sequence[str]) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(
+        "gpt2", pad_token="<|endoftext|>", padding_side="left"
+    )
+    model: Any = AutoModelForCausalLM.from_pretrained("gpt2")
+    async with session(server) as client:
+        for count in (1, 1, 8, 8):  # the first of each pair warms both up
+            prompts = texts[5000 : 5000 + count]
+            started = time.perf_counter()
+            tokens = await asyncio.gather(*(stream(client, p, NEW_TOKENS) for p in prompts))
+            ours, started = sum(tokens) / (time.perf_counter() - started), time.perf_counter()
+            batch = tokenizer(prompts, padding=True, return_tensors="pt")
+            model.generate(
+                **batch, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, pad_token_id=50256
+            )
+            theirs = count * NEW_TOKENS / (time.perf_counter() - started)
+            print(
+                f"{count} streams: {ours:.0f} tokens/s, transformers {theirs:.0f}: {ours / theirs:.2f}x"
+            )
+
+
+async def main(file: str) -> None:
+    texts = sms_texts(file)
+    with TemporaryDirectory() as store:
+        add_version(store, "head-0")
+        started = time.perf_counter()
+        with running("-m", "gptclf", "serve", "--store", store, "--port") as server:
+            print(f"Start to first answer: {time.perf_counter() - started:.0f} s")
+            while not server.health()["replayed"]:
+                await asyncio.sleep(0.5)
+            await time_generating(server, texts)
+            alone, many = await time_classifying(server, store, texts)
+    peer_alone, peer_many = await time_peer(texts)
+    print(f"One connection: {alone}; the peer {peer_alone}")
+    print(f"32 connections: {many}; the peer {peer_many}")
+    print(
+        f"{alone.ms(0.5) / peer_alone.ms(0.5):.2f} of its latency, {many.rate / peer_many.rate:.2f}x its throughput"
+    )
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1]))

@@ -1,0 +1,52 @@
+"""The command that serves a store."""
+
+import time
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Option
+
+from gptclf.cli import options
+from gptclf.cli.job import open_store
+from gptclf.cli.terminal import terminal
+
+
+def serve(
+    port: Annotated[int, Option(min=1, max=65535)] = 8000,
+    host: Annotated[str, Option(help="Any but loopback needs a key, or --no-auth.")] = "127.0.0.1",
+    base: Annotated[
+        str | None,
+        Option(metavar="ID|DIR", help="The default generator. By default, the classifiers' base."),
+    ] = None,
+    api_key: Annotated[
+        list[str] | None,
+        Option(help="Repeatable. $GPTCLF_API_KEY is safer, since others can list a command line."),
+    ] = None,
+    no_auth: Annotated[bool, Option("--no-auth", help="Answer anyone who can connect.")] = False,
+    replicas: Annotated[int, Option(min=1, help="They share the cores and the GPU.")] = 1,
+    max_queue: Annotated[
+        int | None, Option(min=1, help="Waiting requests, past which the answer is 429.")
+    ] = None,
+    replay_seconds: Annotated[
+        float | None, Option(min=1, help="Between runs of the suite. By default, 900.")
+    ] = None,
+    device: options.WantedDevice = None,
+    store: options.Store = None,
+) -> None:
+    """Serve the live classifiers beside the untouched base, until Ctrl-C."""
+    from gptclf.serving.access import hash_keys
+    from gptclf.serving.local import serving
+
+    args: dict[str, object] = {
+        "base": base,
+        "device": device or "auto",
+        "replicas": replicas,
+        "api_key_hashes": hash_keys(api_key or []),
+        "no_auth": no_auth,
+    }
+    tuning = {"max_queue": max_queue, "replay_seconds": replay_seconds}
+    args |= {key: value for key, value in tuning.items() if value}
+    opened = open_store(store, create=base is not None)
+    with serving(opened, host, port, args, terminal), suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(3600)

@@ -1,0 +1,79 @@
+"""Runs the suite on each served base, at the start and then periodically."""
+
+import logging
+import time
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from gptclf.errors import GptclfError
+from gptclf.gate.baseline import Baseline, shipped_baselines
+from gptclf.gate.questions import Examiner
+from gptclf.gate.suite import Suite, load_suite
+from gptclf.inference.engine import Engine
+from gptclf.inference.scheduler import Scheduler
+from gptclf.serving.catalog import Catalog
+
+logger = logging.getLogger("ray.serve")
+
+
+@dataclass(frozen=True)
+class Replayed:
+    differing: int  # cases
+    at: float  # seconds since the epoch
+
+
+class Replay:
+    """It is the scheduler's background work, so requests go first."""
+
+    def __init__(self, catalog: Catalog, scheduler: Scheduler, seconds_between: float) -> None:
+        self.catalog = catalog
+        self.scheduler = scheduler
+        self.seconds_between = seconds_between
+        # Kept, so that it goes on when the store is out of reach.
+        self._evidence: WeakKeyDictionary[Engine, tuple[Suite, Baseline]] = WeakKeyDictionary()
+        self._tried: WeakKeyDictionary[Engine, float] = WeakKeyDictionary()
+        self._results: WeakKeyDictionary[Engine, Replayed] = WeakKeyDictionary()
+
+    def results(self) -> dict[str, Replayed]:
+        """By base id. One that has no baseline has no result."""
+        bases = self.catalog.generators().items()
+        return {base: found for base, engine in bases if (found := self._results.get(engine))}
+
+    def run_those_due(self) -> None:
+        for base, engine in self.catalog.generators().items():
+            tried = self._tried.get(engine)
+            if tried is None or time.monotonic() - tried >= self.seconds_between:
+                try:
+                    self._replay(base, engine)
+                except (GptclfError, OSError) as error:
+                    logger.warning("Cannot replay the suite on %s: %s", base, error)
+                finally:
+                    self._tried[engine] = time.monotonic()
+
+    def _replay(self, base: str, engine: Engine) -> None:
+        if engine not in self._evidence:
+            self._evidence[engine] = self._find_evidence(engine)
+        examiner = Examiner(engine, *self._evidence[engine])
+        replies = examiner.replies_as_served()
+        for reply, future in zip(
+            replies, self.scheduler.generate(engine, replies, background=True), strict=True
+        ):
+            if error := future.exception():
+                reply.error = type(error).__name__
+        differing = len(examiner.judge_as_served(replies).differences)
+        self._results[engine] = Replayed(differing, time.time())
+        if differing:
+            logger.error("%s departs from its baseline in %d cases", base, differing)
+
+    def _find_evidence(self, engine: Engine) -> tuple[Suite, Baseline]:
+        store = self.catalog.store
+        for served in self.catalog.classifiers.values():
+            if served.engine is engine:
+                plan = store.version(served.name, served.pointer.version).plan()
+                return store.suite(plan.suite), store.baseline(plan.baseline)
+        built_in = load_suite()
+        for baseline in [*shipped_baselines(), *store.baselines()]:
+            if baseline.base.hash == engine.base.hash:
+                same = baseline.suite == built_in.hash
+                return built_in if same else store.suite(baseline.suite), baseline
+        raise GptclfError("it has no baseline. `gptclf baseline` records one")

@@ -1,0 +1,46 @@
+"""A replica in this process, with no Ray and no chores: tests call those themselves."""
+
+from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
+
+from gptclf.inference.scheduler import Limits
+from gptclf.model.device import CPU
+from gptclf.serving.access import Access
+from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.serving.server import Server
+
+
+class Board(dict):
+    def post(self, replica, content):
+        self[replica] = content
+
+    def read(self):
+        return {replica: content for replica, content in self.items() if content}
+
+
+def start(store, base=None, access=None, limits=None, board=None, host="127.0.0.1"):
+    catalog = Catalog(store, find_default_base(store, base), CPU)
+    board = Board() if board is None else board
+    server = Server(catalog, access or Access(), limits or Limits(), 900, board, f"r{len(board)}")
+    server.replicas.post()
+    client = TestClient(server.api, f"http://{host}")
+    client.catalog, client.server = catalog, server
+    return client
+
+
+def classify(client, text="claim free cash", **more):
+    return client.post("/classify", json={"input": text, **more})
+
+
+def complete(client, prompt="See you", **more):
+    return client.post("/v1/completions", json={"prompt": prompt, **more})
+
+
+def metrics(client):
+    """By name and sorted label values, summed over replicas."""
+    found = {}
+    for family in text_string_to_metric_families(client.get("/metrics").text):
+        for sample in family.samples:
+            key = sample.name, *sorted(v for k, v in sample.labels.items() if k != "replica")
+            found[key] = found.get(key, 0) + sample.value
+    return found
