@@ -1,6 +1,6 @@
 # From the repository's root, or the image's working folder: serve run serve/config.yaml
 http_options:
-  # Requests are not authenticated. Use 0.0.0.0 only where the network restricts who can connect.
+  # Any other address needs $GPTCLF_API_KEY on the nodes, or `no_auth: true` among the args.
   host: 127.0.0.1
   port: 8000
 logging_config:
@@ -8,5 +8,6 @@ logging_config:
 applications:
   - name: gptclf
     import_path: serve.application:build
-    # Optional keys: store (else $GPTCLF_STORE), base, device, and each replica's cpus and gpus.
+    # Optional keys: store (else $GPTCLF_STORE), base, device, replicas, no_auth, and each
+    # replica's cpus, gpus, max_queue and replay_seconds.
     args: {}

@@ -36,7 +36,8 @@ def main(port: int) -> None:
         def run(self, texts: list[str]) -> list[list[float]]:
             """Sorted by length and cut into parts, which saves most of the padding."""
             encoded = self.tokenizer(texts, truncation=True, max_length=256).input_ids
-            order, probs = sorted(range(len(texts)), key=lambda at: len(encoded[at])), {}
+            order = sorted(range(len(texts)), key=lambda at: len(encoded[at]))
+            probs: dict[int, list[float]] = {}
             for start in range(0, len(order), self.together):
                 part = order[start : start + self.together]
                 batch = self.tokenizer.pad(

@@ -57,7 +57,8 @@ class Soak:
         async with client.post(path, json=body) as response:
             self.statuses[response.status] += 1
             if not response.ok:
-                return await asyncio.sleep(int(response.headers["Retry-After"]))
+                await asyncio.sleep(int(response.headers["Retry-After"]))
+                return
             answer = await response.json()
         if path == "/classify":
             found = [(one["model"], one["version"], one["probs"][0]) for one in answer["data"]]

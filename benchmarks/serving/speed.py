@@ -109,7 +109,7 @@ async def time_generating(server: Running, texts: Sequence[str]) -> None:
             )
             theirs = count * NEW_TOKENS / (time.perf_counter() - started)
             print(
-                f"{count} streams: {ours:.0f} tokens/s, transformers {theirs:.0f}: {ours / theirs:.2f}x"
+                f"{count} streams: {ours:.0f} tokens/s against {theirs:.0f}, {ours / theirs:.2f}x"
             )
 
 
@@ -128,7 +128,8 @@ async def main(file: str) -> None:
     print(f"One connection: {alone}; the peer {peer_alone}")
     print(f"32 connections: {many}; the peer {peer_many}")
     print(
-        f"{alone.ms(0.5) / peer_alone.ms(0.5):.2f} of its latency, {many.rate / peer_many.rate:.2f}x its throughput"
+        f"{alone.ms(0.5) / peer_alone.ms(0.5):.2f} of its latency, "
+        f"{many.rate / peer_many.rate:.2f}x its throughput"
     )
 
 
