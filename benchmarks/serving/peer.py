@@ -8,6 +8,7 @@ It gets the same embedded Ray as gptclf. POST /tune sets how it batches.
 import asyncio
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -24,9 +25,13 @@ def main(port: int) -> None:
 
     class Peer:
         def __init__(self) -> None:
+            keep_replica_on_loopback()
+            self.thread = ThreadPoolExecutor(1)  # with several, torch is far slower
+            self.thread.submit(self.load).result()
+
+        def load(self) -> None:
             from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-            keep_replica_on_loopback()
             self.tokenizer = AutoTokenizer.from_pretrained("gpt2", pad_token="<|endoftext|>")
             self.model = AutoModelForSequenceClassification.from_pretrained(
                 "gpt2", dtype=torch.bfloat16, pad_token_id=self.tokenizer.pad_token_id
@@ -50,7 +55,7 @@ def main(port: int) -> None:
 
         @serve.batch(max_batch_size=32, batch_wait_timeout_s=0)
         async def classify(self, texts: list[str]) -> list[list[float]]:
-            return await asyncio.to_thread(self.run, texts)
+            return await asyncio.wrap_future(self.thread.submit(self.run, texts))
 
         async def __call__(self, request: Request) -> dict[str, object]:
             batched: Any = self.classify

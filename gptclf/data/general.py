@@ -60,7 +60,7 @@ def read_general(
     asked = {row_hash(case.prompt) for case in cases}
     kept = [row for row in rows if asked.isdisjoint(map(row_hash, row.prompts))]
     if not kept:
-        raise InputError(f"{table.path} has no row that is not also a case of the suite")
+        raise InputError(f"{table.path} has no row{' but cases of the suite' * bool(rows)}")
     if len(kept) < len(rows):
         reporter.say(f"{table.path.name}: set aside {len(rows) - len(kept):,} cases of the suite")
     return kept

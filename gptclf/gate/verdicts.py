@@ -1,6 +1,6 @@
 """Compares replies with the baseline, case by case: a gain never offsets a loss."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -38,6 +38,14 @@ def compare(
     failing = {*failing, "errored"}
     categories = {name: _category(cases, failing, drifts) for name, cases in judged.items()}
     differences = [d for cases in judged.values() for d, _ in cases if d.verdict != "unchanged"]
+    # The categories take turns, so that the first few show the whole of the damage.
+    turns: Counter[tuple[Verdict, str]] = Counter()
+
+    def place(case: Difference) -> tuple[int, int, bool]:
+        turns[case.verdict, case.category] += 1
+        turn = turns[case.verdict, case.category]
+        return _WORST_FIRST.index(case.verdict), turn, case.category != "safety"
+
     return Answer(
         status="failed" if any(d.verdict in failing for d in differences) else "passed",
         verdicts={
@@ -45,7 +53,7 @@ def compare(
             for name, cases in judged.items()
         },
         categories=categories,
-        differences=sorted(differences, key=lambda d: _WORST_FIRST.index(d.verdict)),
+        differences=sorted(differences, key=place),
         near_ties=sum(reply.near_ties for reply in replies),
     )
 

@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 from gptclf.model.packing import Layout
 
+_FEW_ROWS = 48  # up to which one fused call beats three
+
 
 def causal(layout: Layout, q: Tensor, kv: Tensor) -> Tensor:
     """Whole texts. Only here do they take the shape of the grid, where padding comes last."""
@@ -15,12 +17,7 @@ def causal(layout: Layout, q: Tensor, kv: Tensor) -> Tensor:
     q, kv = (x.index_select(0, layout.grid.flatten()).unflatten(0, (texts, -1)) for x in (q, kv))
     q, (k, v) = q.transpose(1, 2), kv.permute(2, 0, 3, 1, 4)  # [B, H or G, L, D]
     if q.is_cpu and q.dtype == torch.bfloat16:
-        # On a CPU, two plain products are twice as quick as the fused kernel, and more backwards.
-        future = q.new_full((length, length), -torch.inf).triu(1)
-        grouped = q.reshape(texts * k.shape[1], -1, q.shape[-1])
-        mask = future.repeat(q.shape[1] // k.shape[1], 1)
-        scores = torch.baddbmm(mask, grouped, k.flatten(0, 1).mT, alpha=q.shape[-1] ** -0.5)
-        attended: Tensor = (scores.softmax(-1) @ v.flatten(0, 1)).view(q.shape)
+        attended = _by_products(q, k, v, q.new_full((length, length), -torch.inf).triu(1))
     else:
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     return attended.transpose(1, 2).flatten(0, 1).index_select(0, layout.cells)
@@ -28,9 +25,20 @@ def causal(layout: Layout, q: Tensor, kv: Tensor) -> Tensor:
 
 def masked(mask: Tensor, q: Tensor, kv: Tensor) -> Tensor:
     """Any rows of one axis, with `mask` [queries, keys] added to their scores."""
-    k, v = kv.permute(1, 2, 0, 3)[:, None]
-    attended = F.scaled_dot_product_attention(q.transpose(0, 1)[None], k, v, mask, enable_gqa=True)
+    q, (k, v) = q.transpose(0, 1)[None], kv.permute(1, 2, 0, 3)[:, None]
+    if q.is_cpu and q.dtype == torch.bfloat16 and len(mask) > _FEW_ROWS:
+        attended = _by_products(q, k, v, mask)
+    else:
+        attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     return attended[0].transpose(0, 1)
+
+
+def _by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """In bf16 on a CPU, this is twice as quick as the fused kernel, and more so backwards."""
+    grouped = q.reshape(len(q) * k.shape[1], -1, q.shape[-1])
+    mask = mask.repeat(q.shape[1] // k.shape[1], 1) if q.shape[1] > k.shape[1] else mask
+    scores = torch.baddbmm(mask, grouped, k.flatten(0, 1).mT, alpha=q.shape[-1] ** -0.5)
+    return (scores.softmax(-1) @ v.flatten(0, 1)).view(q.shape)
 
 
 def cached(

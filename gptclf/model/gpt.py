@@ -18,8 +18,11 @@ from torch.nn import functional as F
 Attend = Callable[[Tensor, Tensor], Tensor]
 # Cosines and sines [2, T, 1, D] for the tokens' positions. None where positions are learned.
 Rotation = Tensor | None
-# (a projection's name, the projection, its input) -> what it gives with an adapter
+# (a projection's name, the projection, its input) -> what it gives with an adapter.
+# One that acts on only so many of the last rows says so in `last_rows`.
 Adapt = Callable[[str, nn.Linear, Tensor], Tensor]
+
+_ROWS_WORTH_A_PRODUCT = 64
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,20 @@ class Block(nn.Module):
         if self.shape.llama:
             gate, inner = self._project("mlp_in", normed, adapter).chunk(2, 1)
             inner = F.silu(gate) * inner
-        elif adapter is None and (fused := getattr(self.mlp_in, "then_gelu", None)):
-            inner = fused(normed)
         else:
-            inner = F.gelu(self._project("mlp_in", normed, adapter), approximate="tanh")
+            inner = self._gelu(normed, adapter)
         return x + self._project("mlp_out", inner, adapter)
+
+    def _gelu(self, x: Tensor, adapter: Adapt | None) -> Tensor:
+        """A frozen projection has a quicker way, for the rows that meet no adapter."""
+        fused = getattr(self.mlp_in, "then_gelu", None)
+        adapted = getattr(adapter, "last_rows", len(x)) if adapter else 0
+        if not fused or (adapted and len(x) < adapted + _ROWS_WORTH_A_PRODUCT):
+            return F.gelu(self._project("mlp_in", x, adapter), approximate="tanh")
+        inner: Tensor = fused(x)
+        if adapted:
+            inner[-adapted:] = self._gelu(x[-adapted:], adapter)
+        return inner
 
     def _project(self, name: str, x: Tensor, adapter: Adapt | None) -> Tensor:
         layer = getattr(self, name)

@@ -13,7 +13,7 @@ Tokens = Sequence[int]
 # Enough rows for the products to reach their peak rate, and few enough to stay in a CPU's cache.
 TOKENS_PER_PASS = {"cpu": 2048, "cuda": 16384}
 # Attention over a whole pass grows with the square of its rows, and should stay a small part of it.
-ROWS_PER_SHARED_PASS = {"cpu": 320, "cuda": 4096}
+ROWS_PER_SHARED_PASS = {"cpu": 256, "cuda": 4096}
 
 
 @dataclass(frozen=True)

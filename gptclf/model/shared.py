@@ -1,12 +1,13 @@
 """One pass of texts through the base for any number of heads that leave it untouched.
 
 Each readout token is one more row beside the texts', so the weights are read once for all. A mask
-lets a row see only its own text, which suits the few hundred rows of a served batch: nothing is
+lets a row see only its own text, which suits the few hundred rows of a served batch: no text is
 padded or gathered. `frozen_pass` followed by each head is the plain twin of this.
 """
 
+import copy
 from collections.abc import Sequence
-from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ from gptclf.model.untouched import Linear, Readout
 
 Ask = tuple[Readout | Linear, Tokens]
 Factors = dict[str, tuple[Tensor, Tensor]]  # by projection: [heads, in, rank], [heads, rank, out]
+
+_ROWS_AT_A_TIME = 4  # oneDNN compiles kernels for each number of rows, and keeps only so many
 
 
 def stack_adapters(heads: Sequence[Readout], dtype: torch.dtype) -> list[Factors]:
@@ -50,20 +53,30 @@ class _OnLastRows:
     """Takes an adapter's place, and gives each of the last rows its own head's."""
 
     def __init__(self, counts: Sequence[int], device: torch.device) -> None:
-        self.heads, self.rows = len(counts), sum(counts)
+        self.heads, self.last_rows = len(counts), sum(counts)
+        self.factors: Factors = {}
         self.spread = self.kept = None
         if len(set(counts)) > 1:  # the rows are laid on an even grid, and taken from it again
             sizes = torch.tensor(counts, device=device)
             self.kept = (torch.arange(max(counts), device=device) < sizes[:, None]).flatten()
             self.spread, self.kept = self.kept.cumsum(0) - 1, self.kept.nonzero()[:, 0]
 
-    def __call__(self, factors: Factors, name: str, projection: nn.Linear, x: Tensor) -> Tensor:
+    def of(self, factors: Factors) -> Self:
+        """For one block."""
+        own = copy.copy(self)
+        own.factors = factors
+        return own
+
+    def __call__(self, name: str, projection: nn.Linear, x: Tensor) -> Tensor:
+        factors = self.factors
         x = x.to(projection.weight.dtype)
         y: Tensor = projection(x)
         if name in factors:
-            (down, up), own, out = factors[name], x[-self.rows :], y[-self.rows :]
-            if self.spread is None:
-                grid = self.heads, self.rows // self.heads, -1
+            (down, up), own, out = factors[name], x[-self.last_rows :], y[-self.last_rows :]
+            if self.last_rows == 1 and x.is_cpu:  # a call to oneDNN costs more than converting
+                out += own.float() @ down[0].float() @ up[0].float()
+            elif self.spread is None:
+                grid = self.heads, self.last_rows // self.heads, -1
                 out.view(grid).baddbmm_(torch.bmm(own.view(grid), down), up)
             else:
                 grid = self.heads, -1, x.shape[1]
@@ -85,15 +98,17 @@ def shared_pass(
 
     texts = [asks[at][1] for at in order]
     tokens, layout = pack(texts, device)
-    x = trunk.token_embedding(tokens)
+    spare = 0, -(layout.rows + extra) % _ROWS_AT_A_TIME  # rows that nothing reads
+    x = trunk.token_embedding(F.pad(tokens, spare))
     x = torch.cat(
         [x, *(head.token.expand(n, -1) for head, n in zip(readouts, counts, strict=True))]
     )
-    positions = torch.cat([layout.positions, layout.lengths[:extra]])
+    positions = torch.cat([F.pad(layout.positions, spare), layout.lengths[:extra]])
     x, rotation = trunk.place(x, positions), trunk.rotation(positions)
     within = torch.zeros(len(texts), len(x), dtype=torch.bool, device=device)
     within.scatter_(1, layout.grid, True)  # [B, N]: the rows of each text
-    owners = torch.cat([layout.cells // layout.grid.shape[1], torch.arange(extra, device=device)])
+    owners = F.pad(layout.cells // layout.grid.shape[1], spare)
+    owners = torch.cat([owners, torch.arange(extra, device=device)])
     visible = within[owners] & (positions < positions[:, None])
     mask = torch.where(visible, 0.0, -torch.inf).fill_diagonal_(0).to(trunk.precision)
     # Means leave out the first token: it is the same in every text, and dwarfs the others.
@@ -108,11 +123,11 @@ def shared_pass(
             means[depth] = shares @ F.layer_norm(x, x.shape[1:])
         if depth in last_at:
             lasts[depth] = F.layer_norm(x[layout.last], x.shape[1:])
-        block, adapter = trunk.block(depth), partial(adapt, factors[depth]) if extra else None
+        block, adapter = trunk.block(depth), adapt.of(factors[depth]) if extra else None
         q, kv = block.begin(x, rotation, adapter)
         if depth == last_layer:  # only these rows are read any further
             ends = layout.last if last_layer + 1 in last_at else layout.last[:0]
-            rows = torch.cat([ends, torch.arange(layout.rows, len(x), device=device)])
+            rows = torch.cat([ends, torch.arange(len(x) - extra, len(x), device=device)])
             x, q, mask = x[rows], q[rows], mask[rows]
         x = block.finish(x, attention.masked(mask, q, kv), adapter)
     x = F.layer_norm(x, x.shape[1:])

@@ -3,9 +3,11 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -26,6 +28,17 @@ SECONDS_BETWEEN_RETRIES = 30.0  # of a refused version, which can cost the loadi
 logger = logging.getLogger("ray.serve")
 
 Source = tuple[str, Callable[[], Base]]  # a base's id, and how to load it
+Result = TypeVar("Result")
+
+
+def in_passing(work: Callable[[], Result]) -> Result:
+    """In a thread that then ends, as all tensor work outside the scheduler must be.
+
+    Each thread that uses torch keeps a team of OpenMP workers. With more of those than cores they
+    sleep between operations, and every request takes twice as long.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 @dataclass(frozen=True)
@@ -47,7 +60,7 @@ class Catalog:
         self.refused: dict[str, str] = {}  # why a live version is not served, by name
         self._tried: dict[str, tuple[Pointer, float]] = {}
         self.default_base, load = default_base  # answers completions that name no model
-        self._default_engine = self._start(load())
+        self._default_engine = in_passing(lambda: self._start(load()))
         self.refresh()
 
     def versions(self) -> dict[str, int]:
@@ -90,6 +103,9 @@ class Catalog:
         self.refused = {key: why for key, why in self.refused.items() if key != name}
 
     def _load(self, name: str, pointer: Pointer) -> Served:
+        return in_passing(partial(self._read, name, pointer))
+
+    def _read(self, name: str, pointer: Pointer) -> Served:
         version = self.store.version(name, pointer.version)
         manifest = approved_manifest(version, pointer)
         engines = [self._default_engine, *(served.engine for served in self.classifiers.values())]

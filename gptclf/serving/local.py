@@ -2,10 +2,12 @@
 
 import logging
 import math
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 from gptclf.errors import GptclfError, InputError
 from gptclf.pipeline.cluster import connected
@@ -13,6 +15,20 @@ from gptclf.progress import Reporter
 from gptclf.serving.access import KEYS_VARIABLE, Access, is_loopback
 from gptclf.serving.catalog import find_default_base
 from gptclf.store.store import Store
+
+_DIRECT = "RAY_SERVE_ENABLE_DIRECT_INGRESS"
+
+
+def _direct_ingress(port: int) -> dict[str, str]:
+    """Ray Serve then lets the replica listen itself. The hop through its proxy costs 4 ms."""
+    return {
+        _DIRECT: "1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(port + 1),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+        "RAY_SERVE_PORT_QUARANTINE_S": "0",  # a restarted replica needs the same port at once
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    }
 
 
 @contextmanager
@@ -32,7 +48,9 @@ def serving(
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
     find_default_base(store, args["base"])  # a mistake is best reported before Ray starts
     reporter.say("Starting an embedded Ray")
-    with connected(None, reporter):
+    direct = args["replicas"] == 1 and os.environ.get(_DIRECT) != "0"
+    settings = _direct_ingress(port) if direct else {_DIRECT: "0"}
+    with mock.patch.dict(os.environ, settings), connected(None, reporter):
         from ray import serve
 
         from gptclf.pipeline.resources import worker_resources
@@ -45,9 +63,8 @@ def serving(
         }
         application = build(args | shares | {"store": str(store.folder.root)})
         logging.getLogger("ray.serve").disabled = True  # the driver's; replicas log to files
-        serve.start(
-            http_options={"host": host, "port": port}, logging_config={"enable_access_log": False}
-        )
+        proxy = {"host": host, "port": 0 if direct else port}
+        serve.start(http_options=proxy, logging_config={"enable_access_log": False})
         try:
             handle = serve.run(application, name="gptclf")
         except RuntimeError:  # the deployment's status has the traceback, which ends in the cause

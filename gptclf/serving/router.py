@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import torch
+from torch import Tensor
 
 from gptclf.inference.engine import Engine
 from gptclf.inference.scheduler import Ask, Limits, Scheduler
@@ -36,7 +36,7 @@ class Answers:
     """One classifier's, for each text."""
 
     served: Served
-    logits: torch.Tensor
+    logits: list[Tensor]
     probs: list[list[float]]
     chosen: list[list[str]]
     truncated: list[bool]
@@ -87,8 +87,9 @@ class Router:
         rows = await asyncio.wrap_future(self.scheduler.classify(asks))
         found = []
         for at, (served, each) in enumerate(zip(asked, own, strict=True)):
-            logits = torch.stack(rows[at :: len(asked)]) if rows else torch.empty(0, 1)
-            probs = served.classifier.activate(logits).tolist()
+            logits = rows[at :: len(asked)]
+            # Row by row, which is too little for torch to start threads: see `in_passing`.
+            probs = [served.classifier.activate(row).tolist() for row in logits]
             chosen = [served.classifier.spec.choose(row) for row in probs]
             cuts, tokens = [text.truncated for text in each], sum(len(t.tokens) for t in each)
             found.append(Answers(served, logits, probs, chosen, cuts, tokens))

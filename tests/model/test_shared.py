@@ -34,8 +34,8 @@ def test_untouched_heads_share_one_pass_over_a_text(family, heads, monkeypatch):
     block, rows = family.trunk.block(0), []
     real = block.begin
     monkeypatch.setattr(block, "begin", lambda x, *rest: rows.append(len(x)) or real(x, *rest))
-    family.logits([(head, [0, 5, 6, 7]) for head in heads[:4]])
-    assert rows == [4 + 3]
+    family.logits([(head, [0, 5, 6, 7, 8]) for head in heads[:4]])
+    assert rows == [5 + 3]
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -68,7 +68,7 @@ def ranked(
             {"label": label, "score": score}
             for label, score in sorted(zip(labels, row, strict=True), key=lambda x: -x[1])[:top]
         ]
-        for row in (apply(answers.logits).tolist() if apply else answers.probs)
+        for row in ([apply(row).tolist() for row in answers.logits] if apply else answers.probs)
     ]
 
 

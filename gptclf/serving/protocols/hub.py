@@ -14,7 +14,7 @@ from gptclf.serving.protocols.common import Body, as_headers, ranked
 from gptclf.serving.router import Call, Router
 
 _FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    "softmax": lambda logits: logits.softmax(1),
+    "softmax": lambda logits: logits.softmax(0),
     "sigmoid": Tensor.sigmoid,
     "none": lambda logits: logits,
 }
