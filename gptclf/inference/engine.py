@@ -1,7 +1,7 @@
 """One base, any number of classifiers. The gate tests this engine and the server runs it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from weakref import ref
 
@@ -44,8 +44,13 @@ class Engine:
             return self.generator
         return freeze(self.base.model, self.device, self.precision, generates=False)
 
-    def step(self, running: Sequence[Generation], most: int | None = None) -> None:
-        step(self.generator, running, most)
+    def step(
+        self,
+        running: Sequence[Generation],
+        most: int | None = None,
+        pause: Callable[[], None] = lambda: None,
+    ) -> None:
+        step(self.generator, running, most, pause)
 
     def encode(self, classifier: Classifier, text: str) -> Encoded:
         return classifier.spec.encoding.encode(self.base.tokenizer, text)

@@ -18,9 +18,10 @@ from gptclf.model.generation import Generation
 from gptclf.model.packing import ROWS_PER_SHARED_PASS, Tokens
 
 MOST_RUNNING = 16  # generations at once, which bounds the memory in KV caches; the others wait
-# A step reads few tokens of a prompt while anyone could be kept waiting by it.
-PROMPT_TOKENS_IF_BUSY, PROMPT_TOKENS_IF_QUIET = 32, 256
-SECONDS_UNTIL_QUIET = 5.0  # after the last classification
+PROMPT_TOKENS_PER_STEP = 128  # so that a long prompt does not stall the other streams
+# Texts interrupt a step between two layers, once generation has had this long since their last
+# pass, or half as long as that pass took.
+SECONDS_OF_GENERATION = 0.008
 # Background work waits for a lull, but takes a step this often whatever the load.
 SECONDS_OF_LULL, SECONDS_BETWEEN_BACKGROUND_STEPS = 0.05, 1.0
 
@@ -60,9 +61,9 @@ class _Prompt:
 
 
 class Scheduler:
-    """Each round is one pass of texts, then one step of the generations.
+    """Passes of texts take turns with the layers of a generation step.
 
-    So neither kind of work waits for the other to finish. Cancelling a future drops its work.
+    So neither kind of work waits long for the other. Cancelling a future drops its work.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class Scheduler:
         self._requests: deque[_Request] = deque()
         self._prompts: list[_Prompt] = []
         self._background: list[_Prompt] = []
-        self._classified = self._worked = self._stepped_background = -SECONDS_UNTIL_QUIET
+        self._next_pass = self._worked = self._stepped_background = time.monotonic()
         threading.Thread(target=self._work, name="scheduler", daemon=True).start()
 
     def require_room(self, texts: int = 0, generations: int = 0) -> None:
@@ -135,22 +136,33 @@ class Scheduler:
             if not (self._requests or self._prompts or self._background_is_due()):
                 self._arrival.wait(SECONDS_OF_LULL if self._background else None)
                 return
-            texts, prompts = self._next_texts(), self._prompts[:MOST_RUNNING]
+            prompts = self._prompts[:MOST_RUNNING]
+        if prompts:
+            self._on_batch([job.tag for job in prompts])
+            for jobs in _grouped(prompts, lambda job: job.engine):
+                _step(jobs, self._give_way)
+            self._worked = time.monotonic()
+        else:
+            self._pass()
+        if self._background_is_due():
+            _step(self._background[:1], self._give_way)
+            self._stepped_background = time.monotonic()
+
+    def _give_way(self) -> None:
+        if self._requests and time.monotonic() >= self._next_pass:
+            self._pass()
+
+    def _pass(self) -> None:
+        with self._arrival:
+            self._forget_finished()
+            texts = self._next_texts()
         if texts:
+            started = time.monotonic()
             self._on_batch([ask.tag for _, _, ask in texts])
             for group in _grouped(texts, lambda text: text[2].engine):
                 _classify(group)
-            self._classified = time.monotonic()
-        if prompts:
-            self._on_batch([job.tag for job in prompts])
-            quiet = time.monotonic() - self._classified > SECONDS_UNTIL_QUIET
-            for jobs in _grouped(prompts, lambda job: job.engine):
-                _step(jobs, PROMPT_TOKENS_IF_QUIET if quiet else PROMPT_TOKENS_IF_BUSY)
-        if texts or prompts:
-            self._worked = time.monotonic()
-        if self._background_is_due():
-            _step(self._background[:1], PROMPT_TOKENS_IF_BUSY)
-            self._stepped_background = time.monotonic()
+            self._worked = now = time.monotonic()
+            self._next_pass = now + max(SECONDS_OF_GENERATION, (now - started) / 2)
 
     def _background_is_due(self) -> bool:
         now = time.monotonic()
@@ -207,10 +219,10 @@ def _classify(texts: Sequence[tuple[_Request, int, Ask]]) -> None:
                 request.future.set_result([request.logits[n] for n in range(request.size)])
 
 
-def _step(jobs: Sequence[_Prompt], most: int) -> None:
+def _step(jobs: Sequence[_Prompt], pause: Callable[[], None]) -> None:
     failure = None
     try:
-        jobs[0].engine.step([job.generation for job in jobs], most)
+        jobs[0].engine.step([job.generation for job in jobs], PROMPT_TOKENS_PER_STEP, pause)
     except Exception as error:
         failure = error
     for job in jobs:

@@ -1,7 +1,7 @@
 """Generation through a KV cache. Any set of generations can take their next step together."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -112,10 +112,16 @@ class SampledGeneration(Generation):
 
 
 @torch.inference_mode()
-def step(model: GPT, running: Sequence[Generation], most: int | None = None) -> None:
+def step(
+    model: GPT,
+    running: Sequence[Generation],
+    most: int | None = None,
+    pause: Callable[[], None] = lambda: None,
+) -> None:
     """Advance each generation: a new one by its prompt and draft, the others by one token.
 
-    The step reads at `most` so many tokens of prompts, and leaves the rest for later ones.
+    The step reads at `most` so many tokens of prompts, and leaves the rest for later ones. It calls
+    `pause` before each layer.
     """
     shape, room = model.shape, sys.maxsize if most is None else most
     feeds, offsets, caches, choosing = [], [], [], []
@@ -142,6 +148,7 @@ def step(model: GPT, running: Sequence[Generation], most: int | None = None) -> 
     lengths = [len(feed) for feed in feeds]
 
     def attend_in(layer: int) -> Attend:
+        pause()
         return partial(attention.cached, [cache[layer] for cache in caches], offsets, lengths)
 
     tensor = partial(torch.tensor, dtype=torch.long, device=model.device)

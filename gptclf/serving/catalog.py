@@ -1,5 +1,6 @@
 """What a server holds: the store's live classifiers, and one engine for each of their bases."""
 
+import ctypes
 import logging
 import time
 from collections.abc import Callable
@@ -37,8 +38,11 @@ def in_passing(work: Callable[[], Result]) -> Result:
     Each thread that uses torch keeps a team of OpenMP workers. With more of those than cores they
     sleep between operations, and every request takes twice as long.
     """
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(work).result()
+    finally:  # glibc would keep what loading needed, which is several times what stays
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,11 @@ class Watched(Engine):
         self.calls = []
         self.busy, self.go = threading.Event(), threading.Event()
 
-    def step(self, running, most):
+    def step(self, running, *rest):
         self.busy.set()
         self.go.wait(30)
         self.calls.append(len(running))
-        super().step(running, most)
+        super().step(running, *rest)
 
     def logits(self, asks):
         self.calls.append([tokens for _, tokens in asks])
@@ -62,14 +62,23 @@ def test_a_small_request_does_not_wait_for_a_large_one(held):
     assert len(engine.calls[1]) < 25
 
 
-def test_a_long_prompt_is_read_in_parts_while_texts_are_arriving(held, tiny):
-    engine, scheduler, generation, classify = held
+def test_a_long_prompt_is_read_in_parts(held, tiny):
+    engine, scheduler, generation, _ = held
     generation.cancel()
-    classify([0, 7])
     (long,) = scheduler.generate(engine, [Generation(tiny.tokenizer, [5] * 300, 1)])
     engine.go.set()
     long.result(30)
-    assert engine.calls[2:] == [1] * 10
+    assert engine.calls[1:] == [1] * 3
+
+
+def test_texts_interrupt_a_step_and_do_not_starve_it(held, monkeypatch):
+    engine, _, generation, classify = held
+    monkeypatch.setattr(module, "SECONDS_OF_GENERATION", 1e9)
+    first, second = classify([1] * 250), classify([2] * 250)
+    engine.go.set()
+    second.result(30)
+    assert (first.done(), generation.done()) == (True, True)
+    assert engine.calls[:2] + engine.calls[-1:] == [1, [[1] * 250], [[2] * 250]]
 
 
 def test_cancelled_work_is_dropped(held):
