@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 NEW_TOKENS = 128
 BASE_BYTES = 124_439_808 * 4  # GPT-2's weights in fp32
 # The peer's largest batch, seconds that it waits to fill one, and texts in each sorted part.
-PEER_SETTINGS = [(8, 0, 8), (16, 0, 4), (32, 0, 4), (32, 0.05, 4), (32, 0.05, 8), (32, 0.05, 32)]
+PEER_SETTINGS = [(8, 0, 8), (16, 0, 4), (32, 0, 4), (32, 0.05, 4), (32, 0.05, 8), (32, 0.05, 16)]
 
 
 async def post(client: aiohttp.ClientSession, text: str, **more: object) -> None:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gptclf.model.gpt import Shape
 from gptclf.model.packing import Layout
 
-_FEW_ROWS = 48  # up to which one fused call beats three
+_BAND = 32
 
 
 def causal(layout: Layout, q: Tensor, kv: Tensor) -> Tensor:
@@ -17,28 +18,58 @@ def causal(layout: Layout, q: Tensor, kv: Tensor) -> Tensor:
     q, kv = (x.index_select(0, layout.grid.flatten()).unflatten(0, (texts, -1)) for x in (q, kv))
     q, (k, v) = q.transpose(1, 2), kv.permute(2, 0, 3, 1, 4)  # [B, H or G, L, D]
     if q.is_cpu and q.dtype == torch.bfloat16:
-        attended = _by_products(q, k, v, q.new_full((length, length), -torch.inf).triu(1))
+        future = q.new_full((length, length), -torch.inf).triu(1)
+        grouped = q.reshape(texts * k.shape[1], -1, q.shape[-1])
+        mask = future.repeat(q.shape[1] // k.shape[1], 1)
+        attended = _by_products(grouped, k.flatten(0, 1), v.flatten(0, 1), mask).view(q.shape)
     else:
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     return attended.transpose(1, 2).flatten(0, 1).index_select(0, layout.cells)
 
 
-def masked(mask: Tensor, q: Tensor, kv: Tensor) -> Tensor:
-    """Any rows of one axis, with `mask` [queries, keys] added to their scores."""
+def masked(visible: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    """Any rows of one axis. `visible` is [queries, keys]."""
     q, (k, v) = q.transpose(0, 1)[None], kv.permute(1, 2, 0, 3)[:, None]
-    if q.is_cpu and q.dtype == torch.bfloat16 and len(mask) > _FEW_ROWS:
-        attended = _by_products(q, k, v, mask)
-    else:
-        attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-    return attended[0].transpose(0, 1)
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
+
+
+class InBands:
+    """Does what `masked` does, for many rows that each see few others.
+
+    The queries are cut into bands, in an `order` that keeps a text's rows together. Each band is
+    given only the keys that it sees.
+    """
+
+    def __init__(self, visible: Tensor, order: Tensor, shape: Shape, dtype: torch.dtype) -> None:
+        rows = torch.cat([order, order[-1].repeat(-len(order) % _BAND)]).view(-1, _BAND)
+        seen = visible[rows]
+        wanted = seen.any(1)
+        width = min(-(-int(wanted.sum(1).max()) // 16) * 16, len(visible))  # few shapes to compile
+        keys = wanted.byte().topk(width).indices  # [bands, width]
+        seen = seen.gather(2, keys[:, None].expand(-1, _BAND, -1))
+        mask = torch.where(seen, 0.0, -torch.inf).to(dtype)[:, None]
+        self.mask = mask.expand(-1, shape.heads, -1, -1).reshape(
+            len(rows) * shape.kv_heads, -1, width
+        )
+        # Indexes of single heads' vectors, so that one gather also puts the heads first.
+        heads = torch.arange(shape.heads, device=order.device)
+        kv_heads = torch.arange(2 * shape.kv_heads, device=order.device).view(2, 1, -1, 1)
+        self.queries = (rows[:, None] * shape.heads + heads[:, None]).flatten()
+        self.keys = (keys[:, None] * 2 * shape.kv_heads + kv_heads).flatten()
+        place = order.argsort()[:, None]
+        self.back = ((place // _BAND * shape.heads + heads) * _BAND + place % _BAND).flatten()
+
+    def __call__(self, q: Tensor, kv: Tensor) -> Tensor:
+        groups, size = len(self.mask), q.shape[-1]
+        queries = q.reshape(-1, size).index_select(0, self.queries).view(groups, -1, size)
+        k, v = kv.reshape(-1, size).index_select(0, self.keys).view(2, groups, -1, size)
+        attended = _by_products(queries, k, v, self.mask)
+        return attended.view(-1, size).index_select(0, self.back).view(q.shape)
 
 
 def _by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """In bf16 on a CPU, this is twice as quick as the fused kernel, and more so backwards."""
-    grouped = q.reshape(len(q) * k.shape[1], -1, q.shape[-1])
-    mask = mask.repeat(q.shape[1] // k.shape[1], 1) if q.shape[1] > k.shape[1] else mask
-    scores = torch.baddbmm(mask, grouped, k.flatten(0, 1).mT, alpha=q.shape[-1] ** -0.5)
-    return (scores.softmax(-1) @ v.flatten(0, 1)).view(q.shape)
+    return torch.baddbmm(mask, q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1) @ v
 
 
 def cached(

@@ -12,8 +12,8 @@ Tokens = Sequence[int]
 
 # Enough rows for the products to reach their peak rate, and few enough to stay in a CPU's cache.
 TOKENS_PER_PASS = {"cpu": 2048, "cuda": 16384}
-# Attention over a whole pass grows with the square of its rows, and should stay a small part of it.
-ROWS_PER_SHARED_PASS = {"cpu": 256, "cuda": 4096}
+# A served pass is smaller: its mask grows with the square of its rows, and its answers wait for it.
+ROWS_PER_SHARED_PASS = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass(frozen=True)

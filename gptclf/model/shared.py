@@ -1,12 +1,12 @@
 """One pass of texts through the base for any number of heads that leave it untouched.
 
 Each readout token is one more row beside the texts', so the weights are read once for all. A mask
-lets a row see only its own text, which suits the few hundred rows of a served batch: no text is
-padded or gathered. `frozen_pass` followed by each head is the plain twin of this.
+lets a row see only its own text, so no text is padded. `frozen_pass` followed by each head is the plain twin of this.
 """
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import torch
@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from gptclf.model import attention
 from gptclf.model.adapter import Adapter
-from gptclf.model.gpt import GPT
+from gptclf.model.gpt import GPT, Attend
 from gptclf.model.packing import Tokens, pack
 from gptclf.model.untouched import Linear, Readout
 
@@ -23,6 +23,7 @@ Ask = tuple[Readout | Linear, Tokens]
 Factors = dict[str, tuple[Tensor, Tensor]]  # by projection: [heads, in, rank], [heads, rank, out]
 
 _ROWS_AT_A_TIME = 4  # oneDNN compiles kernels for each number of rows, and keeps only so many
+_FEW_ROWS = 80  # up to which it is quicker for all to attend at once
 
 
 def stack_adapters(heads: Sequence[Readout], dtype: torch.dtype) -> list[Factors]:
@@ -110,7 +111,11 @@ def shared_pass(
     owners = F.pad(layout.cells // layout.grid.shape[1], spare)
     owners = torch.cat([owners, torch.arange(extra, device=device)])
     visible = within[owners] & (positions < positions[:, None])
-    mask = torch.where(visible, 0.0, -torch.inf).fill_diagonal_(0).to(trunk.precision)
+    attend: Attend = partial(attention.masked, visible.fill_diagonal_(True))
+    if len(x) > _FEW_ROWS:
+        attend = attention.InBands(
+            visible, owners.argsort(stable=True), trunk.shape, trunk.precision
+        )
     # Means leave out the first token: it is the same in every text, and dwarfs the others.
     shares = (within & (positions > 0)) / (layout.lengths[:, None] - 1)
 
@@ -128,8 +133,8 @@ def shared_pass(
         if depth == last_layer:  # only these rows are read any further
             ends = layout.last if last_layer + 1 in last_at else layout.last[:0]
             rows = torch.cat([ends, torch.arange(len(x) - extra, len(x), device=device)])
-            x, q, mask = x[rows], q[rows], mask[rows]
-        x = block.finish(x, attention.masked(mask, q, kv), adapter)
+            x, q, attend = x[rows], q[rows], partial(attention.masked, visible[rows])
+        x = block.finish(x, attend(q, kv), adapter)
     x = F.layer_norm(x, x.shape[1:])
     lasts[last_layer + 1], states = x[: len(x) - extra], x[len(x) - extra :]
 

@@ -74,11 +74,11 @@ def test_a_long_prompt_is_read_in_parts(held, tiny):
 def test_texts_interrupt_a_step_and_do_not_starve_it(held, monkeypatch):
     engine, _, generation, classify = held
     monkeypatch.setattr(module, "SECONDS_OF_GENERATION", 1e9)
-    first, second = classify([1] * 250), classify([2] * 250)
+    first, second = classify([1] * 300), classify([2] * 300)
     engine.go.set()
     second.result(30)
     assert (first.done(), generation.done()) == (True, True)
-    assert engine.calls[:2] + engine.calls[-1:] == [1, [[1] * 250], [[2] * 250]]
+    assert engine.calls[:2] + engine.calls[-1:] == [1, [[1] * 300], [[2] * 300]]
 
 
 def test_cancelled_work_is_dropped(held):

@@ -10,7 +10,7 @@ from gptclf.model.device import CPU
 from gptclf.model.frozen import frozen_pass
 from tests.support import METHODS, random_classifier
 
-TEXT = st.lists(st.integers(1, 4), min_size=1, max_size=9).map(lambda tokens: [0, *tokens])
+TEXT = st.lists(st.integers(1, 4), min_size=1, max_size=60).map(lambda tokens: [0, *tokens])
 KINDS = [("readout", {}), ("readout", {"rank": 3, "modules": "mlp_in"}), ("readout", {"rank": 20})]
 KINDS += [("linear", {}), ("lora", {})]
 
@@ -28,6 +28,12 @@ def test_any_heads_on_any_texts_answer_as_each_does_alone(family, heads, asked):
         frozen = frozen_pass(family.trunk, [text], head.needs)
         alone = head.logits(head.state(family.trunk, frozen), frozen.pooled)[0]
         assert torch.allclose(found, alone, atol=1e-3)  # the order of sums
+
+
+def test_a_large_batch_answers_as_its_texts_do_alone(family, heads):
+    asks = [(heads[n % 4], [0, *range(n % 3 + 1, 9 + n * 5)]) for n in range(11)]
+    for ask, found in zip(asks, family.logits(asks), strict=True):
+        assert torch.allclose(found, family.logits([ask])[0], atol=1e-3)
 
 
 def test_untouched_heads_share_one_pass_over_a_text(family, heads, monkeypatch):
