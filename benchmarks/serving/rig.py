@@ -75,6 +75,11 @@ class Timed:
     seconds: list[float]  # in order
     elapsed: float
 
+    @staticmethod
+    def joined(parts: Sequence["Timed"]) -> "Timed":
+        seconds = sorted(one for part in parts for one in part.seconds)
+        return Timed(seconds, sum(part.elapsed for part in parts))
+
     def ms(self, share: float) -> float:
         return 1000 * self.seconds[int(share * (len(self.seconds) - 1))]
 

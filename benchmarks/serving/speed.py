@@ -2,7 +2,7 @@
 
 python benchmarks/serving/speed.py SMSSpamCollection
 
-Every figure is taken on texts that the server has not seen, after a warm-up on others.
+Figures are taken after a warm-up on other texts. Neither server caches answers.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 NEW_TOKENS = 128
 BASE_BYTES = 124_439_808 * 4  # GPT-2's weights in fp32
 # The peer's largest batch, seconds that it waits to fill one, and texts in each sorted part.
-PEER_SETTINGS = [(8, 0, 8), (16, 0, 4), (32, 0, 4), (32, 0.05, 4), (32, 0.05, 8), (32, 0.05, 16)]
+PEER_SETTINGS = [(8, 0, 8), (16, 0, 4), (32, 0.05, 4), (32, 0.05, 8), (32, 0.05, 16)]
 
 
 async def post(client: aiohttp.ClientSession, text: str, **more: object) -> None:
@@ -40,30 +40,34 @@ async def stream(client: aiohttp.ClientSession, prompt: str, most: int) -> int:
     return int(json.loads(events[-2])["usage"]["completion_tokens"])
 
 
-async def time_peer(texts: Sequence[str]) -> tuple[Timed, Timed]:
-    with running(Path(__file__).with_name("peer.py")) as server:
-        async with session(server) as client:
-            ask, rates = partial(post, client), {}
-            await load(ask, texts[:200], 1)
-            alone = await load(ask, texts[1000:1500], 1)
-            for settings in [PEER_SETTINGS[0], *PEER_SETTINGS]:
-                await client.post("/tune", json=settings)
-                rates[settings] = (await load(ask, texts[200:700], 32)).rate
+async def time_beside_peer(server: Running, texts: Sequence[str]) -> None:
+    """The two take turns, because the machine's speed drifts."""
+    with running(Path(__file__).with_name("peer.py")) as peer:
+        async with session(server) as ours, session(peer) as theirs:
+            asks, rates = (partial(post, ours), partial(post, theirs)), {}
+            for ask in asks:
+                await load(ask, texts[:200], 1)
+                await load(ask, texts[200:600], 32)
+            for settings in PEER_SETTINGS:
+                await theirs.post("/tune", json=settings)
+                rates[settings] = (await load(asks[1], texts[200:600], 32)).rate
             print("The peer's settings:", {key: round(rate) for key, rate in rates.items()})
-            await client.post("/tune", json=max(rates, key=rates.__getitem__))
-            return alone, await load(ask, texts[2000:4000], 32)
+            for connections, start, size in (1, 1000, 50), (32, 2000, 200):
+                best = max(rates, key=rates.__getitem__) if connections > 1 else (1, 0, 1)
+                await theirs.post("/tune", json=best)
+                parts = [texts[start + size * turn :][:size] for turn in range(10)]
+                turns = [[await load(ask, part, connections) for ask in asks] for part in parts]
+                mine, other = (Timed.joined(own) for own in zip(*turns, strict=True))
+                print(f"{connections} connections: {mine}; the peer {other}")
+                latency, rate = mine.ms(0.5) / other.ms(0.5), mine.rate / other.rate
+                print(f"  {latency:.2f} of its median latency, {rate:.2f}x its throughput")
 
 
-async def time_classifying(
-    server: Running, store: str, texts: Sequence[str]
-) -> tuple[Timed, Timed]:
+async def time_sharing(server: Running, store: str, texts: Sequence[str]) -> None:
     async with session(server) as client:
         ask = partial(post, client, model="head-0")
-        await load(ask, texts[:200], 1)
         alone = await load(ask, texts[1000:1500], 1)
-        await load(ask, texts[200:700], 32)
-        many = await load(ask, texts[2000:4000], 32)
-
+        print(f"One head: {alone}")
         before, names = server.memory("ServeReplica"), [f"head-{n}" for n in range(10)]
         for name in names[1:]:
             shutil.copytree(f"{store}/classifiers/head-0", f"{store}/classifiers/.{name}")
@@ -89,7 +93,6 @@ async def time_classifying(
             print(
                 f"Beside {count} streams: {beside}; {beside.ms(0.99) / alone.ms(0.99):.2f}x the p99"
             )
-    return alone, many
 
 
 async def time_generating(server: Running, texts: Sequence[str]) -> None:
@@ -123,14 +126,8 @@ async def main(file: str) -> None:
             while not server.health()["replayed"]:
                 await asyncio.sleep(0.5)
             await time_generating(server, texts)
-            alone, many = await time_classifying(server, store, texts)
-    peer_alone, peer_many = await time_peer(texts)
-    print(f"One connection: {alone}; the peer {peer_alone}")
-    print(f"32 connections: {many}; the peer {peer_many}")
-    print(
-        f"{alone.ms(0.5) / peer_alone.ms(0.5):.2f} of its latency, "
-        f"{many.rate / peer_many.rate:.2f}x its throughput"
-    )
+            await time_beside_peer(server, texts)
+            await time_sharing(server, store, texts)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """One pass of texts through the base for any number of heads that leave it untouched.
 
 Each readout token is one more row beside the texts', so the weights are read once for all. A mask
-lets a row see only its own text, so no text is padded. `frozen_pass` followed by each head is the plain twin of this.
+lets a row see only its own text, so no text is padded. `frozen_pass` followed by each head is the
+plain twin of this.
 """
 
 import copy

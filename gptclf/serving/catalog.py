@@ -80,7 +80,7 @@ class Catalog:
         for name in self.store.names():
             try:
                 self._follow(name)
-            except (GptclfError, OSError) as error:
+            except Exception as error:  # even a full GPU must not stop the other classifiers
                 first = name not in self.refused
                 if self.refused.get(name) != str(error):
                     logger.warning("Not loading the live version of %s: %s", name, error)

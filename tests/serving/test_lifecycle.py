@@ -97,6 +97,16 @@ def test_a_classifier_that_no_longer_gives_its_stored_outputs_is_refused(job, cl
     assert classify(client).json()["version"] == 1
 
 
+def test_a_version_that_finds_no_memory_is_refused(job, client, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    run_here(job, seed=1)
+    monkeypatch.setattr("gptclf.serving.catalog.reproduces", full)
+    client.catalog.refresh()
+    assert (client.catalog.refused, classify(client).json()["version"]) == ({"toy": "no room"}, 1)
+
+
 def test_promotion_and_rollback_cross_bases_and_an_unused_base_is_let_go(job, client, tmp_path):
     before = classify(client).json()["data"]
     store, _ = run_here(job, base=str(save_tiny_gpt(tmp_path / "other", family="llama")), epochs=6)
@@ -144,7 +154,7 @@ def test_the_replay_finds_a_base_that_has_drifted_even_with_the_store_gone(job, 
     )
 
 
-def test_a_base_with_no_baseline_has_no_replay_result(job, caplog):
+def test_a_base_with_no_baseline_has_no_replay_result(job):
     client = start(Store.open(job["store"], create=True), job["base"])
     client.server.replay.run_those_due()
     assert client.get("/health").json()["replayed"] == {}

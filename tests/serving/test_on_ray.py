@@ -1,4 +1,4 @@
-"""Two replicas on real Ray Serve, with the real clients."""
+"""Real Ray Serve and real clients: one replica that listens itself, and two behind the proxy."""
 
 import os
 import time
@@ -20,11 +20,12 @@ from tests.support import GPTCLF, eventually, free_port, run_here, save_tiny_gpt
 KEY = "a-key-for-this-test"
 
 
-def test_replicas_serve_real_clients_through_promotions_disconnects_and_a_kill(job, tmp_path):
+@pytest.mark.parametrize("count", [1, 2])
+def test_replicas_serve_through_promotions_disconnects_and_a_kill(job, tmp_path, count):
     base = job["base"] = str(save_tiny_gpt(tmp_path / "long", n_positions=8192))
     store, _ = run_here(job, epochs=6)
     url = f"http://127.0.0.1:{(port := free_port())}"
-    command = [*GPTCLF, "serve", "--port", port, "--store", job["store"], "--replicas", 2]
+    command = [*GPTCLF, "serve", "--port", port, "--store", job["store"], "--replicas", count]
     http = httpx.Client(base_url=url, headers={"X-API-Key": KEY}, timeout=60)
     with started(command, tmp_path / "log", env=os.environ | {"GPTCLF_API_KEY": KEY}) as server:
         server.until(lambda: "Serving on" in server.progress and healthy(url))
@@ -68,7 +69,7 @@ def test_replicas_serve_real_clients_through_promotions_disconnects_and_a_kill(j
             eventually(lambda version=version: versions() == {version}, 5)
         time.sleep(1.5)
         assert metrics(http)["gptclf_requests_total", "/classify", "200", "toy"] == len(asked)
-        assert http.get("/metrics").text.count("\ngptclf_replay_differing_cases{") == 2
+        assert http.get("/metrics").text.count("\ngptclf_replay_differing_cases{") == count
         assert metrics(http)["gptclf_replay_differing_cases", base] == 0
 
         server.running()
@@ -80,8 +81,9 @@ def test_replicas_serve_real_clients_through_promotions_disconnects_and_a_kill(j
             False,
             False,
         )
-        assert len(replicas) == 2
+        assert len(replicas) == count
         for replica in replicas:
             replica.kill()
+        eventually(lambda: not any(replica.is_running() for replica in replicas) and healthy(url))
         eventually(lambda: classify(http).is_success)
         assert api.chat.completions.create(**ask).choices[0].message.content == reply
