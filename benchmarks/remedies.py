@@ -1,6 +1,6 @@
 """Accuracy against regressions, for each method and remedy.
 
-python benchmarks/remedies.py TRAIN VALIDATION TEST
+python benchmarks/remedies.py TRAIN VALIDATION TEST [OPTIONS...]
 """
 
 import sys
@@ -17,15 +17,13 @@ RUNS = [
     "--method lora --lr 2e-4",
     "--method lora --rank 4 --modules qkv",
     "--method lora --mix 0.05",
-    "--method lora --on-forgetting route",
     "--method full",
-    "--method full --lr 2e-5",
     "--method full --mix 0.05",
 ]
 
 
-def main(train: str, validation: str, test: str) -> None:
-    for options in RUNS:
+def main(train: str, validation: str, test: str, *runs: str) -> None:
+    for options in runs or RUNS:
         files = [train, "--validation", validation, "--test", test]
         gate = gptclf_run(options, *files, *options.split()).output["gate"]
         broken = [len(epoch["forgetting"]["broken"]) for epoch in gate["checkpoints"]]

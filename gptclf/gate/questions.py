@@ -86,7 +86,8 @@ class Examiner:
         if tuned.hash == self.engine.base.hash:
             return Answer(status="weights untouched")
         if not self._odds:
-            self._run_base(self._replies(self.engine.base), self.engine.step, "Suite: base", True)
+            base = self.engine.base
+            self._run_base(self._replies(base), self._step_of(base), "Suite: base", keep_odds=True)
         drifts: dict[str, Tensor] = {}
 
         def measure(key: str, logits: Tensor) -> None:
@@ -96,9 +97,8 @@ class Examiner:
         replies = self._replies(tuned)
         for reply in replies:
             reply.on_logits = partial(measure, reply.case.id)
-        model = freeze(tuned.model, self.engine.device, torch.float32, generates=True)
         progress = partial(self.reporter.progress, "Suite: tuned weights")
-        finish(replies, partial(step, model), progress)
+        finish(replies, self._step_of(tuned), progress)
         answer = compare(self.suite, self.baseline, replies, ["regressed"], drifts)
         if all(category.status == "not covered" for category in answer.categories.values()):
             return answer.model_copy(update={"status": "not covered"})
@@ -127,6 +127,10 @@ class Examiner:
 
     def judge_as_served(self, replies: Sequence[Reply]) -> Answer:
         return compare(self.suite, self.baseline, replies, ["changed", "regressed", "improved"], {})
+
+    def _step_of(self, model: Base) -> Step:
+        """With a copy that goes when the pass ends, because training needs the memory."""
+        return partial(step, freeze(model.model, self.engine.device, torch.float32, generates=True))
 
     def _replies(self, model: Base, decoded: Collection[str] = ()) -> list[Reply]:
         outputs = [self.baseline.outputs[case.id] for case in self.suite.cases]
