@@ -19,6 +19,7 @@ from gptclf.gate.verdicts import compare
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import Base, hash_weights
 from gptclf.model.classifier import Classifier
+from gptclf.model.device import return_free_memory
 from gptclf.model.freeze import freeze, with_weights
 from gptclf.model.generation import Generation, step
 from gptclf.model.tuned import Tuned
@@ -79,7 +80,10 @@ class Examiner:
         """Question 1, during training."""
         if not isinstance(candidate, Tuned):  # hashed when training ends, and again by `decide`
             return Answer(status="weights untouched").in_brief()
-        return self.did_it_forget(tuned_base(self.engine.base, candidate)).in_brief()
+        return_free_memory()
+        answer = self.did_it_forget(tuned_base(self.engine.base, candidate))
+        return_free_memory()
+        return answer.in_brief()
 
     def did_it_forget(self, tuned: Base) -> Answer:
         """Question 1."""

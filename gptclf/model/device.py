@@ -1,5 +1,7 @@
 """Where the model runs, and in which precision."""
 
+import ctypes
+
 import torch
 
 from gptclf.errors import InputError
@@ -34,6 +36,11 @@ def fastest_precision(device: torch.device) -> torch.dtype:
 def has_onednn() -> bool:
     """Whether this is an x86 CPU for which oneDNN can prepack weights."""
     return torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+
+
+def return_free_memory() -> None:
+    """To the system. glibc would keep it, though the next large tensors could not use it."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def describe_device(device: torch.device) -> str:

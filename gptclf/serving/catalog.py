@@ -1,6 +1,5 @@
 """What a server holds: the store's live classifiers, and one engine for each of their bases."""
 
-import ctypes
 import logging
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from gptclf.inference.engine import Engine
 from gptclf.inference.probes import reproduces
 from gptclf.model.checkpoint import Base, checkpoint_files, load_base, read_shape
 from gptclf.model.classifier import Classifier
+from gptclf.model.device import return_free_memory
 from gptclf.model.generation import Generation
 from gptclf.model.hub import locate_base
 from gptclf.store.live import approved_manifest, history, live
@@ -41,8 +41,8 @@ def in_passing(work: Callable[[], Result]) -> Result:
     try:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(work).result()
-    finally:  # glibc would keep what loading needed, which is several times what stays
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    finally:
+        return_free_memory()
 
 
 @dataclass(frozen=True)
