@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gptclf.config import RunConfig
 from gptclf.gate.report import GateReport
+from gptclf.model.device import return_free_memory
 from gptclf.pipeline.cluster import connected
 from gptclf.pipeline.prepare import prepare
 from gptclf.progress import SILENT, Reporter
@@ -42,6 +43,7 @@ def on_ray(
 
 def run(config: RunConfig, address: str | None = None, reporter: Reporter = SILENT) -> Outcome:
     store, version, dataset = prepare(config, reporter)
+    return_free_memory()  # that of the base, which the workers load for themselves
     with on_ray(store, version, address, reporter) as workers:
         manifest = workers.finetune(dataset)
         report = workers.gate(None, dataset)
