@@ -102,6 +102,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=config.max_queue + 4096,
         max_queued_requests=4096,  # which wait only while no replica is up
         backpressure_config={"status_code": 429, "retry_after_s": 5},
+        health_check_period_s=2,  # how soon a dead replica is noticed
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
     )(serve.ingress()(Replica))

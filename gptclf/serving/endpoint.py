@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from gptclf.errors import OverloadedError
 from gptclf.schema import describe
@@ -43,11 +43,18 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call, started, status = Call(self.route.path), time.perf_counter(), 499
+
+        async def watched(message: Message) -> None:
+            nonlocal status
+            await send(message)
+            # A stream that is cut off by a disconnect returns as if it had ended.
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                status = response.status_code
+
         try:
             with call.cleanup:
                 response = await self._answer(call, Request(scope, receive))
-                await response(scope, receive, send)
-                status = response.status_code
+                await response(scope, receive, watched)
         except ClientDisconnect:
             pass
         finally:

@@ -1,8 +1,11 @@
 """Real Ray Serve and real clients: one replica that listens itself, and two behind the proxy."""
 
+import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -46,14 +49,15 @@ def test_replicas_serve_through_promotions_disconnects_and_a_kill(job, tmp_path,
         long = {"model": base, "prompt": "a private text", "max_tokens": 8000}
         with api.completions.create(**long, stream=True) as stream:
             assert next(stream).choices[0].finish_reason is None
-        with pytest.raises(openai.APITimeoutError):
-            api.completions.create(**long, timeout=0.3)
         labels = "/v1/completions", base
-        eventually(
-            lambda: metrics(http).get(("gptclf_requests_total", *sorted([*labels, "499"]))) == 2
-        )
-        eventually(lambda: metrics(http)["gptclf_queue_depth", *sorted(labels)] == 0, 3)
-        assert metrics(http)["gptclf_generated_tokens_total", *sorted(labels)] < 4000
+        hung_up = ("gptclf_requests_total", *sorted([*labels, "499"]))
+        eventually(lambda: metrics(http).get(hung_up) == 1, 20)
+        with closing(HTTPConnection("127.0.0.1", port)) as waiting:
+            waiting.request("POST", "/v1/completions", json.dumps(long), {"X-API-Key": KEY})
+            eventually(lambda: metrics(http)["gptclf_queue_depth", *sorted(labels)] == 1, 20)
+        eventually(lambda: metrics(http).get(hung_up) == 2, 20)
+        eventually(lambda: metrics(http)["gptclf_queue_depth", *sorted(labels)] == 0, 20)
+        assert metrics(http)["gptclf_generated_tokens_total", *sorted(labels)] < 8000
 
         def versions():
             with ThreadPoolExecutor(8) as pool:

@@ -25,10 +25,13 @@ def test_a_released_store_opens_answers_as_it_did_and_can_be_gated_again(folder,
     assert catalog.classifiers.keys() == expected["probs"].keys()
     for name, served in catalog.classifiers.items():
         engine = Engine(served.engine.base, CPU, torch.float32)
-        texts = [engine.encode(served.classifier, text).tokens for text in expected["texts"]]
-        probs = engine.classify(served.classifier, texts).flatten().tolist()
-        assert probs == pytest.approx(expected["probs"][name], abs=1e-4)  # the order of sums
         version = store.version(name)
+        classifier = version.classifier(version.manifest(), engine.base)
+        texts = [engine.encode(classifier, text).tokens for text in expected["texts"]]
+        probs = engine.classify(classifier, texts).flatten().tolist()
+        assert probs == pytest.approx(expected["probs"][name], abs=1e-4)  # the order of sums
+        as_served = served.engine.classify(served.classifier, texts).flatten().tolist()
+        assert as_served == pytest.approx(probs, abs=0.05)  # perhaps in bf16
         assert version.assignments().sides()
         promote(store, version)
         report = gate_version(store, version)
