@@ -60,6 +60,7 @@ class Replica:
     def __init__(self, config: ServeConfig, store: Store, base: Source) -> None:
         if janitor.TAG in os.environ:
             keep_replica_on_loopback()
+            _let_replica_reuse_its_port()
         use_threads(int(config.cpus))
         device, context = choose_device(config.device, strict=True), serve.get_replica_context()
         self.server = Server(
@@ -88,6 +89,15 @@ def keep_replica_on_loopback() -> None:
     replica: Any = sys.modules["ray.serve._private.replica"]
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
+def _let_replica_reuse_its_port() -> None:
+    """As Serve's proxy does. Otherwise old connections would block a restart for a minute."""
+    replica: Any = sys.modules["ray.serve._private.replica"]
+    start = replica.start_asgi_http_server
+    replica.start_asgi_http_server = lambda *given, **named: start(
+        *given, **named | {"enable_so_reuseport": True}
+    )
 
 
 def build(args: dict[str, Any]) -> serve.Application:

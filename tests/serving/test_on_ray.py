@@ -88,6 +88,9 @@ def test_replicas_serve_through_promotions_disconnects_and_a_kill(job, tmp_path,
         assert len(replicas) == count
         for replica in replicas:
             replica.kill()
-        eventually(lambda: not any(replica.is_running() for replica in replicas) and healthy(url))
+        # Under the minute for which the dead replica's connections hold on to its port.
+        eventually(
+            lambda: not any(replica.is_running() for replica in replicas) and healthy(url), 50
+        )
         eventually(lambda: classify(http).is_success)
         assert api.chat.completions.create(**ask).choices[0].message.content == reply
