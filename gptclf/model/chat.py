@@ -13,13 +13,13 @@ from gptclf.errors import InputError
 
 Message = Mapping[str, str]  # role and content
 
-TRANSCRIPT_STOP = "\nUser:"
+TRANSCRIPT_STOPS = ("\nUser:", "\nAssistant:")
 
 _BREAK = "\udfff"  # half a surrogate pair, which no valid text holds
 
 
 def as_transcript(messages: Sequence[Message]) -> str:
-    """For a base that has no template. Its reply ends at TRANSCRIPT_STOP."""
+    """For a base that has no template. Its reply ends at one of TRANSCRIPT_STOPS."""
     labels = {"system": "", "user": "User: ", "assistant": "Assistant: "}
     return "".join(f"{labels[m['role']]}{m['content']}\n" for m in messages) + "Assistant:"
 

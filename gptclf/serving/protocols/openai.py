@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 
 from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
-from gptclf.model.chat import TRANSCRIPT_STOP, as_transcript
+from gptclf.model.chat import TRANSCRIPT_STOPS, as_transcript
 from gptclf.model.generation import Generation, SampledGeneration
 from gptclf.model.packing import Tokens
 from gptclf.serving.errors import ApiError
@@ -60,7 +60,7 @@ async def chat(router: Router, call: Call, body: shapes.ChatRequest, _: Request)
     except InputError as error:
         raise ApiError(400, str(error), "messages") from None
     most = body.max_completion_tokens or body.max_tokens or max(context - len(prompt), 1)
-    stop = body.stop if tokenizer.chat_template else [*body.stop, TRANSCRIPT_STOP]
+    stop = body.stop if tokenizer.chat_template else [*body.stop, *TRANSCRIPT_STOPS]
     generation = _generation(engine, prompt or [tokenizer.start], most, stop, body)
     return await _respond(router, call, engine, [generation], body)
 
