@@ -9,8 +9,9 @@ from typing import Annotated, Literal, Self, get_args
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from gptclf.data.reading import Location, Reading
 from gptclf.errors import InputError
-from gptclf.schema import ONE_OR_MANY, Schema
+from gptclf.schema import ONE_OR_MANY
 
 DEFAULT_BASE = "gpt2"
 DEFAULT_STORE = "gptclf-store"
@@ -33,14 +34,6 @@ def check_name(name: str) -> str:
     return name
 
 
-def _check_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError(f"{name!r} is not a text encoding") from None
-    return name
-
-
 def _check_score(key: str) -> str:
     if not re.fullmatch(r"accuracy|macro_f1|(recall|precision|f1)(:.+)?", key, re.DOTALL):
         raise ValueError("use accuracy, macro_f1, recall, precision or f1, or such as recall:LABEL")
@@ -56,20 +49,15 @@ def _absolute(path: Path) -> Path:
 
 
 File = Annotated[Path, AfterValidator(_absolute)]
-Column = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 Minimums = dict[Annotated[str, AfterValidator(_check_score)], Annotated[float, Field(ge=0, le=1)]]
 
 
-class RunConfig(Schema):
+class RunConfig(Reading):
     """docs/training.md describes each key. None leaves the choice to the data or the method."""
 
-    data: File | None = None
-    validation: File | None = None
-    test: File | None = None
-    text_column: Column | None = None
-    label_column: Column | None = None
-    label_separator: str | None = Field(default=None, min_length=1)
-    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
+    data: Location | None = None
+    validation: Location | None = None
+    test: Location | None = None
     name: Annotated[str, AfterValidator(check_name)] | None = None
     base: str = Field(default=DEFAULT_BASE, min_length=1)
     method: Method = "readout"
@@ -84,11 +72,13 @@ class RunConfig(Schema):
     target_precision: float | None = Field(default=None, gt=0, le=1)
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: Device = "auto"
+    gpu_wait: float | None = Field(default=None, ge=0, le=86_400)  # seconds
+    workers: int = Field(default=1, gt=0, le=64)
     suite: File | None = None
     cases: Annotated[list[File], ONE_OR_MANY] = Field(default_factory=list)
     on_forgetting: OnForgetting = "block"
     minimums: Minimums = Field(default_factory=dict)
-    pinned: File | None = None
+    pinned: Location | None = None
     inherit: bool = True
     examples: bool = True
     promote: bool = True

@@ -23,6 +23,10 @@ class DamagedError(GptclfError):
     """Something in the store is missing or is not what its hash says."""
 
 
+class UnreachableError(GptclfError):
+    """S3 did not answer, or would not. That says nothing of what the store holds."""
+
+
 class CaseError(GptclfError):
     """A case could not be run or checked. That is never a pass."""
 

@@ -96,7 +96,14 @@ def own_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("HOME", str(home))
-        patch.delenv("GPTCLF_STORE", raising=False)
+        for name in os.environ.copy():
+            if name.startswith(("AWS_", "GPTCLF_", "XDG_CACHE_HOME")):
+                patch.delenv(name)
+        # Nor does an S3 client, and none finds the developer's account.
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+        patch.setenv("AWS_ACCESS_KEY_ID", "test")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "test")
         yield home
 
 

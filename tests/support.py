@@ -2,11 +2,15 @@
 
 import csv
 import json
+import os
 import random
+import shutil
 import socket
 import sys
 import time
+from pathlib import Path
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -25,6 +29,7 @@ from gptclf.store.live import promote
 from gptclf.training.finetune import finetune, untrained
 from gptclf.training.methods import make_settings, make_spec
 
+ROOT = Path(__file__).parents[1]
 GPTCLF = [sys.executable, "-m", "gptclf"]
 METHODS = ["readout", "linear", "last-block", "lora", "full"]
 WORDS = {
@@ -217,3 +222,11 @@ class Listener(Reporter):
 
     def say(self, message):
         self.said += message + "\n"
+
+
+def program(name):
+    """The path of one that `make check-cluster` installs. Only outside CI may it be missing."""
+    found = shutil.which(name, path=f"{ROOT / '.tools/bin'}:{os.environ['PATH']}")
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}: run `make tools`")
+    return found

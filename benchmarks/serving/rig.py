@@ -17,13 +17,16 @@ import psutil
 
 from gptclf.config import RunConfig
 from gptclf.data.reader import read_labelled
+from gptclf.data.reading import Reading
 from gptclf.pipeline.prepare import prepare
 from gptclf.pipeline.stages import finetune_version, gate_version
 from gptclf.store.live import promote
 
 
 def sms_texts(file: str) -> list[str]:
-    return [row.text for row in read_labelled(Path(file), "1", "0").rows]
+    return [
+        row.text for row in read_labelled(file, Reading(text_column=["1"], label_column="0")).rows
+    ]
 
 
 def add_version(store: str, name: str, **options: Any) -> None:

@@ -73,10 +73,10 @@ def gate(
     else:
         assert name
         report, path = _gate_version(name, number, on_forgetting, store, address)
-        page = path.read_text("utf-8")
+        page = Path(path).read_text("utf-8")
         after = [next_command(f"promote {name} {report.version}", store)] * report.passed
     if output:
-        path = write_report(output, report, page)
+        path = str(write_report(output, report, page))
     terminal.result([*gate_lines(report, path), *after], report.model_dump(mode="json"), as_json)
     if not report.passed:
         raise typer.Exit(RefusedError.exit_code)
@@ -88,7 +88,7 @@ def _gate_version(
     on_forgetting: OnForgetting | None,
     store: str | None,
     address: str | None,
-) -> tuple["GateReport", Path]:
+) -> tuple["GateReport", str]:
     from gptclf.pipeline.prepare import reread
     from gptclf.pipeline.run import on_ray
 
@@ -150,12 +150,12 @@ def scaffold(
     as_json: options.Json = False,
 ) -> None:
     """Write adjacent cases from your own texts, to edit and then give to --cases."""
-    from gptclf.config import RunConfig
     from gptclf.data.reader import read_labelled
+    from gptclf.data.reading import Reading
     from gptclf.gate.scaffold import scaffold
 
-    RunConfig.checked({"encoding": encoding}, "options")
-    written = list(scaffold(read_labelled(data, text_column, label_column, encoding).rows, count))
+    how = {"text_column": text_column, "label_column": label_column, "encoding": encoding}
+    written = list(scaffold(read_labelled(data, Reading.checked(how, "options")).rows, count))
     try:
         with output.open("x", encoding="utf-8") as file:
             file.writelines(json.dumps(case, ensure_ascii=False) + "\n" for case in written)

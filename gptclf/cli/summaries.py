@@ -1,7 +1,6 @@
 """Results in words."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from gptclf.gate.report import AnyReport, Category, Difference, Shown
 from gptclf.reports import words
@@ -48,7 +47,7 @@ def _share(value: float, interval: Interval) -> str:
     return f"{value:.2%} ({interval[0] * 100:.1f} to {interval[1] * 100:.1f})"
 
 
-def gate_lines(report: AnyReport, page: Path) -> Iterator[str]:
+def gate_lines(report: AnyReport, page: str) -> Iterator[str]:
     yield f"The gate {'passed' if report.passed else 'REFUSED'} {report.subject}."
     for reason in report.reasons:
         yield f"  Reason: {reason}."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from gptclf.data.reading import Reading
 from gptclf.data.table import Table, read_table
 from gptclf.errors import InputError
 
@@ -28,15 +29,11 @@ class Labelled:
     summary: str  # how it was read
 
 
-def read_labelled(
-    path: Path,
-    text_column: str | None = None,
-    label_column: str | None = None,
-    encoding: str | None = None,
-    label_separator: str | None = None,
-) -> Labelled:
+def read_labelled(location: str | Path, reading: Reading = Reading()) -> Labelled:  # noqa: B008
     """A column is a name, in any letter case, or a 0-based position."""
-    table = read_table(path, encoding)
+    path, label_separator = Path(location), reading.label_separator
+    text_column, label_column = (reading.text_column or [None])[0], reading.label_column
+    table = read_table(path, reading.encoding)
     records = table.records
     names = [str(cell).strip() for cell in records[0][1]] if table.keys is None else table.keys
     text_at, text_named = _find(table, names, "text", text_column)

@@ -30,7 +30,7 @@ from gptclf.training.methods import make_spec
 def prepare(config: RunConfig, reporter: Reporter = SILENT) -> tuple[Store, Version, Dataset]:
     """Add a new version with its plan. Bad data is refused before the base is fetched."""
     files = _read_files(config)
-    pinned = _read(config, config.pinned) if config.pinned else None
+    pinned = read_labelled(config.pinned, config) if config.pinned else None
     suite = load_suite(config.suite, config.cases)
     store = Store.open(store_location(config.store), create=True)
     name = config.name or _default_name(config)
@@ -91,19 +91,14 @@ def with_general(dataset: Dataset, config: RunConfig, suite: Suite, reporter: Re
 
 
 def _read_files(config: RunConfig) -> Mapping[Side, Labelled]:
-    paths: dict[Side, Path | None] = {
+    paths: dict[Side, str | Path | None] = {
         "train": config.data or SAMPLE,
         "validation": config.validation,
         "test": config.test,
     }
-    return {side: _read(config, path) for side, path in paths.items() if path}
-
-
-def _read(config: RunConfig, path: Path) -> Labelled:
-    how = config.text_column, config.label_column, config.encoding, config.label_separator
-    return read_labelled(path, *how)
+    return {side: read_labelled(path, config) for side, path in paths.items() if path}
 
 
 def _default_name(config: RunConfig) -> str:
-    words = re.findall(r"[A-Za-z0-9_]+", (config.data or SAMPLE).stem)
+    words = re.findall(r"[A-Za-z0-9_]+", Path(config.data or SAMPLE).stem)
     return "-".join(words).lstrip("_-")[:64] or "classifier"

@@ -1,13 +1,14 @@
 """Runs fine-tuning on Ray Train and the gate as a Ray task, on whichever Ray is connected."""
 
 import shutil
+import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
-from uuid import uuid4
 
 import ray
 from ray.train import RunConfig, WorkerGroupError
@@ -52,7 +53,7 @@ class Workers:
     def finetune(self, dataset: Dataset) -> Manifest:
         work = self._on_worker(stages.finetune_version, dataset)
         # A new name each time: Ray Train silently resumes a run whose name it has seen.
-        scratch = self.store.scratch(uuid4().hex)
+        scratch = Path(tempfile.mkdtemp())
         trainer = _Trainer(
             lambda: work(),
             scaling_config=ScalingConfig(

@@ -44,7 +44,9 @@ def finetune_version(
     course: list[object] = [__version__, device.type, plan.base.hash, plan.spec.model_dump()]
     course += [dataset.sides, settings.model_dump(exclude={"target_precision"})]
     course += [general, plan.suite]
-    checkpoints = Checkpoints(store.scratch(f"{version.name}-{hash_json(course)[:32]}"), reporter)
+    checkpoints = Checkpoints(
+        store.folder, f"scratch/{version.name}-{hash_json(course)[:32]}", reporter
+    )
     trained = finetune(
         engine, plan.spec, dataset, settings, reporter, checkpoints, examiner.checkpoint, general
     )

@@ -141,7 +141,7 @@ def find_default_base(store: Store, wanted: str | None) -> Source:
                 if (pointer or not only_live) and wanted in (None, ref.id):
                     return ref.id, partial(store.base, ref)
     if wanted is None:
-        raise InputError(f"{store.folder.root} holds no classifier: run one, or give --base")
+        raise InputError(f"{store} holds no classifier: run one, or give --base")
     folder = locate_base(wanted).absolute()
     read_shape(folder)
     checkpoint_files(folder)

@@ -61,7 +61,7 @@ def serving(
             f"{kind.lower()}s": math.floor(amount / args["replicas"] * 1000) / 1000
             for kind, amount in resources.items()
         }
-        application = build(args | shares | {"store": str(store.folder.root)})
+        application = build(args | shares | {"store": str(store)})
         logging.getLogger("ray.serve").disabled = True  # the driver's; replicas log to files
         proxy = {"host": host, "port": 0 if direct else port}
         serve.start(http_options=proxy, logging_config={"enable_access_log": False})

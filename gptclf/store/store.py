@@ -12,53 +12,81 @@ from gptclf.gate.baseline import Baseline, BaseRef
 from gptclf.gate.suite import Suite, load_suite
 from gptclf.hashing import hash_bytes
 from gptclf.model.checkpoint import Base, load_base
+from gptclf.s3 import is_uri
 from gptclf.schema import Schema
+from gptclf.store.files import Files
 from gptclf.store.folder import Folder
+from gptclf.store.jobs import Jobs
 from gptclf.store.records import Pinned, Plan
 from gptclf.store.version import Version
 
 Hashed = TypeVar("Hashed", Base, Suite)
+
+_MARKER = "store.json"
 
 
 class _Marker(Schema):
     format: Literal[1] = 1
 
 
+def files_at(location: str | Path, *, patient: bool = True) -> Files:
+    """A folder or an S3 URI, which is not yet touched. See `s3.client` for `patient`."""
+    if is_uri(location):
+        from gptclf.store.bucket import Bucket
+
+        return Bucket(str(location), patient=patient)
+    root = Path(location).expanduser().absolute()
+    if "working_dir_files" in root.parts:
+        raise InputError(
+            f"the store {location} would lie in the job's working folder, which Ray deletes: "
+            "give --store an S3 URI or the full path of a shared folder"
+        )
+    return Folder(root)
+
+
 class Store:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Files) -> None:
         self.folder = folder
 
+    def __str__(self) -> str:
+        return str(self.folder)
+
     @classmethod
-    def open(cls, location: str | Path, *, create: bool = False) -> Self:
-        if "://" in str(location):
-            raise InputError(f"the store {location} is a URI, and only folders are supported")
-        folder = Folder(Path(location).expanduser().absolute())
-        if not folder.exists("store.json"):
+    def open(cls, location: str | Path, *, create: bool = False, patient: bool = True) -> Self:
+        store = cls(files_at(location, patient=patient))
+        if not store.exists():
             if not create:
-                raise InputError(f"there is no store at {folder.root}: see --store")
-            folder.create("store.json", _Marker().to_bytes())
-        folder.load("store.json", _Marker)
-        return cls(folder)
+                raise InputError(f"there is no store at {store}: see --store")
+            store.folder.create(_MARKER, _Marker().to_bytes())
+        store.folder.load(_MARKER, _Marker)
+        if create and is_uri(location) and store.folder.create(_MARKER, _Marker().to_bytes()):
+            raise InputError(
+                f"the server of {store} ignores If-None-Match, so jobs could overwrite each other"
+            )
+        return store
+
+    def exists(self) -> bool:
+        return self.folder.exists(_MARKER)
 
     def add_base(self, base: Base) -> None:
         self.folder.create_copies(f"bases/{base.hash}", base.files)
 
     def base(self, ref: BaseRef) -> Base:
-        return _verified(load_base, self.folder.path(f"bases/{ref.hash}"))
+        return self._verified(load_base, f"bases/{ref.hash}")
 
     def add_suite(self, suite: Suite) -> None:
         with TemporaryDirectory() as folder:
             self.folder.create_copies(f"suites/{suite.hash}", suite.save(Path(folder)))
 
     def suite(self, key: str) -> Suite:
-        return _verified(load_suite, self.folder.path(f"suites/{key}"))
+        return self._verified(load_suite, f"suites/{key}")
 
     def add_baseline(self, baseline: Baseline) -> str:
         return self._add("baselines", baseline)
 
     def baseline(self, key: str) -> Baseline:
         if not self.folder.exists(f"baselines/{key}.json"):
-            raise DamagedError(f"the baseline {key} is missing from {self.folder.root}")
+            raise DamagedError(f"the baseline {key} is missing from {self}")
         return self.folder.load(f"baselines/{key}.json", Baseline, key)
 
     def baselines(self) -> list[Baseline]:
@@ -72,12 +100,11 @@ class Store:
     def pinned(self, key: str) -> Pinned:
         return self.folder.load(f"pinned/{key}.json", Pinned, key)
 
-    def scratch(self, name: str) -> Path:
-        """A folder for work in progress. Nothing that is served depends on it."""
-        return self.folder.path(f"scratch/{name}")
+    def jobs(self, name: str) -> Jobs:
+        return Jobs(self.folder, name)
 
     def names(self) -> list[str]:
-        return [n for n in self.folder.names("classifiers") if self.folder.exists(_versions(n))]
+        return [n for n in self.folder.names("classifiers") if self.folder.names(_versions(n))]
 
     def versions(self, name: str) -> Iterator[Version]:
         """Newest first."""
@@ -91,7 +118,7 @@ class Store:
         found = next(self.versions(name), None)
         if found is None:
             known = ", ".join(self.names()) or "none"
-            raise InputError(f"{self.folder.root} has no classifier {name!r}. It has: {known}")
+            raise InputError(f"{self} has no classifier {name!r}. It has: {known}")
         if number is not None and not (found := self._at(name, number)).prepared:
             raise InputError(f"{name} has no version {number}")
         return found
@@ -109,21 +136,27 @@ class Store:
         self.folder.create(f"{kind}/{key}.json", content)
         return key
 
+    def _verified(self, load: Callable[[Path], Hashed], key: str) -> Hashed:
+        """Load a folder that is named by the hash of its content."""
+
+        def checked(path: Path) -> Hashed:
+            try:
+                loaded = load(path)
+                if loaded.hash == path.name:
+                    return loaded
+                how = "does not match its hash"
+            except InputError as error:
+                how = f"cannot be loaded ({error})"
+            raise DamagedError(
+                f"{self.folder.location(key)} {how}. "
+                "Delete it, and the next `gptclf prepare` copies it anew"
+            )
+
+        return self.folder.load_copies(key, checked)
+
     def _at(self, name: str, number: int) -> Version:
         return Version(self.folder, f"{_versions(name)}/{number}", name, number)
 
 
 def _versions(name: str) -> str:
     return f"classifiers/{name}/versions"
-
-
-def _verified(load: Callable[[Path], Hashed], path: Path) -> Hashed:
-    """Load a folder that is named by the hash of its content."""
-    try:
-        loaded = load(path)
-        if loaded.hash == path.name:
-            return loaded
-        how = "does not match its hash"
-    except InputError as error:
-        how = f"cannot be loaded ({error})"
-    raise DamagedError(f"{path} {how}. Delete it, and the next `gptclf prepare` copies it anew")

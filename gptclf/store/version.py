@@ -1,7 +1,6 @@
 """One version of a classifier. Each stage adds files to it, and none is ever changed."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import safetensors.torch
 
@@ -12,14 +11,14 @@ from gptclf.hashing import hash_bytes
 from gptclf.model.checkpoint import Base
 from gptclf.model.classifier import Classifier
 from gptclf.model.swap import swap_head
-from gptclf.store.folder import Folder
+from gptclf.store.files import Files
 from gptclf.store.records import Manifest, Plan, Predictions
 from gptclf.training.records import Prediction
 
 
 @dataclass(frozen=True)
 class Version:
-    folder: Folder
+    folder: Files
     key: str
     name: str
     number: int
@@ -88,7 +87,7 @@ class Version:
     def add_report(self, report: GateReport, page: str) -> None:
         """Only the page holds users' texts. No hash covers it, so it can be deleted."""
         number = self.folder.append(f"{self.key}/gate", report.to_bytes())
-        self.folder.create(f"{self.key}/gate/{number}.html", page.encode())
+        self.folder.create(self._page_key(number), page.encode())
 
     def report(self, number: int, expected_hash: str | None = None) -> GateReport:
         return self.folder.load(self._report_key(number), GateReport, expected_hash)
@@ -99,8 +98,15 @@ class Version:
     def report_hash(self, number: int) -> str:
         return hash_bytes(self.folder.read(self._report_key(number)))
 
-    def latest_page(self) -> Path:
-        return self.folder.path(self._report_key(self.reports()[-1])).with_suffix(".html")
+    def page(self, number: int) -> bytes:
+        return self.folder.read(self._page_key(number))
+
+    def latest_page(self) -> str:
+        """Its path or URI."""
+        return self.folder.location(self._page_key(self.reports()[-1]))
+
+    def _page_key(self, number: int) -> str:
+        return f"{self.key}/gate/{number}.html"
 
     def _report_key(self, number: int) -> str:
         return f"{self.key}/gate/{number}.json"

@@ -37,7 +37,7 @@ def test_a_destroyed_class_is_refused_with_its_examples_and_can_be_accepted(job,
     assert "on 'thanks'" in report.reasons[0]
     flipped = report.fitness.comparison.flipped[0]
     assert (flipped.live, flipped.candidate) == (["thanks"], ["offer"])
-    assert flipped.text in version.latest_page().read_text()
+    assert flipped.text in version.page(1).decode()
 
     options = ["toy", "--store", job["store"]]
     assert (gptclf("promote", *options)[0], gptclf("promote", *options, "--accept", " ")[0]) == (

@@ -46,7 +46,7 @@ def refused(job, tmp_path):
 def test_the_page_explains_a_refusal_and_keeps_text_as_text(browser, refused):
     page, fetched = browser.new_page(viewport={"width": 390, "height": 800}), []
     page.on("request", lambda request: fetched.append(request.url))
-    page.goto(refused.latest_page().as_uri())
+    page.goto(f"file://{refused.latest_page()}")
     assert (page.title(), len(fetched)) == ("Refused: toy version 2", 1)
     assert page.locator("script, img").count() == 0
     assert page.locator("h2").all_inner_texts()[:3] == [
@@ -83,7 +83,7 @@ def test_a_models_reply_stays_text_in_the_page_and_in_junit(browser, refused):
 
 def test_an_untouched_body_is_never_shown_as_passing_cases(browser, job):
     page = browser.new_page()
-    page.goto(run_here(job)[1].latest_page().as_uri())
+    page.goto(f"file://{run_here(job)[1].latest_page()}")
     assert page.locator("h1").inner_text() == "Passed: toy version 1"
     assert "Weights untouched" in page.locator(".card").first.inner_text()
     assert "passed" not in page.locator("#coverage").inner_text()

@@ -41,7 +41,7 @@ def test_users_texts_are_only_in_the_page_which_can_go_without_them(job, example
         if any(row.text.encode() in content for row in rows)
     }
     assert holding == ({".html"} if examples else set())
-    version.latest_page().unlink()
+    Path(version.latest_page()).unlink()
     promote(store, version)
 
 
@@ -125,8 +125,8 @@ def test_an_unknown_name_or_version_is_refused(job, name, number, message):
 def test_what_is_not_a_store_of_this_release_is_refused(tmp_path):
     with pytest.raises(InputError, match="no store at"):
         Store.open(tmp_path)
-    with pytest.raises(InputError, match="only folders"):
-        Store.open("s3://bucket/store", create=True)
+    with pytest.raises(InputError, match="s3://BUCKET"):
+        Store.open("gs://bucket/store", create=True)
     (tmp_path / "store.json").write_text('{"format": 2}')
     with pytest.raises(DamagedError, match="newer gptclf"):
         Store.open(tmp_path)

@@ -6,6 +6,7 @@ from gptclf.inference.engine import Engine
 from gptclf.model.classifier import Classifier
 from gptclf.model.device import CPU
 from gptclf.progress import SILENT, Reporter
+from gptclf.store.folder import Folder
 from gptclf.training import checkpoints
 from gptclf.training.checkpoints import Checkpoints
 from tests.support import METHODS, Listener, same_weights, train
@@ -27,7 +28,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
 ):
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN", seconds)
     engine, options = Engine(tiny, CPU), {"method": method, "epochs": 3}
-    saved = Checkpoints(tmp_path, SILENT)
+    saved = Checkpoints(Folder(tmp_path), "run", SILENT)
     with pytest.raises(KeyboardInterrupt):
         train(engine, None, Killer(f"Epoch {epoch}/3", 3), saved, **options)
     resumed, unbroken = train(engine, checkpoints=saved, **options), train(engine, **options)
@@ -36,7 +37,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
 
 
 def test_an_unreachable_precision_is_explained_and_costs_no_training(engine, tmp_path):
-    saved = Checkpoints(tmp_path, SILENT)
+    saved = Checkpoints(Folder(tmp_path), "run", SILENT)
     with pytest.raises(InputError, match=r"on 18 validation rows the most .* is 0\.947"):
         train(engine, checkpoints=saved, target_precision=0.99)
     _, training, scores = train(engine, checkpoints=saved, target_precision=0.9)
@@ -45,9 +46,9 @@ def test_an_unreachable_precision_is_explained_and_costs_no_training(engine, tmp
 
 def test_a_checkpoint_that_cannot_be_read_or_written_does_not_stop_the_run(engine, tmp_path):
     (tmp_path / "latest.pt").write_bytes(b"cut off")
-    for folder, words in (tmp_path, "starts afresh"), (tmp_path / "latest.pt", "Could not save"):
+    for folder, words in (".", "starts afresh"), ("latest.pt", "Could not save"):
         listener = Listener()
-        result = train(engine, checkpoints=Checkpoints(folder, listener))
+        result = train(engine, checkpoints=Checkpoints(Folder(tmp_path), folder, listener))
         assert words in listener.said
         assert same_weights(result, train(engine))
 

@@ -1,0 +1,54 @@
+"""Reaching S3, for stores and data. Credentials and the endpoint are found as by AWS's CLI."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from gptclf.errors import InputError, UnreachableError
+
+_ATTEMPTS = 8  # the pauses between them add up to about half a minute
+
+
+def is_uri(location: object) -> bool:
+    return bool(re.match(r"\w+://", str(location)))
+
+
+def split_uri(uri: str) -> tuple[str, str]:
+    """The bucket, and the key or prefix within it."""
+    if not (found := re.fullmatch(r"s3://([\w.-]+)(?:/(.*))?", uri)):
+        raise InputError(f"{uri} is not of the form s3://BUCKET/PATH, the only URI that is known")
+    return found[1], (found[2] or "").strip("/")
+
+
+@cache
+def client(*, patient: bool = True) -> Any:
+    """One that is not `patient` gives up within seconds, as a scrape must."""
+    import boto3
+    from botocore.config import Config
+
+    settings = Config(
+        retries={"mode": "standard", "total_max_attempts": _ATTEMPTS if patient else 1},
+        connect_timeout=5 if patient else 2,
+        read_timeout=60 if patient else 2,
+        max_pool_connections=16,
+    )
+    return boto3.Session().client("s3", config=settings)
+
+
+@contextmanager
+def reaching(uri: str) -> Iterator[None]:
+    """Gives S3's failures their meaning. A missing object is a FileNotFoundError."""
+    from boto3.exceptions import Boto3Error
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        yield
+    except (BotoCoreError, Boto3Error, ClientError) as error:
+        code = error.response["Error"].get("Code") if isinstance(error, ClientError) else None
+        if code in ("NoSuchKey", "404"):
+            raise FileNotFoundError(2, "No such object", uri) from None
+        if code == "NoSuchBucket":
+            raise InputError(f"the bucket of {uri} does not exist") from None
+        raise UnreachableError(f"cannot reach {uri}: {error}") from None
