@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gptclf.cli import gate, job, manage, serve
+from gptclf.cli import exporter, gate, job, manage, serve, submit
 from gptclf.cli.terminal import terminal
 from gptclf.errors import GptclfError
 
@@ -21,6 +21,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("run")(job.run)
+app.command("submit")(submit.submit)
+app.command("attach")(submit.attach)
 app.command("prepare")(job.prepare)
 app.command("finetune")(job.finetune)
 app.command("gate")(gate.gate)
@@ -32,6 +34,7 @@ app.command("baseline")(gate.baseline)
 app.command("scaffold")(gate.scaffold)
 app.command("export")(manage.export)
 app.command("serve")(serve.serve)
+app.command("exporter")(exporter.exporter)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

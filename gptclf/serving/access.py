@@ -1,8 +1,10 @@
 """Who may ask: anyone on loopback if there are no keys, and otherwise whoever has one."""
 
+import base64
 import hmac
 import ipaddress
 import os
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
@@ -21,6 +23,14 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
 def hash_keys(keys: Iterable[str]) -> list[str]:
@@ -42,14 +52,24 @@ class Access:
         more = hash_keys([os.environ[KEYS_VARIABLE]] if KEYS_VARIABLE in os.environ else [])
         return cls((*hashes, *more), no_auth)
 
-    def refusal(self, request: Request) -> ApiError | None:
+    def refusal(self, request: Request, *, basic: bool = False) -> ApiError | None:
+        """With `basic`, a password counts as a key. A browser can send nothing else."""
         if self.hashes:
-            scheme, _, token = request.headers.get("authorization", "").partition(" ")
-            key = token.strip() if scheme.lower() == "bearer" else request.headers.get("x-api-key")
-            given = hash_bytes((key or "").encode())
+            given = hash_bytes(_key(request, basic))
             if not any(hmac.compare_digest(given, known) for known in self.hashes):
                 return ApiError(401, "Give a valid API key, as `Authorization: Bearer KEY`")
         # By the address that the request came in on, because a Serve config chooses its own.
         elif not (self.no_auth or is_loopback((request.scope.get("server") or [""])[0])):
             return ApiError(403, f"Beyond loopback, the server needs {KEYS_VARIABLE} or no_auth")
         return None
+
+
+def _key(request: Request, basic: bool) -> bytes:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if basic and scheme.lower() == "basic":
+        try:
+            return base64.b64decode(token).partition(b":")[2]
+        except ValueError:
+            return b""
+    key = token.strip() if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
+    return key.encode()

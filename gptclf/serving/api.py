@@ -2,14 +2,14 @@
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from gptclf import __version__
+from gptclf.monitoring.collector import StoreCollector
 from gptclf.serving.access import Access
 from gptclf.serving.endpoint import Endpoint, Route
 from gptclf.serving.errors import ApiError
-from gptclf.serving.metrics import GateCollector
 from gptclf.serving.openapi import document
 from gptclf.serving.protocols import hub, openai, openai_shapes, tei, vllm
 from gptclf.serving.protocols.common import Scored
@@ -58,12 +58,11 @@ ROUTES = (
 )
 
 
-def build_api(router: Router, access: Access, replay: Replay, replicas: Replicas) -> FastAPI:
+def build_api(
+    router: Router, access: Access, replay: Replay, replicas: Replicas, collector: StoreCollector
+) -> FastAPI:
     api = FastAPI(title="gptclf", version=__version__, redoc_url=None, redirect_slashes=False)
     catalog = router.catalog
-    registry = CollectorRegistry()
-    registry.register(GateCollector(catalog.store))
-    registry.register(replicas)
     for route in ROUTES:
         api.add_route(route.path, Endpoint(route, router, access), ["POST"])  # type: ignore[arg-type]
 
@@ -102,8 +101,9 @@ def build_api(router: Router, access: Access, replay: Replay, replicas: Replicas
         }
 
     @api.get("/metrics", dependencies=[Depends(admit)], response_class=Response)
-    def metrics() -> Response:  # not async: it reads the store, so it gets a thread
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    def metrics() -> Response:  # not async: it waits for the store, so it gets a thread
+        text = collector.scrape() + generate_latest(replicas)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     document(api.openapi(), ROUTES)
     return api

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from gptclf.inference.scheduler import Limits
+from gptclf.monitoring.collector import StoreCollector
 from gptclf.serving.access import Access
 from gptclf.serving.api import build_api
 from gptclf.serving.catalog import Catalog
@@ -32,10 +33,12 @@ class Server:
         self.router = Router(catalog, limits)
         self.replay = Replay(catalog, self.router.scheduler, seconds_between_replays)
         self.replicas = Replicas(board, replica, catalog, self._metrics)
-        self.api = build_api(self.router, access, self.replay, self.replicas)
+        self.collector = StoreCollector(str(catalog.store))
+        self.api = build_api(self.router, access, self.replay, self.replicas, self.collector)
 
     def start_chores(self) -> None:
         """Each has a thread, so that a store that hangs holds up nothing else."""
+        self.collector.start_survey()
         for chore in (self.catalog.refresh, self.replay.run_those_due, self.replicas.post):
             threading.Thread(target=_every_second, args=[chore], daemon=True).start()
 
@@ -52,12 +55,15 @@ class Server:
         refused = gauge("load_refused", "1 if the live version could not be loaded.", "classifier")
         for name in self.catalog.classifiers.keys() | self.catalog.refused.keys():
             refused.add_metric([name], name in self.catalog.refused)
+        bases = gauge("served_base", "1 for the base that it is served on.", "classifier", "base")
+        for name, served in self.catalog.classifiers.items():
+            bases.add_metric([name, served.base.id], 1)
         differing = gauge("replay_differing_cases", "From the baseline, as served.", "base")
         times = gauge("replay_timestamp_seconds", "When the suite last ran here.", "base")
         for base, result in self.replay.results().items():
             differing.add_metric([base], result.differing)
             times.add_metric([base], result.at)
-        yield from (*counted, queue, refused, differing, times)
+        yield from (*counted, queue, refused, bases, differing, times)
 
 
 def _every_second(chore: Callable[[], None]) -> None:

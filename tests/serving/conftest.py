@@ -7,3 +7,9 @@ from tests.support import run_here
 @pytest.fixture
 def client(job):
     return start(run_here(job)[0])
+
+
+@pytest.fixture(autouse=True)
+def fresh_scrapes(monkeypatch):
+    """On a busy machine, a scrape could give the survey before."""
+    monkeypatch.setattr("gptclf.monitoring.collector.SECONDS_TO_WAIT", 60)

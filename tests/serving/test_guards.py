@@ -86,7 +86,9 @@ def test_either_replica_gives_the_counts_of_both(job, monkeypatch):
     first.catalog.refresh()
     second.server.replicas.post()
     found = metrics(first)
-    assert found == metrics(second)
+    read = {("gptclf_store_read_timestamp_seconds",): None}
+    assert found | read == metrics(second) | read
+    assert found["gptclf_served_base", job["base"], "toy"] == 2
     assert found["gptclf_requests_total", "/classify", "200", "toy"] == 2
     assert found["gptclf_request_seconds_count", "/classify", "toy"] == 2
     assert found["gptclf_batch_size_sum", "/classify", "toy"] == 3

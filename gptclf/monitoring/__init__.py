@@ -1,0 +1,1 @@
+"""What Prometheus is told about a store. It needs no Ray."""
