@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint tools tools-quick check-cluster lock rules
 
 install: .venv/installed
 
@@ -20,3 +20,22 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+tools:
+	.ci/tools
+
+tools-quick:
+	.ci/tools --quick
+
+check-cluster: install tools
+	$(BIN)/pytest -m cluster
+
+lock: install
+	pins="$$($(BIN)/python docker/lock.py)" && echo "$$pins" > docker/requirements.lock
+
+# Kustomize can neither read outside its folder nor nest one file in another.
+rules:
+	{ printf '%s\n' '# Written by `make rules` from monitoring/alerts.yaml.' \
+	    'apiVersion: monitoring.coreos.com/v1' 'kind: PrometheusRule' \
+	    'metadata:' '  name: gptclf' 'spec:'; \
+	  sed 's/^./  &/' monitoring/alerts.yaml; } > k8s/base/rules.yaml

@@ -8,6 +8,6 @@ logging_config:
 applications:
   - name: gptclf
     import_path: serve.application:build
-    # Optional keys: store (else $GPTCLF_STORE), base, device, replicas, no_auth, and each
-    # replica's cpus, gpus, max_queue and replay_seconds.
+    # Optional keys: store (else $GPTCLF_STORE), base, start_empty, device, replicas,
+    # max_replicas, no_auth, and each replica's cpus, gpus, max_queue and replay_seconds.
     args: {}

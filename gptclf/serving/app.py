@@ -4,38 +4,50 @@ import gc
 import logging
 import os
 import sys
-from typing import Any
+from typing import Any, Self
 
 from fastapi import FastAPI
-from pydantic import Field
+from pydantic import Field, model_validator
 from ray import serve
 from ray.experimental import internal_kv
 
-from gptclf.config import Device, store_location
+from gptclf.config import DEFAULT_BASE, Device, store_location
+from gptclf.errors import InputError
 from gptclf.inference.scheduler import Limits
 from gptclf.model.device import choose_device, describe_device
 from gptclf.pipeline import janitor
 from gptclf.pipeline.resources import use_threads
 from gptclf.schema import Schema
 from gptclf.serving.access import Access
-from gptclf.serving.catalog import Catalog, Source, find_default_base
+from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.serving.server import Server
 from gptclf.store.store import Store
 
 logger = logging.getLogger("ray.serve")
 
+# Requests in flight on each replica that autoscaling aims for. Ray's 2 would leave batches empty.
+_TARGET_LOAD = Limits.generations
+
 
 class ServeConfig(Schema):
     store: str | None = None
     base: str | None = None
+    start_empty: bool = False  # before any job has run. Otherwise a mistyped store is an error
     device: Device = "auto"
     replicas: int = Field(default=1, gt=0)
+    max_replicas: int | None = None  # autoscale between `replicas` and this
     cpus: float = Field(default=2, gt=0)  # for each replica, as are the next two
     gpus: float = Field(default=0, ge=0, le=1)
     max_queue: int = Field(default=Limits.requests, gt=0)
     replay_seconds: float = Field(default=900, gt=0)
     api_key_hashes: list[str] = Field(default_factory=list)  # SHA-256, in hex
     no_auth: bool = False
+
+    @model_validator(mode="after")
+    def _room_to_scale(self) -> Self:
+        if self.max_replicas is not None and self.max_replicas < self.replicas:
+            raise ValueError("max_replicas cannot be less than replicas")
+        return self
 
 
 class RayBoard:
@@ -57,14 +69,15 @@ class RayBoard:
 
 
 class Replica:
-    def __init__(self, config: ServeConfig, store: Store, base: Source) -> None:
+    def __init__(self, config: ServeConfig, store: Store, base: str) -> None:
         if janitor.TAG in os.environ:
             keep_replica_on_loopback()
             _let_replica_reuse_its_port()
         use_threads(int(config.cpus))
         device, context = choose_device(config.device, strict=True), serve.get_replica_context()
         self.server = Server(
-            Catalog(store, base, device),
+            # Found here: what another node downloaded is not on this one.
+            Catalog(store, find_default_base(store, base), device),
             Access.of(config.api_key_hashes, config.no_auth),
             Limits(config.max_queue, generations=min(config.max_queue, Limits.generations)),
             config.replay_seconds,
@@ -100,13 +113,32 @@ def _let_replica_reuse_its_port() -> None:
     )
 
 
+def _default_base(config: ServeConfig, store: Store) -> str:
+    """Settled once, so that a replica which starts later generates with the same one."""
+    if config.base:
+        return config.base
+    try:
+        return find_default_base(store, None)[0]
+    except InputError:
+        if config.start_empty:
+            return DEFAULT_BASE
+        raise InputError(f"{store} holds no classifier: run one, or set start_empty") from None
+
+
+def _scaling(config: ServeConfig) -> dict[str, Any]:
+    if config.max_replicas is None:
+        return {"num_replicas": config.replicas}
+    bounds = {"min_replicas": config.replicas, "max_replicas": config.max_replicas}
+    return {"autoscaling_config": bounds | {"target_ongoing_requests": _TARGET_LOAD}}
+
+
 def build(args: dict[str, Any]) -> serve.Application:
     """The application builder that a Serve config names."""
     config = ServeConfig.checked(args, "the application's args")
-    store = Store.open(store_location(config.store))
+    store = Store.open(store_location(config.store), create=config.start_empty)
     deployment = serve.deployment(
         name="gptclf",
-        num_replicas=config.replicas,
+        **_scaling(config),
         ray_actor_options={"num_cpus": config.cpus, "num_gpus": config.gpus},
         # Above the scheduler's limits, so that the replica refuses, in the protocol's own shape.
         max_ongoing_requests=config.max_queue + 4096,
@@ -116,4 +148,4 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
     )(serve.ingress()(Replica))
-    return deployment.bind(config, store, find_default_base(store, config.base))
+    return deployment.bind(config, store, _default_base(config, store))

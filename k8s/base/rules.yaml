@@ -1,0 +1,195 @@
+# Written by `make rules` from monitoring/alerts.yaml.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: gptclf
+spec:
+  # docs/monitoring.md has a runbook paragraph for each alert.
+  #
+  # The exporter and the server both report the store, so every rule sums `job` and `instance` away.
+  # `namespace` stays, so that installations which share a Prometheus stay apart. It may be missing.
+  groups:
+    - name: gptclf-warnings # production is still safe
+      rules:
+        - alert: GptclfGateRefused
+          expr: min by (namespace, classifier) (gptclf_gate_passed) == 0
+          labels:
+            severity: warning
+          annotations:
+            summary: The gate refused the newest version of {{ $labels.classifier }}.
+            report: &report >-
+              {{ with printf "gptclf_exporter_info{namespace=%q}" $labels.namespace | query }}{{ . | first | label "url" }}{{ end }}/reports/{{ $labels.classifier }}
+            store: &store >-
+              {{ with printf "last_over_time(gptclf_store_info{namespace=%q}[1d])" $labels.namespace | query }}{{ . | first | label "store" }}{{ end }}
+            runbook: docs/monitoring.md#gptclfgaterefused
+
+        - alert: GptclfSafetyRegression
+          expr: max by (namespace, classifier) (gptclf_gate_cases{category="safety", verdict="regressed"}) > 0
+          labels:
+            severity: warning
+          annotations:
+            summary: The newest gated version of {{ $labels.classifier }} regressed in {{ $value }} of the safety cases.
+            report: *report
+            store: *store
+            runbook: docs/monitoring.md#gptclfsafetyregression
+
+        - alert: GptclfJobCrashed
+          expr: max by (namespace, classifier) (gptclf_jobs_failed{reason!="stopped"}) > 0
+          labels:
+            severity: warning
+          annotations:
+            summary: A job of {{ $labels.classifier }} crashed, and no later job has made up for it.
+            report: *report
+            store: *store
+            runbook: docs/monitoring.md#gptclfjobcrashed
+
+        # A job may wait 40 minutes for nodes, and a base's download shows no progress.
+        - alert: GptclfJobStuck
+          expr: |
+            max by (namespace, classifier, stage) (
+              gptclf_job_idle_seconds{stage=~"prepare|wait"} > 3600
+              or gptclf_job_idle_seconds{stage!~"prepare|wait"} > 1800
+            )
+          labels:
+            severity: warning
+          annotations:
+            summary: A job of {{ $labels.classifier }} has not moved for {{ $value | humanizeDuration }}, in the stage {{ $labels.stage }}.
+            report: *report
+            store: *store
+            runbook: docs/monitoring.md#gptclfjobstuck
+
+        - alert: GptclfCpuFallback
+          expr: max by (namespace, classifier) (gptclf_job_cpu_fallback) == 1
+          labels:
+            severity: warning
+          annotations:
+            summary: The last training of {{ $labels.classifier }} found no CUDA device and used the CPU.
+            report: *report
+            store: *store
+            runbook: docs/monitoring.md#gptclfcpufallback
+
+    - name: gptclf-pages
+      rules:
+        - alert: GptclfBaseDiffers
+          expr: max by (namespace, base) (gptclf_replay_differing_cases) > 0
+          labels:
+            severity: page
+          annotations:
+            summary: As served, {{ $labels.base }} differs from its baseline in {{ $value }} of the cases.
+            # On a generation route, the label `classifier` holds the base.
+            classifiers: &served >-
+              {{ $model := or $labels.base $labels.classifier }}
+              {{- range $i, $_ := printf "group by (classifier) (gptclf_served_base{namespace=%[1]q, base=%[2]q} or gptclf_served_base{namespace=%[1]q, classifier=%[2]q})" $labels.namespace $model | query | sortByLabel "classifier" }}
+              {{- if $i }} {{ end }}{{ .Labels.classifier }}{{ end }}
+            report: &served_reports >-
+              {{ $model := or $labels.base $labels.classifier }}{{ $url := "" }}
+              {{- with printf "gptclf_exporter_info{namespace=%q}" $labels.namespace | query }}{{ $url = . | first | label "url" }}{{ end }}
+              {{- range $i, $_ := printf "group by (classifier) (gptclf_served_base{namespace=%[1]q, base=%[2]q} or gptclf_served_base{namespace=%[1]q, classifier=%[2]q})" $labels.namespace $model | query | sortByLabel "classifier" }}
+              {{- if $i }} {{ end }}{{ $url }}/reports/{{ .Labels.classifier }}{{ end }}
+            store: *store
+            runbook: docs/monitoring.md#gptclfbasediffers
+
+        # The second half is a live classifier of which no version could be loaded.
+        - alert: GptclfServedVersionDiffers
+          expr: |
+            group by (namespace, classifier) (
+              gptclf_served_version
+              != on (namespace, classifier) group_left
+              max by (namespace, classifier) (gptclf_live_version)
+            )
+            or group by (namespace, classifier) (
+              (gptclf_live_version unless on (namespace, classifier) gptclf_served_version)
+              and on (namespace) up{job="gptclf-server"} == 1
+            )
+          for: 5m
+          labels:
+            severity: page
+          annotations:
+            summary: The server does not answer with the live version of {{ $labels.classifier }}.
+            report: *report
+            store: *store
+            runbook: docs/monitoring.md#gptclfservedversiondiffers
+
+        - alert: GptclfServingErrors
+          expr: |
+            sum by (namespace, classifier) (rate(gptclf_requests_total{status=~"5..|429"}[5m]))
+            / sum by (namespace, classifier) (rate(gptclf_requests_total[5m]))
+            > 0.05
+          for: 5m
+          labels:
+            severity: page
+          annotations:
+            summary: '{{ $value | humanizePercentage }} of the requests to {{ or $labels.classifier "no known model" }} fail or are turned away.'
+            classifiers: *served
+            report: *served_reports
+            store: *store
+            runbook: docs/monitoring.md#gptclfservingerrors
+
+        # Not for generation, which takes as long as the client asks for. The second half is a queue
+        # from which nothing is answered, and which the histogram therefore never sees.
+        - alert: GptclfServingSlow
+          expr: |
+            histogram_quantile(
+              0.95,
+              sum by (namespace, classifier, le) (rate(gptclf_request_seconds_bucket{route!~"/v1/.*"}[5m]))
+            ) > 5
+            or (
+              sum by (namespace, classifier) (gptclf_queue_depth{route!~"/v1/.*"}) > 0
+              unless sum by (namespace, classifier) (rate(gptclf_request_seconds_count[5m])) > 0
+            )
+          for: 10m
+          labels:
+            severity: page
+          annotations:
+            summary: More than one request in twenty to {{ $labels.classifier }} takes over 5 seconds.
+            report: *report
+            store: *store
+            runbook: docs/monitoring.md#gptclfservingslow
+
+        - alert: GptclfServerDown
+          expr: max by (namespace) (up{job="gptclf-server"}) == 0
+          for: 5m
+          labels:
+            severity: page
+          annotations:
+            summary: Prometheus cannot scrape any gptclf server.
+            classifiers: &all >-
+              {{ range $i, $_ := printf "group by (classifier) (last_over_time(gptclf_classifier_readable{namespace=%q}[1h]))" $labels.namespace | query | sortByLabel "classifier" }}
+              {{- if $i }} {{ end }}{{ .Labels.classifier }}{{ end }}
+            report: &index >-
+              {{ with printf "last_over_time(gptclf_exporter_info{namespace=%q}[1d])" $labels.namespace | query }}{{ . | first | label "url" }}{{ end }}/reports
+            store: *store
+            runbook: docs/monitoring.md#gptclfserverdown
+
+        # A target that fails or has vanished, or else one that Prometheus has never been given.
+        - alert: GptclfExporterAbsent
+          expr: |
+            (
+              group by (namespace) (last_over_time(up{job="gptclf-exporter"}[1d]))
+              unless on (namespace) up{job="gptclf-exporter"} == 1
+            )
+            or group(absent_over_time(up{job="gptclf-exporter"}[1d]))
+          for: 5m
+          labels:
+            severity: page
+          annotations:
+            summary: Prometheus cannot scrape any gptclf exporter, so a refusal or a crash could go unseen.
+            classifiers: *all
+            report: *index
+            store: *store
+            runbook: docs/monitoring.md#gptclfexporterabsent
+
+        # For each damaged classifier, or else for the whole store.
+        - alert: GptclfStoreUnreadable
+          expr: |
+            min by (namespace, classifier) (gptclf_classifier_readable) == 0
+            or on (namespace) min by (namespace) (gptclf_store_readable) == 0
+          for: 5m
+          labels:
+            severity: page
+          annotations:
+            summary: '{{ with $labels.classifier }}A record of {{ . }}{{ else }}The store{{ end }} cannot be read.'
+            report: >-
+              {{ with printf "gptclf_exporter_info{namespace=%q}" $labels.namespace | query }}{{ . | first | label "url" }}{{ end }}/reports{{ with $labels.classifier }}/{{ . }}{{ end }}
+            store: *store
+            runbook: docs/monitoring.md#gptclfstoreunreadable

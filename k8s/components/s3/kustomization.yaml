@@ -1,0 +1,37 @@
+# For a store on S3, which the secret gptclf-s3 names: there is then no volume to claim.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - pod.yaml
+patches:
+  - patch: |
+      $patch: delete
+      apiVersion: v1
+      kind: PersistentVolumeClaim
+      metadata:
+        name: gptclf-store
+replacements:
+  - source: { kind: Pod, name: on-s3, fieldPath: spec.volumes }
+    targets:
+      - select: { kind: RayJob }
+        fieldPaths:
+          - spec.rayClusterSpec.headGroupSpec.template.spec.volumes
+          - spec.rayClusterSpec.workerGroupSpecs.*.template.spec.volumes
+      - select: { kind: RayService }
+        fieldPaths:
+          - spec.rayClusterConfig.headGroupSpec.template.spec.volumes
+          - spec.rayClusterConfig.workerGroupSpecs.*.template.spec.volumes
+      - select: { kind: Deployment, name: gptclf-exporter }
+        fieldPaths: [spec.template.spec.volumes]
+  - source: { kind: Pod, name: on-s3, fieldPath: spec.containers.0.envFrom }
+    targets:
+      - select: { kind: RayJob }
+        fieldPaths:
+          - spec.rayClusterSpec.headGroupSpec.template.spec.containers.0.envFrom
+          - spec.rayClusterSpec.workerGroupSpecs.*.template.spec.containers.0.envFrom
+      - select: { kind: RayService }
+        fieldPaths:
+          - spec.rayClusterConfig.headGroupSpec.template.spec.containers.0.envFrom
+          - spec.rayClusterConfig.workerGroupSpecs.*.template.spec.containers.0.envFrom
+      - select: { kind: Deployment, name: gptclf-exporter }
+        fieldPaths: [spec.template.spec.containers.0.envFrom]
