@@ -3,8 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from gptclf.data.general import Exchange
+from gptclf.data.profile import count_conflicts, is_multi_label, respell, spellings
 from gptclf.data.reader import Labelled, Row
 from gptclf.data.splits import FEWEST_TO_SPLIT, SIDES, Side, row_hash, split
 from gptclf.errors import InputError
@@ -27,7 +29,7 @@ def build_dataset(
     """A held-out side that has no file of its own is drawn from the training file."""
     notes = [file.summary for file in files.values()]
     sides = _merge_spellings({side: file.rows for side, file in files.items()}, notes)
-    multi_label = any(len(row.labels) != 1 for rows in sides.values() for row in rows)
+    multi_label = is_multi_label(chain(*sides.values()))
     sides |= split(sides["train"], [side for side in SIDES if side not in files], earlier, seed)
     labels = sorted(labels_in(sides["train"]))
     if len(labels) < 2:
@@ -66,19 +68,13 @@ def labels_in(rows: Iterable[Row]) -> set[str]:
 
 
 def _merge_spellings(sides: dict[Side, list[Row]], notes: list[str]) -> dict[Side, list[Row]]:
-    """Labels that differ only in letter case are one class, under the commonest spelling."""
-    spellings = defaultdict(list)
-    counts = Counter(label for rows in sides.values() for row in rows for label in row.labels)
-    for label, _ in counts.most_common():
-        spellings[label.casefold()].append(label)
-    for usual, *others in spellings.values():
-        if others:
-            notes.append(f"Read the label {_some(others)} as {usual!r}")
-
-    def respelled(row: Row) -> Row:
-        return Row(row.text, tuple(sorted({spellings[x.casefold()][0] for x in row.labels})))
-
-    return {side: list(map(respelled, rows)) for side, rows in sides.items()}
+    usual = spellings(chain(*sides.values()))
+    others = defaultdict(list)
+    for typed, label in usual.items():
+        if typed != label:
+            others[label].append(typed)
+    notes += [f"Read the label {_some(typed)} as {label!r}" for label, typed in others.items()]
+    return {side: respell(rows, usual) for side, rows in sides.items()}
 
 
 def _repeats(sides: Mapping[Side, list[Row]]) -> list[str]:
@@ -88,8 +84,7 @@ def _repeats(sides: Mapping[Side, list[Row]]) -> list[str]:
     for side in SIDES[1:]:
         if count := sum(key in trained for key in hashes[side]):
             notes.append(f"{count:,} {side} rows also occur in training")
-    pairs = {(k, r.labels) for s in SIDES for k, r in zip(hashes[s], sides[s], strict=True)}
-    if count := sum(n > 1 for n in Counter(key for key, _ in pairs).values()):
+    if count := count_conflicts(chain(*hashes.values()), chain(*(sides[s] for s in SIDES))):
         notes.append(f"{count:,} texts recur with different labels; all their rows are kept")
     return notes
 

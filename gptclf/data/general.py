@@ -1,13 +1,16 @@
 """Reads general instruction data for `--mix`, and keeps the suite's own cases out of it."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from pydantic import ConfigDict, Field
 
+from gptclf.data.cells import is_blank
 from gptclf.data.conversation import Conversation
+from gptclf.data.formats import open_table
+from gptclf.data.layout import find_layout, has_content
+from gptclf.data.reading import Reading
 from gptclf.data.splits import row_hash
-from gptclf.data.table import read_table
 from gptclf.errors import InputError
 from gptclf.model.tokenizer import Tokenizer
 from gptclf.progress import Reporter
@@ -40,29 +43,29 @@ class Exchange(Conversation):
 
 
 def read_general(
-    path: Path | None, encoding: str | None, cases: Sequence[Conversation], reporter: Reporter
+    path: str | Path | None, encoding: str | None, cases: Sequence[Conversation], reporter: Reporter
 ) -> list[Exchange]:
     """Training on a case would teach the model to pass the gate, so such rows are set aside."""
-    table = read_table(path or BUILT_IN, encoding if path else None)
-    header, records = table.keys, table.records
-    if header is None:
-        header, records = [str(cell) for cell in records[0][1]], records[1:]
-    names = [name.strip().casefold() for name in header]
+    reading = Reading(encoding=encoding if path else None, header=True)
+    with open_table(path or BUILT_IN, reading) as table:
+        records = list(filter(has_content, table.records()))
+    layout = find_layout(table, records, reading, [n for names in _COLUMNS.values() for n in names])
+    names = [name.strip().casefold() for name in layout.names]
     rows = []
-    for line, cells in records:
-        place = f"{table.path}, line {line}"
-        if any(cells[len(names) :]):
-            raise InputError(f"{place}: {len(cells)} cells, but the first row has {len(names)}")
-        values = {
-            name: cell for name, cell in zip(names, cells, strict=False) if cell not in (None, "")
-        }
-        rows.append(Exchange.checked(_fields(values, place), place))
+    for number, cells in records:
+        if number >= layout.first:
+            pairs = zip(names, layout.fitted(number, cells, 0), strict=True)
+            place, values = table.place(number), {n: c for n, c in pairs if not is_blank(c)}
+            rows.append(Exchange.checked(_fields(values, place), place))
+    name = PurePath(table.source).name
+    if layout.notes:
+        reporter.say(f"{name}: {'; '.join(layout.notes)}")
     asked = {row_hash(case.prompt) for case in cases}
     kept = [row for row in rows if asked.isdisjoint(map(row_hash, row.prompts))]
     if not kept:
-        raise InputError(f"{table.path} has no row{' but cases of the suite' * bool(rows)}")
+        raise InputError(f"{table.source} has no row{' but cases of the suite' * bool(rows)}")
     if len(kept) < len(rows):
-        reporter.say(f"{table.path.name}: set aside {len(rows) - len(kept):,} cases of the suite")
+        reporter.say(f"{name}: set aside {len(rows) - len(kept):,} cases of the suite")
     return kept
 
 

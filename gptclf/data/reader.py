@@ -1,20 +1,22 @@
 """Finds the texts and labels in a table. No row is dropped without being counted."""
 
 from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from gptclf.data.cells import CellError, is_blank, labels_of, plain, text_of
+from gptclf.data.columns import choose_label, choose_text, find_column
+from gptclf.data.formats import open_table
+from gptclf.data.layout import Layout, find_layout, has_content
 from gptclf.data.reading import Reading
-from gptclf.data.table import Table, read_table
+from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
+from gptclf.hashing import hash_json
 
 SAMPLE = Path(__file__).with_name("sample.csv")
-
-_USUAL_NAMES = {
-    "text": ("text", "message", "sentence", "review", "content"),
-    "label": ("label", "labels", "class", "category", "intent", "sentiment", "target"),
-}
+INFERRED = Reading()
 
 
 class Row(NamedTuple):
@@ -24,106 +26,111 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Labelled:
+    """A column is given by its name, or by its position if it has none."""
+
     rows: list[Row]
     hash: str  # of the file
     summary: str  # how it was read
+    records: int = 0  # before any was set aside
+    columns: list[str | int] = field(default_factory=list)
+    text_columns: list[str | int] = field(default_factory=list)
+    label_column: str | int | None = None
+    set_aside: dict[str, int] = field(default_factory=dict)  # by reason
 
 
-def read_labelled(location: str | Path, reading: Reading = Reading()) -> Labelled:  # noqa: B008
-    """A column is a name, in any letter case, or a 0-based position."""
-    path, label_separator = Path(location), reading.label_separator
-    text_column, label_column = (reading.text_column or [None])[0], reading.label_column
-    table = read_table(path, reading.encoding)
-    records = table.records
-    names = [str(cell).strip() for cell in records[0][1]] if table.keys is None else table.keys
-    text_at, text_named = _find(table, names, "text", text_column)
-    label_at, label_named = _find(table, names, "label", label_column)
-    if text_at == label_at:
-        raise InputError(f"{path}: the text and the label cannot both be column {text_at}")
-    has_header = table.keys is None and (
-        text_named or label_named or _starts_with_header(table, names, text_at, label_at)
+def read_labelled(location: str | Path, reading: Reading = INFERRED) -> Labelled:
+    """`location` is a file, a folder, an S3 URI or `-` for standard input."""
+    with open_table(location, reading) as table:
+        return _labelled(table, reading)
+
+
+def labelled_records(
+    names: Iterable[object],
+    records: Iterable[Iterable[object]],
+    reading: Reading = INFERRED,
+    source: str = "the data",
+) -> Labelled:
+    """From rows in memory, whose cells may be numpy's or pandas'."""
+    numbered = [(number, list(map(plain, cells))) for number, cells in enumerate(records, 1)]
+    found = _labelled(Table(source, lambda: numbered, str, list(map(str, names)), "row"), reading)
+    return replace(found, hash=hash_json(found.rows))
+
+
+def _labelled(table: Table, reading: Reading) -> Labelled:
+    # Where a format has records of its own, a blank one is a row to account for.
+    records = list(filter(None if table.keys is not None else has_content, table.records()))
+    layout = find_layout(table, records, reading)
+    records = [record for record in records if record[0] >= layout.first]
+    if not records:
+        raise InputError(f"{table.source} has no row with both a text and a label")
+    text_at, label_at = _choose(layout, reading)
+    rows, set_aside, notes = _rows(layout, records, text_at, label_at, reading.label_separator)
+    if not rows:
+        raise InputError(f"{table.source} has no row with both a text and a label")
+    shown = layout.shown
+    texts, label = [shown[at] for at in text_at], shown[label_at]
+    summary = [
+        f"{PurePath(table.source).name or table.source}: {len(rows):,} rows, text in column "
+        f"{' + '.join(map(repr, texts))}, label in column {label!r}",
+        *layout.notes,
+        *notes,
+        *(f"set aside {count:,} {why}" for why, count in set_aside.items()),
+    ]
+    return Labelled(
+        rows, table.hash(), "; ".join(summary), len(records), shown, texts, label, set_aside
     )
-    rows = []
+
+
+def _choose(layout: Layout, reading: Reading) -> tuple[list[int], int]:
+    wanted = reading.label_column
+    asked = [] if wanted is None else [find_column(layout, wanted, "label")]
+    text_at = choose_text(layout, reading.text_column, asked)
+    label_at = asked[0] if asked else choose_label(layout, text_at, reading.label_separator)
+    if label_at in text_at:
+        source = layout.table.source
+        raise InputError(f"{source}: the text and the label cannot both be column {label_at}")
+    return text_at, label_at
+
+
+def _rows(
+    layout: Layout, records: Sequence[Record], text_at: list[int], label_at: int, split: str | None
+) -> tuple[list[Row], dict[str, int], list[str]]:
+    needed = max(*text_at, label_at) + 1
+    layout = replace(layout, overflow=max(layout.overflow, needed))
+    mends, header = layout.mends(text_at), layout.header
+    heading = text_of(header, text_at) if header else None
+    rows, spilled = [], []
     set_aside: Counter[str] = Counter()
-    for line, cells in records[has_header:]:
-        if len(cells) <= max(text_at, label_at) or any(cells[len(names) :]):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells, but the first row has {len(names)}. "
-                "A cell that holds the separator needs quotes"
-            )
-        place = f"{path}, line {line}"
-        text = _cell(place, cells[text_at], "text")
-        labels = _labels(place, cells[label_at], label_separator)
-        if has_header and (text, cells[label_at]) == (names[text_at], records[0][1][label_at]):
+    for number, typed in records:
+        cells = layout.fitted(number, typed, needed)
+        if layout.spills(cells):
+            spilled.append((number, cells))
+            cells = layout.mended(cells) if mends else cells
+        try:
+            text, labels = text_of(cells, text_at), labels_of(cells[label_at], split)
+        except CellError as error:
+            raise InputError(f"{layout.table.place(number)}: {error}") from None
+        if header and text == heading and cells[label_at] == header[label_at]:
             set_aside["repeating the header"] += 1
         elif not text or labels is None:
             set_aside["with no label" if text else "with no text"] += 1
         else:
             rows.append(Row(text, labels))
-    if not rows:
-        raise InputError(f"{path} has no row with both a text and a label")
-    shown: list[object] = [*names] if has_header or table.keys else [*range(len(names))]
-    summary = (
-        f"{path.name}: {len(rows):,} rows, text in column {shown[text_at]!r}, "
-        f"label in column {shown[label_at]!r}"
-    )
-    summary += "".join(f"; set aside {count:,} {why}" for why, count in set_aside.items())
-    return Labelled(rows, table.hash, summary)
+    if spilled and label_at > min(text_at):
+        _refuse_shifted(layout, spilled, label_at, rows)
+    what = f"joined {len(spilled):,} texts that ran on into unnamed columns"
+    if not mends:
+        what = f"did not read the cells that {len(spilled):,} rows have in unnamed columns"
+    return rows, dict(set_aside), [what] * bool(spilled)
 
 
-def _find(table: Table, names: list[str], role: str, wanted: str | None) -> tuple[int, bool]:
-    """A column's position, and whether it was found by name."""
-    if wanted is not None and wanted.isdecimal() and int(wanted) < len(names):
-        return int(wanted), False
-    usual = _USUAL_NAMES[role]
-    found: list[int] = []
-    for choices in [usual[:1], usual] if wanted is None else [(wanted.strip().casefold(),)]:
-        found = found or [at for at, name in enumerate(names) if name.strip().casefold() in choices]
-    if exact := [at for at in found if names[at] == wanted]:
-        found = exact
-    if len(found) == 1:
-        return found[0], True
-    problem = "several columns could be" if found else "no column is"
-    problem += f" the {role}" if wanted is None else f" {wanted!r}"
-    listed = ", ".join(f"{at}: {name[:30]!r}" for at, name in enumerate(names[:20]))
-    raise InputError(
-        f"{table.path}: {problem}. Line {table.records[0][0]} has {listed}. "
-        f"Choose with --{role}-column NAME or POSITION; a header must be the first row"
-    )
-
-
-def _starts_with_header(table: Table, names: list[str], text_at: int, label_at: int) -> bool:
-    """With both columns given by position: the first row is data if its label is seen again."""
-    for _, cells in table.records[1:]:
-        if len(cells) > max(text_at, label_at) and str(cells[label_at]).strip() == names[label_at]:
-            repeated_header = str(cells[text_at]).strip() == names[text_at]
-            if not repeated_header:
-                return False
-    return True
-
-
-def _labels(place: str, value: object, separator: str | None) -> tuple[str, ...] | None:
-    """None if the row was not labelled. An empty list says that no label applies."""
-    if separator and isinstance(value, str):
-        value = value.split(separator)
-    if isinstance(value, list):
-        return tuple(filter(None, (_cell(place, item, "label") for item in value)))
-    label = _cell(place, value, "label")
-    return (label,) if label else None
-
-
-def _cell(place: str, value: object, role: str) -> str:
-    match value:
-        case None:
-            return ""
-        case str():
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                raise InputError(f"{place}: the {role} has a lone surrogate") from None
-            return value.strip()
-        case float():  # data frames write whole numbers as 1.0, and an empty cell as NaN
-            return "" if value != value else str(value).removesuffix(".0")
-        case int():
-            return str(value).lower()  # true and false, as JSON spells them
-    raise InputError(f"{place}: a {role} must be one value, not a list or an object")
+def _refuse_shifted(layout: Layout, spilled: list[Record], label_at: int, rows: list[Row]) -> None:
+    """A text that was cut at a separator pushes its label to the right, and takes its place."""
+    sizes = Counter(label for row in rows for label in row.labels)
+    for number, cells in spilled:
+        label, *later = (str(cell).strip() for cell in cells[label_at:])
+        if not is_blank(cells[label_at]) and sizes[label] == 1 and any(sizes[x] > 1 for x in later):
+            raise InputError(
+                f"{layout.table.place(number)}: the text runs on into the label's column. "
+                "A cell that holds the separator needs quotes"
+            )

@@ -42,3 +42,5 @@ class Reading(Schema):
     label_column: Column | None = None
     label_separator: str | None = Field(default=None, min_length=1)
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
+    header: bool | None = None  # whether the rows come below one
+    sheet: Column | None = None  # of a workbook, or the key of a JSON file's array

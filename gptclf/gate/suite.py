@@ -9,7 +9,8 @@ from pathlib import Path
 from pydantic import Field
 
 from gptclf.data.conversation import Conversation, Example
-from gptclf.data.table import json_lines, read_text
+from gptclf.data.decoding import read_text
+from gptclf.data.objects import json_lines
 from gptclf.errors import InputError
 from gptclf.gate.checks import Check, Phrases
 from gptclf.hashing import hash_json

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptclf.data import table
+from gptclf.data import source
 from gptclf.data.reader import read_labelled
+from gptclf.data.reading import Reading
 from gptclf.errors import InputError
 
 ROWS = [("Café at 5, ok?", "NA"), ('He said "no"; twice', "007"), ("two\nlines", "None")]
@@ -32,7 +33,7 @@ def read(tmp_path_factory):
 
     def read(content, name="rows.csv", **options):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_labelled(folder / name, **options)
+        return read_labelled(folder / name, Reading(**options))
 
     return read
 
@@ -119,13 +120,12 @@ def test_rows_that_are_set_aside_are_counted(read):
         ("a.csv", "", "is empty"),
         ("a.csv", "text,label\n", "no row with both"),
         ("a.csv", b"text,label\n\0\1\2,a", "binary"),
-        ("a.csv", CLEAN.encode("cp1252"), "line 2: not utf-8 text.*--encoding"),
         ("a.csv", "text,label\nhi,a\nwell, hello,b\n", "line 3: 3 cells"),
         ("a.csv", "text,label\nhi,a\ncut off", "line 3: 1 cells"),
         ("a.csv", 'text,label\n"hi,a\nyo,b\n', "line 2: a quoted cell"),
-        ("a.csv", "v1,v2\nhi,a\n", "0: 'v1', 1: 'v2'.*--text-column"),
+        ("a.csv", "v1,v2\nhi,a\n", "'v1', 'v2'.*--text-column"),
         ("a.csv", "text,label,Label\nhi,a,b\n", "several columns could be the label"),
-        ("a.xlsx", "text,label\nhi,a\n", "not supported"),
+        ("a.xlsx", "text,label\nhi,a\n", "not an Excel workbook"),
         ("a.jsonl", '{"text": "a", "label": "b"}\n{"text": ', "line 2: not JSON"),
         ("a.jsonl", "[1]", "line 1: not a JSON object"),
         ("a.jsonl", "{}", "no column is the text"),
@@ -150,6 +150,6 @@ def test_a_wrong_column_is_refused(read, columns, message):
 def test_a_missing_or_oversized_file_is_refused(read, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="No such file"):
         read_labelled(tmp_path / "nothing.csv")
-    monkeypatch.setattr(table, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(source, "MAX_FILE_BYTES", 10)
     with pytest.raises(InputError, match="over the limit"):
         read(CLEAN)

@@ -1,0 +1,101 @@
+"""A source as text."""
+
+import codecs
+import hashlib
+import io
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import chardet
+
+from gptclf.data.source import BLOCK, Source, open_source
+from gptclf.errors import InputError
+
+MAX_LINE = 2**26  # characters; it bounds the memory of a file that is streamed
+_UNICODE = [
+    "utf-8",
+    "utf-8-sig",
+    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
+]
+# With other Latin code pages on offer, a Western file with few accents is often taken for one.
+_ENCODINGS = [*_UNICODE, "cp1252", "cp1251"]
+
+
+class Document:
+    """Making one reads the source through, so that no later reading can fail."""
+
+    def __init__(self, source: Source, encoding: str | None = None) -> None:
+        self.source, self.name = source, source.name
+        self.encoding = codecs.lookup(encoding or _encoding(source)).name
+        try:
+            # Nearly any bytes are valid UTF-16, but a text has spaces, line ends or Latin letters.
+            guessed = not encoding and self.encoding.endswith(("-le", "-be"))
+            unlikely = guessed and not re.search(r"[\n\r -~]", self.head)
+            if unlikely or any("\0" in block for block in self.blocks()):
+                raise InputError(f"{self.name} is a binary file, not text")
+        except UnicodeError:
+            raise self._undecodable() from None
+
+    @property
+    def notes(self) -> list[str]:
+        return [] if self.encoding.startswith(("utf", "ascii")) else [f"read as {self.encoding}"]
+
+    @cached_property
+    def head(self) -> str:
+        return self.open().read(100_000)
+
+    def open(self, errors: str = "strict") -> io.TextIOWrapper:
+        """Only CR and LF end a line, and they are kept."""
+        text = io.TextIOWrapper(self.source.open(), self.encoding, errors, newline="")
+        if text.read(1) != "\ufeff":
+            text.seek(0)
+        return text
+
+    def blocks(self) -> Iterator[str]:
+        text = self.open()
+        while block := text.read(BLOCK):
+            yield block
+
+    def check_lines(self) -> None:
+        run = 0
+        for block in self.blocks():
+            run = 0 if "\n" in block or "\r" in block else run + len(block)
+            if run > MAX_LINE:
+                raise InputError(f"{self.name} has a line over the limit of {MAX_LINE:,} letters")
+
+    def hash(self) -> str:
+        """Of the text, whatever its encoding. Stored plans hold it."""
+        digest = hashlib.sha256()
+        for block in self.blocks():
+            digest.update(block.encode(errors="surrogatepass"))
+        return digest.hexdigest()
+
+    def _undecodable(self) -> InputError:
+        if not self.encoding.startswith(("utf-16", "utf-32")) and 0 in self.source.open().read(
+            BLOCK
+        ):
+            return InputError(f"{self.name} is a binary file, not text")
+        place = self.name
+        if self.encoding not in ("utf-16", "utf-32"):  # these can fail for want of a BOM
+            lines = enumerate(self.open("replace"), 1)
+            place += next((f", line {n}" for n, line in lines if "\ufffd" in line), "")
+        return InputError(
+            f"{place}: not {self.encoding} text. The file is truncated, binary or in another "
+            "encoding: save it as UTF-8, or name that with --encoding"
+        )
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    with open_source(path) as source:
+        return Document(source, encoding).open().read()
+
+
+def _encoding(source: Source) -> str:
+    file = source.open()
+    # Plain ASCII says nothing, and the first accent can come megabytes into a file.
+    while (block := file.read(BLOCK)) and block.isascii() and 0 not in block:
+        pass
+    sample = block + file.read(BLOCK)
+    return chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"

@@ -1,0 +1,121 @@
+"""Finds where a table's rows start: below any title, and below the header if it has one."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+from gptclf.data.cells import is_blank
+from gptclf.data.names import is_usual, looks_like_name, rank
+from gptclf.data.reading import Reading
+
+MOST_TITLE_ROWS = 30
+Cells = list[Any]
+
+
+def as_name(cell: object) -> str:
+    return "" if is_blank(cell) else str(cell).strip()
+
+
+def find_start(
+    rows: Sequence[Cells], reading: Reading, likely: Sequence[str] = ()
+) -> tuple[int, bool | None]:
+    """How many of the non-blank rows are a title, and whether a header follows (None: unclear)."""
+    top = [[as_name(cell) for cell in row] for row in rows[:1000]]
+    filled = [sum(map(bool, row)) for row in top]
+    counts = Counter(filled)
+    usual = max(counts, key=lambda count: (counts[count], count))
+    body = next(at for at, count in enumerate(filled) if count >= usual)
+    columns = [*(reading.text_column or [None]), reading.label_column]
+    wanted = {name.strip().casefold() for name in columns if name and not name.isdecimal()}
+    by_position = all(name and name.isdecimal() for name in columns)
+    if reading.header is not False:
+        for at, row in enumerate(top[:MOST_TITLE_ROWS]):
+            # Rows with labels like those further down are no title.
+            if _names_the_columns(row, wanted) and (
+                at <= body or not (by_position or _has_data(top[0], top[at + 1 :]))
+            ):
+                return at, True
+        known = {name.casefold() for name in likely}
+        for at in range(min(body, MOST_TITLE_ROWS), 0, -1):
+            if filled[at] > 1 and _is_header(top[at], top[at + 1 :], known):
+                return at, True
+    # In a delimited file, only a line with no separator is surely not a row with an empty cell.
+    title = next(at for at, row in enumerate(top) if len(row) > 1 or at == body)
+    if reading.header is not None:
+        return body if reading.header and filled[0] == 1 < usual and top[0][
+            0
+        ] else title, reading.header
+    if by_position:
+        return title, not _label_recurs(rows[title:], int(columns[0] or 0), int(columns[-1] or 0))
+    if filled[title] == 1 < usual and top[title][0] and _has_data(top[body], top[body + 1 :]):
+        return title, is_usual(top[title][0]) and len(top[title]) == 1
+    return title, bool(wanted) or _is_header(top[title], _spread(rows[title + 1 :]), known)
+
+
+def _spread(rows: Sequence[Cells]) -> list[list[str]]:
+    return [[as_name(cell) for cell in row] for row in sample(rows)]
+
+
+def sample(rows: Sequence[Cells]) -> list[Cells]:
+    """From the start and from all through, as a file may be sorted by its labels."""
+    return [*rows[:200], *rows[200 :: max(1, len(rows) // 800)]]
+
+
+def _names_the_columns(row: list[str], wanted: set[str]) -> bool:
+    if wanted:
+        return wanted <= {cell.casefold() for cell in row} and len(row) > 1
+    usual = [cell for cell in row if is_usual(cell)]
+    return len(usual) > 1 and all(
+        any(rank(cell, role) is not None for cell in usual) for role in ("text", "label")
+    )
+
+
+def _label_recurs(rows: Sequence[Cells], text_at: int, label_at: int) -> bool:
+    pairs = (
+        (as_name(row[text_at]), as_name(row[label_at]))
+        for row in rows
+        if len(row) > max(text_at, label_at)
+    )
+    first = next(pairs, ("", ""))
+    return any(label == first[1] and text != first[0] for text, label in pairs)
+
+
+def _columns(row: list[str], below: list[list[str]]) -> list[tuple[str, list[str]]]:
+    below = [other for other in below if other != row]
+    return [
+        (cell, [other[at] for other in below if len(other) > at and other[at]])
+        for at, cell in enumerate(row)
+        if cell
+    ]
+
+
+def _shape(cell: str) -> str:
+    return re.sub(r"-?\d+([.,]\d+)*", "0", cell.casefold())
+
+
+def _has_data(row: list[str], below: list[list[str]]) -> bool:
+    """Whether a cell is one of its column's values, or differs from one only in its digits."""
+    return any(_shape(cell) in map(_shape, values) for cell, values in _columns(row, below))
+
+
+def _is_header(row: list[str], below: list[list[str]], known: set[str]) -> bool | None:
+    columns = _columns(row, below)
+    for cell, values in columns:
+        if (is_usual(cell) or cell.casefold() in known) and cell not in values:
+            return True
+    cells = [cell for cell, _ in columns]
+    if len(cells) > 1 and cells == [str(at) for at in range(len(cells))]:  # pandas' own names
+        return True
+    if _has_data(row, below):
+        return False
+    if any(values and set(map(_shape, values)) == {"0"} for _, values in columns):
+        return True
+    has_classes = any(0 < len(set(values)) <= len(values) / 2 for _, values in columns)
+    if not all(map(looks_like_name, cells)):
+        named = any(rank(cell, "label") is not None for cell in cells)
+        return named or (None if has_classes else False)
+    longer = any(values and median(map(len, values)) >= 2 * len(cell) for cell, values in columns)
+    named = any(rank(cell, role) is not None for cell in cells for role in ("text", "label"))
+    return has_classes or (longer and (named or len(cells) > 1)) or None

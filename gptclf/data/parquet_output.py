@@ -1,0 +1,75 @@
+"""Rows as Parquet, whose column types must be known before the first row is written."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gptclf.data.outputs import Output, Write, as_text, utf8
+from gptclf.data.texts import Texts
+
+BATCH_ROWS = 8192
+_ADDED = {str: pa.string(), float: pa.float64(), int: pa.int64(), bool: pa.bool_()}
+_ADDED[list] = pa.list_(pa.string())
+_MISFIT = (pa.ArrowException, OverflowError, UnicodeError)
+
+
+@contextmanager
+def parquet(file: IO[bytes], output: Output) -> Iterator[Write]:
+    texts = output.texts
+    own = _types(texts) if texts.schema is None else texts.schema.types
+    types = [*own, *(_ADDED[kind] for kind in output.added)]
+    schema = pa.schema(zip(output.keys, types, strict=True))
+    rows: list[Sequence[Any]] = []
+
+    def flush() -> None:
+        if rows:
+            columns = zip(zip(*rows, strict=True), types, strict=True)
+            writer.write_batch(
+                pa.record_batch([_array(*column) for column in columns], schema=schema)
+            )
+            rows.clear()
+
+    def write(cells: Sequence[Any]) -> None:
+        rows.append(cells)
+        if len(rows) >= BATCH_ROWS:
+            flush()
+
+    with pq.ParquetWriter(file, schema) as writer:
+        yield write
+        flush()
+
+
+def _array(cells: Sequence[Any], kind: Any) -> Any:
+    try:
+        return pa.array(cells, kind)
+    except _MISFIT:
+        if kind != pa.string():
+            raise
+        return pa.array([None if cell is None else utf8(as_text(cell)) for cell in cells], kind)
+
+
+def _types(texts: Texts) -> list[Any]:
+    """A column whose cells have no one type in common is written as text."""
+    types, rows = [pa.null()] * len(texts.names), (cells for _, cells in texts)
+    while batch := list(islice(rows, BATCH_ROWS)):
+        columns = zip(types, zip(*batch, strict=True), strict=True)
+        types = [_widened(kind, cells) for kind, cells in columns]
+    # Parquet has no way to store an object with no keys.
+    return [pa.string() if t == pa.null() or "struct<>" in str(t) else t for t in types]
+
+
+def _widened(kind: Any, cells: Sequence[Any]) -> Any:
+    if kind == pa.string():
+        return kind
+    try:
+        found = pa.array(cells).type
+        if pa.types.is_integer(found) and any(c and abs(c) > 2**53 for c in cells):
+            found = found if kind in (found, pa.null()) else pa.string()
+        schemas = [pa.schema([("cell", one)]) for one in (kind, found)]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except _MISFIT:
+        return pa.string()

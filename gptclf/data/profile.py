@@ -1,0 +1,52 @@
+"""What can be said of labelled rows without a tokenizer."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gptclf.data.reader import Labelled, Row
+from gptclf.data.splits import row_hash
+
+
+@dataclass(frozen=True)
+class Profile:
+    labels: dict[str, int]  # rows of each class, commonest first
+    respelled: dict[str, str]  # other spellings, and the class that each is read as
+    multi_label: bool
+    repeats: int  # rows whose text an earlier row has
+    conflicts: int  # texts that recur with different labels
+
+
+def profile(labelled: Labelled) -> Profile:
+    usual = spellings(labelled.rows)
+    rows = respell(labelled.rows, usual)
+    hashes = [row_hash(row.text) for row in rows]
+    return Profile(
+        labels=dict(Counter(label for row in rows for label in row.labels).most_common()),
+        respelled={typed: label for typed, label in usual.items() if typed != label},
+        multi_label=is_multi_label(rows),
+        repeats=len(rows) - len(set(hashes)),
+        conflicts=count_conflicts(hashes, rows),
+    )
+
+
+def spellings(rows: Iterable[Row]) -> dict[str, str]:
+    """Labels that differ only in letter case are one class, under the commonest spelling."""
+    usual: dict[str, str] = {}
+    counts = Counter(label for row in rows for label in row.labels)
+    return {label: usual.setdefault(label.casefold(), label) for label, _ in counts.most_common()}
+
+
+def respell(rows: Iterable[Row], usual: dict[str, str]) -> list[Row]:
+    return [Row(row.text, tuple(sorted({usual[label] for label in row.labels}))) for row in rows]
+
+
+def is_multi_label(rows: Iterable[Row]) -> bool:
+    return any(len(row.labels) != 1 for row in rows)
+
+
+def count_conflicts(hashes: Iterable[str], rows: Iterable[Row]) -> int:
+    labellings = defaultdict(set)
+    for key, row in zip(hashes, rows, strict=True):
+        labellings[key].add(row.labels)
+    return sum(len(found) > 1 for found in labellings.values())

@@ -1,0 +1,57 @@
+"""A sheet of an Excel workbook as a table."""
+
+import zipfile
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+
+from gptclf.data.source import Source, check_size
+from gptclf.data.table import Record, Table, choose_part
+from gptclf.errors import InputError
+
+
+def workbook_table(source: Source, wanted: str | None) -> Table:
+    try:
+        if source.open().read(2) == b"PK":
+            with zipfile.ZipFile(source.open()) as archive:
+                size = sum(member.file_size for member in archive.infolist())
+            check_size(source.name, size, limited=True, packed=source.size())
+        book = CalamineWorkbook.from_filelike(source.open())
+        names = [
+            s.name for s in book.sheets_metadata if wanted or s.visible == SheetVisibleEnum.Visible
+        ]
+        sheets = {name: sheet for name in names if (sheet := book.get_sheet_by_name(name)).height}
+    except (CalamineError, zipfile.BadZipFile, NotImplementedError, OSError) as error:
+        raise InputError(
+            f"{source.name} is truncated, damaged or not an Excel workbook ({error})"
+        ) from None
+    if not sheets:
+        raise InputError(f"{source.name} is empty")
+    tops = {
+        name: [cell for _, cells in islice(_records(sheet), 10) for cell in cells]
+        for name, sheet in sheets.items()
+    }
+    name = choose_part(source.name, tops, wanted)
+    sheet, notes = sheets[name], [f"sheet {name!r} of {len(sheets)}"] * (len(sheets) > 1)
+    return Table(source.name, lambda: _records(sheet), source.hash, unit="row", notes=notes)
+
+
+def _records(sheet: CalamineSheet) -> Iterator[Record]:
+    # A cell merged down several rows is shown in all of them, and stored in the first.
+    merged: dict[int, list[tuple[int, int]]] = {}
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+        merged.setdefault(top, []).append((left, bottom))
+    shown: list[tuple[int, int, Any]] = []
+    width = sheet.end[1] + 1 if sheet.end else 0
+    for at, row in enumerate(sheet.iter_rows(empty_as_none=True)):
+        cells: list[Any] = [None] * (width - len(row))
+        cells += [
+            int(c) if type(c) is float and c.is_integer() and abs(c) < 1e16 else c for c in row
+        ]
+        shown = [entry for entry in shown if entry[1] >= at]
+        shown += [(x, bottom, cells[x]) for x, bottom in merged.get(at, []) if x < width]
+        for column, _, value in shown:
+            cells[column] = value
+        yield at + 1, cells

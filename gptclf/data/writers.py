@@ -1,0 +1,158 @@
+"""Writes scored rows where they are wanted. A file appears whole, or not at all."""
+
+import codecs
+import gzip
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path, PurePath
+from tempfile import TemporaryFile
+from typing import IO, Any
+from uuid import uuid4
+
+from gptclf import s3
+from gptclf.data import outputs
+from gptclf.data.outputs import Output, Write
+from gptclf.data.reading import STANDARD_INPUT
+from gptclf.data.source import BLOCK
+from gptclf.data.texts import Texts
+from gptclf.errors import InputError
+
+Format = Callable[[IO[bytes], Output], AbstractContextManager[Write]]
+_TEXT_FORMATS: dict[str, Format] = {
+    ".csv": partial(outputs.delimited, separator=","),
+    ".tsv": partial(outputs.delimited, separator="\t"),
+    ".json": outputs.json_array,
+    ".jsonl": outputs.json_lines,
+    ".ndjson": outputs.json_lines,
+}
+
+
+@contextmanager
+def writing(
+    location: str | Path | None, texts: Texts, added: Mapping[str, type]
+) -> Iterator[Write]:
+    """Gives a function that takes a row's own cells, followed by those of the `added` columns."""
+    output = Output([*texts.names, *_beside(texts.names, list(added))], [*added.values()], texts)
+    if location is None or location == STANDARD_INPUT:
+        sys.stdout.flush()
+        with _TEXT_FORMATS[".csv"](sys.stdout.buffer, output) as write:
+            yield write
+        sys.stdout.buffer.flush()
+        return
+    name = str(location)
+    packed = name.lower().endswith(".gz")
+    suffix = PurePath(name.lower().removesuffix(".gz")).suffix
+    form = _format(name, suffix, packed)
+    place = _Object(name) if s3.is_uri(name) else _File(name)
+    with _failing(name):
+        draft = place.draft()
+    with draft:
+        with form(draft, output) as write:
+
+            def guarded(cells: Sequence[Any]) -> None:
+                try:
+                    write(cells)
+                except OSError as error:
+                    raise _unwritable(name, error) from None
+
+            yield guarded
+        with _failing(name), place.replacing() as file:
+            _copy(draft, file, packed, marked=suffix in (".csv", ".tsv"))
+
+
+def _beside(taken: Sequence[str], names: list[str]) -> list[str]:
+    used = {name.strip().casefold() for name in taken}
+    for at in range(len(names)):
+        while names[at].casefold() in used:
+            names[at] = f"predicted_{names[at]}"
+        used.add(names[at].casefold())
+    return names
+
+
+def _format(name: str, suffix: str, packed: bool) -> Format:
+    if suffix in _TEXT_FORMATS:
+        return _TEXT_FORMATS[suffix]
+    if suffix == ".xlsx" and not packed:
+        from gptclf.data.workbook_output import workbook
+
+        return workbook
+    if suffix == ".parquet" and not packed:
+        from gptclf.data.parquet_output import parquet
+
+        return parquet
+    raise InputError(
+        f"{name}: the extension must name a format: .csv, .tsv, .json or .jsonl, each with or "
+        "without .gz, or .parquet or .xlsx"
+    )
+
+
+def _copy(draft: IO[bytes], file: IO[bytes], packed: bool, marked: bool) -> None:
+    # Without a BOM, Excel takes UTF-8 for the local code page. Other tools prefer to have none.
+    draft.seek(0)
+    marked = marked and not all(block.isascii() for block in iter(lambda: draft.read(BLOCK), b""))
+    draft.seek(0)
+    target = gzip.GzipFile("", "wb", 6, file, mtime=0) if packed else file
+    target.write(codecs.BOM_UTF8 * marked)
+    shutil.copyfileobj(draft, target)
+    target.close() if packed else target.flush()
+
+
+def _unwritable(name: str, error: OSError) -> InputError:
+    return InputError(f"cannot write {name}: {error.strerror or error}")
+
+
+@contextmanager
+def _failing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _unwritable(name, error) from None
+
+
+class _File:
+    def __init__(self, name: str) -> None:
+        self.path = Path(name).expanduser().resolve()
+
+    def draft(self) -> IO[bytes]:
+        """Nameless, so that even a killed process leaves nothing behind."""
+        if self.path.exists() and not (self.path.is_file() and os.access(self.path, os.W_OK)):
+            raise OSError("it is a folder, a device or a read-only file")
+        return TemporaryFile(dir=self.path.parent)
+
+    @contextmanager
+    def replacing(self) -> Iterator[IO[bytes]]:
+        staged = self.path.with_name(f".{uuid4().hex}")
+        try:
+            with staged.open("xb") as file:
+                if self.path.exists():
+                    shutil.copymode(self.path, staged)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            staged.replace(self.path)
+        finally:
+            staged.unlink(missing_ok=True)
+
+
+class _Object:
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self.where = dict(zip(("Bucket", "Key"), s3.split_uri(uri), strict=True))
+
+    def draft(self) -> IO[bytes]:
+        with s3.reaching(self.uri):  # proves the right to write, and writes nothing
+            upload = s3.client().create_multipart_upload(**self.where)
+            s3.client().abort_multipart_upload(**self.where, UploadId=upload["UploadId"])
+        return TemporaryFile()
+
+    @contextmanager
+    def replacing(self) -> Iterator[IO[bytes]]:
+        with TemporaryFile() as file:
+            yield file
+            file.seek(0)
+            with s3.reaching(self.uri):
+                s3.client().upload_fileobj(file, **self.where)
