@@ -19,12 +19,20 @@ class RefusedError(GptclfError):
     exit_code = 3
 
 
+class NotComparedError(RefusedError):
+    """A version would replace a live one that the gate did not compare it with."""
+
+
+class LostWorkerError(GptclfError):
+    """Training cannot go on with these workers. It can with new ones, from its checkpoint."""
+
+
 class DamagedError(GptclfError):
     """Something in the store is missing or is not what its hash says."""
 
 
 class UnreachableError(GptclfError):
-    """S3 did not answer, or would not. That says nothing of what the store holds."""
+    """S3 or Ray did not answer, or would not. That says nothing of what they hold."""
 
 
 class CaseError(GptclfError):

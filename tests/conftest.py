@@ -1,6 +1,7 @@
 import os
 import signal
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import load_base
 from gptclf.model.device import CPU
 from gptclf.model.hub import locate_base
+from gptclf.s3 import client
 from tests import support
+from tests.seaweed import seaweed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -120,3 +123,20 @@ def gptclf(capsys, monkeypatch, tmp_path):
         return stop.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory, own_home):
+    """SeaweedFS, behind a link that a test can cut. Child processes find it too."""
+    with seaweed(tmp_path_factory.mktemp("s3")) as link, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", link.url)
+        client.cache_clear()
+        client().create_bucket(Bucket="tests")
+        yield link
+    client.cache_clear()
+
+
+@pytest.fixture
+def bucket(s3):
+    """A URI that nothing has used."""
+    return f"s3://tests/{uuid4().hex}"

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -10,11 +10,8 @@ from typer import Argument, Option
 from gptclf.cli import options
 from gptclf.cli.job import next_command, open_store
 from gptclf.cli.terminal import terminal
-from gptclf.config import DEFAULT_BASE, OnForgetting, store_location
+from gptclf.config import DEFAULT_BASE, store_location
 from gptclf.errors import InputError, RefusedError
-
-if TYPE_CHECKING:
-    from gptclf.gate.report import GateReport
 
 DEFAULT_OUTPUT = Path("gptclf-report")
 
@@ -57,51 +54,34 @@ def gate(
     from gptclf.gate.report import AnyReport
     from gptclf.gate.suite import load_suite
     from gptclf.pipeline.foreign import gate_checkpoint
+    from gptclf.pipeline.run import run_gate
     from gptclf.reports.files import clear_report, write_report
     from gptclf.reports.page import as_page
+    from gptclf.store.files import MARKER
+    from gptclf.store.locations import files_at
 
     output = output or (DEFAULT_OUTPUT if checkpoint else None)
     if output:
         clear_report(output)
     report: AnyReport
     if checkpoint and base:
-        has_store = store or Path(store_location(store), "store.json").expanduser().is_file()
+        has_store = store or files_at(store_location(store)).exists(MARKER)
         stored = open_store(store).baselines() if has_store else []
         chosen = load_suite(suite, cases or [])
         report = gate_checkpoint(checkpoint, base, chosen, stored, device or "auto", terminal)
         page, after = as_page(report), []
     else:
         assert name
-        report, path = _gate_version(name, number, on_forgetting, store, address)
-        page = Path(path).read_text("utf-8")
+        opened = open_store(store)
+        version = opened.version(name, number)
+        report = run_gate(opened, version, on_forgetting, address, terminal)
+        path, page = version.latest_page(), version.page(version.reports()[-1]).decode()
         after = [next_command(f"promote {name} {report.version}", store)] * report.passed
     if output:
         path = str(write_report(output, report, page))
     terminal.result([*gate_lines(report, path), *after], report.model_dump(mode="json"), as_json)
     if not report.passed:
         raise typer.Exit(RefusedError.exit_code)
-
-
-def _gate_version(
-    name: str,
-    number: int | None,
-    on_forgetting: OnForgetting | None,
-    store: str | None,
-    address: str | None,
-) -> tuple["GateReport", str]:
-    from gptclf.pipeline.prepare import reread
-    from gptclf.pipeline.run import on_ray
-
-    opened = open_store(store)
-    version = opened.version(name, number)
-    version.artifact_hash()  # an untrained version is refused before Ray starts
-    try:
-        dataset = reread(version)
-    except InputError as error:
-        dataset = None
-        terminal.say(f"Going by stored answers, with no texts to show: {error}")
-    with on_ray(opened, version, address, terminal) as workers:
-        return workers.gate(on_forgetting, dataset), version.latest_page()
 
 
 def baseline(

@@ -1,16 +1,14 @@
 """The first stage: read the data, load the base, and store all that the later stages need."""
 
-import re
-from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 from gptclf.config import RunConfig, store_location
 from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.general import read_general
-from gptclf.data.reader import SAMPLE, Labelled, read_labelled
-from gptclf.data.splits import Assignments, Side
+from gptclf.data.reader import read_labelled
+from gptclf.data.reading import STANDARD_INPUT
+from gptclf.data.splits import Assignments
 from gptclf.errors import InputError
 from gptclf.gate.baseline import BaseRef, baseline_for
 from gptclf.gate.suite import Suite, load_suite
@@ -20,23 +18,29 @@ from gptclf.model.device import choose_device
 from gptclf.model.hub import locate_base
 from gptclf.model.swap import swap_head
 from gptclf.pipeline.inheritance import settle_terms
+from gptclf.pipeline.inputs import Given, name_of, read_sides
 from gptclf.progress import SILENT, Reporter
 from gptclf.store.records import Plan
 from gptclf.store.store import Store
 from gptclf.store.version import Version
-from gptclf.training.methods import make_spec
+from gptclf.training.methods import make_settings, make_spec
 
 
-def prepare(config: RunConfig, reporter: Reporter = SILENT) -> tuple[Store, Version, Dataset]:
+def prepare(
+    config: RunConfig, reporter: Reporter = SILENT, given: Given | None = None
+) -> tuple[Store, Version, Dataset]:
     """Add a new version with its plan. Bad data is refused before the base is fetched."""
-    files = _read_files(config)
+    files = read_sides(config, given)
     pinned = read_labelled(config.pinned, config) if config.pinned else None
     suite = load_suite(config.suite, config.cases)
     store = Store.open(store_location(config.store), create=True)
-    name = config.name or _default_name(config)
+    name = name_of(config)
     previous = next(store.versions(name), None)
     earlier = previous.assignments().sides() if previous else {}
     dataset = with_general(build_dataset(files, earlier, config.seed), config, suite, reporter)
+    rows = len(dataset.sides["train"])
+    if config.workers > (most := min(rows, make_settings(config, rows).batch_size)):
+        raise InputError(f"a batch has {most} rows, too few for {config.workers} workers to share")
     terms = settle_terms(store, name, config, dataset.labels, pinned, reporter)
     dataset = replace(dataset, labels=terms.labels)
     if config.data is None:
@@ -73,7 +77,9 @@ def prepare(config: RunConfig, reporter: Reporter = SILENT) -> tuple[Store, Vers
 def reread(version: Version) -> Dataset:
     """The rows that a version was prepared with. The store holds only their hashes."""
     plan = version.plan()
-    files = _read_files(plan.config)
+    if STANDARD_INPUT in (plan.config.data, plan.config.validation, plan.config.test):
+        raise InputError(f"the rows of {version} came from a pipe or from Python, and are gone")
+    files = read_sides(plan.config)
     if changed := [side for side, file in files.items() if file.hash != plan.files[side]]:
         raise InputError(
             f"the {changed[0]} file has changed since {version} was prepared: prepare again"
@@ -88,17 +94,3 @@ def with_general(dataset: Dataset, config: RunConfig, suite: Suite, reporter: Re
         return dataset
     general = read_general(config.mix_data, config.encoding, suite.cases, reporter)
     return replace(dataset, general=general)
-
-
-def _read_files(config: RunConfig) -> Mapping[Side, Labelled]:
-    paths: dict[Side, str | Path | None] = {
-        "train": config.data or SAMPLE,
-        "validation": config.validation,
-        "test": config.test,
-    }
-    return {side: read_labelled(path, config) for side, path in paths.items() if path}
-
-
-def _default_name(config: RunConfig) -> str:
-    words = re.findall(r"[A-Za-z0-9_]+", Path(config.data or SAMPLE).stem)
-    return "-".join(words).lstrip("_-")[:64] or "classifier"

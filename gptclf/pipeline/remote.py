@@ -1,38 +1,45 @@
 """Runs fine-tuning on Ray Train and the gate as a Ray task, on whichever Ray is connected."""
 
-import shutil
+import socket
 import tempfile
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
-from ray.train import RunConfig, WorkerGroupError
+import torch
+from ray.train import ControllerError, RunConfig, WorkerGroupError
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2.api.config import FailureConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from gptclf.config import OnForgetting
+from gptclf.config import Device, OnForgetting
 from gptclf.data.dataset import Dataset
-from gptclf.errors import GptclfError
+from gptclf.errors import GptclfError, InputError, LostWorkerError, UnreachableError
 from gptclf.gate.report import GateReport
 from gptclf.pipeline import stages
-from gptclf.pipeline.relay import Relay, RelayReporter
-from gptclf.pipeline.resources import use_threads, worker_resources
-from gptclf.progress import Reporter
+from gptclf.pipeline.heartbeat import Heartbeat
+from gptclf.pipeline.relay import Relaying
+from gptclf.pipeline.rendezvous import join_team
+from gptclf.pipeline.resources import Room, find_room, use_threads
+from gptclf.progress import SILENT, Reporter
 from gptclf.store.records import Manifest
 from gptclf.store.store import Store
 from gptclf.store.version import Version
 
 Result = TypeVar("Result")
 
+RESTARTS = 3  # after a lost worker. A mistake or a bug would only recur, so it gets none
+_LOSSES = (
+    LostWorkerError,
+    UnreachableError,
+    WorkerHealthCheckFailedError,
+    ControllerError,  # as when another job takes the room first
+    ray.exceptions.RayActorError,
+)
+
 
 class _Trainer(DataParallelTrainer):
-    """Not TorchTrainer, whose process group listens on every interface, even for one worker."""
-
     def _create_default_callbacks(self) -> list[Any]:
         # Each starts a process that this job has no use for. The cleaner also needs Ray's
         # dashboard, and without it holds up the end of training by a minute.
@@ -41,79 +48,100 @@ class _Trainer(DataParallelTrainer):
 
 
 class Workers:
-    """One worker at a time, on a GPU if the cluster has one, with its progress shown here."""
+    """For one version, with their progress shown here."""
 
-    def __init__(self, store: Store, version: Version, reporter: Reporter) -> None:
+    def __init__(self, store: Store, version: Version, job: Heartbeat) -> None:
         self.store = store
         self.version = version
-        self.reporter = reporter
-        self.resources = worker_resources(version.plan().config.device)
-        self.relay: Any = ray.remote(Relay).options(num_cpus=0).remote()
+        self.job = job
+        self.config = version.plan().config
+        self.device: Device = self.config.device  # "cpu" once training has fallen back
+        self.relay = Relaying(job)
 
     def finetune(self, dataset: Dataset) -> Manifest:
-        work = self._on_worker(stages.finetune_version, dataset)
-        # A new name each time: Ray Train silently resumes a run whose name it has seen.
-        scratch = Path(tempfile.mkdtemp())
-        trainer = _Trainer(
-            lambda: work(),
-            scaling_config=ScalingConfig(
-                num_workers=1, use_gpu="GPU" in self.resources, resources_per_worker=self.resources
-            ),
-            run_config=RunConfig(
-                name=scratch.name,
-                storage_path=str(scratch.parent),
-                failure_config=FailureConfig(max_failures=0, controller_failure_limit=2),
-            ),
-        )
-        try:
-            self._relaying(trainer.fit)
-        except WorkerGroupError as error:
-            for cause in error.worker_failures.values():
-                if isinstance(cause, GptclfError):
-                    raise cause from None
-            raise
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-        return self.version.manifest()
+        restarts = 0
+        while not self.version.trained:
+            try:
+                self._train(dataset)
+            except _LOSSES as error:
+                cause = str(error).strip().partition("\n")[0]
+                if (restarts := restarts + 1) > RESTARTS:
+                    raise GptclfError(
+                        f"training lost a worker {restarts} times, perhaps for lack of memory. "
+                        f"The same command resumes it. The last cause: {cause}"
+                    ) from None
+                self.job.say(f"Restarting from the last checkpoint ({restarts}): {cause}")
+        manifest = self.version.manifest()
+        self._note_device(cuda=manifest.training.device.startswith("CUDA"))
+        return manifest
 
     def gate(self, on_forgetting: OnForgetting | None, dataset: Dataset | None) -> GateReport:
-        work = self._on_worker(stages.gate_version, on_forgetting, dataset)
-        task = ray.remote(lambda: work()).options(
-            name="gate", num_cpus=self.resources["CPU"], num_gpus=self.resources.get("GPU", 0)
+        room = self._find_room(1)
+        self.job.enter("gate")
+        work = self._on_worker(partial(stages.gate_version, on_forgetting=on_forgetting), room)
+        task = ray.remote(lambda: work(dataset=dataset))
+        task = task.options(name="gate", num_cpus=room.cpus, num_gpus=room.gpus)
+        return self.relay.during(lambda: ray.get(task.remote()))
+
+    def _train(self, dataset: Dataset) -> None:
+        room = self._find_room(self.config.workers)
+        self._note_device(cuda=room.gpus > 0)
+        self.job.enter("finetune")
+        work = self._on_worker(partial(_finetune, dataset=dataset), room)
+        scaling = ScalingConfig(
+            num_workers=self.config.workers,
+            use_gpu=room.gpus > 0,
+            resources_per_worker=room.resources,
         )
-        try:
-            return self._relaying(lambda: ray.get(task.remote()))
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, GptclfError):
-                raise error.cause from None
-            raise
+        # Checkpoints go to the store, where any later job finds them. This folder gets none.
+        with tempfile.TemporaryDirectory(prefix="gptclf-", ignore_cleanup_errors=True) as folder:
+            once = FailureConfig(max_failures=0, controller_failure_limit=1)
+            settings = RunConfig(storage_path=folder, failure_config=once)
+            trainer = _Trainer(lambda: work(), scaling_config=scaling, run_config=settings)
+            try:
+                self.relay.during(trainer.fit)
+            except WorkerGroupError as error:
+                causes = sorted(
+                    error.worker_failures.values(), key=lambda c: isinstance(c, _LOSSES)
+                )
+                if isinstance(causes[0], (GptclfError, *_LOSSES)):
+                    raise causes[0] from None
+                raise
 
-    def _on_worker(self, stage: Callable[..., Result], *arguments: object) -> Callable[[], Result]:
-        bound = partial(stage, self.store, self.version, *arguments, RelayReporter(self.relay))
-        cpus = int(self.resources["CPU"])
+    def _find_room(self, workers: int) -> Room:
+        self.job.enter("wait")
+        room = find_room(self.device, workers, self.config.gpu_wait, self.job)
+        if not room.gpus:
+            self.device = "cpu"
+        return room
 
-        def work() -> Result:
-            use_threads(cpus)
-            return bound()
+    def _note_device(self, *, cuda: bool) -> None:
+        fallback = not cuda and self.config.device == "auto"
+        self.job.note(device="cuda" if cuda else "cpu", fallback=fallback)
+
+    def _on_worker(self, stage: Callable[..., Result], room: Room) -> Callable[..., Result]:
+        store, version, device, reporter = (
+            self.store,
+            self.version,
+            self.device,
+            self.relay.reporter,
+        )
+
+        def work(**arguments: object) -> Result:
+            use_threads(room.cpus)
+            if not version.prepared:
+                raise InputError(
+                    f"the node {socket.gethostname()} does not see the store {store}: "
+                    "it must be on S3, or in a folder that every node has at that path"
+                )
+            return stage(store, version, reporter=reporter, wanted=device, **arguments)
 
         return work
 
-    def _relaying(self, wait: Callable[[], Result]) -> Result:
-        """Wait in another thread, where Ray Train cannot turn Ctrl-C into exit code 0."""
-        outcome: Future[Result] = Future()
 
-        def settle() -> None:
-            try:
-                outcome.set_result(wait())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=settle, daemon=True).start()
-        while True:
-            with suppress(TimeoutError):
-                outcome.exception(timeout=0.2)
-            done = outcome.done()
-            for method, arguments in ray.get(self.relay.take.remote()):
-                getattr(self.reporter, method)(*arguments)
-            if done:
-                return outcome.result()
+def _finetune(
+    store: Store, version: Version, dataset: Dataset, reporter: Reporter, wanted: Device
+) -> None:
+    team = join_team(cuda=wanted != "cpu" and torch.cuda.is_available())
+    reporter = reporter if team.leads else SILENT
+    stages.finetune_version(store, version, dataset, reporter, wanted, team)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import safetensors.torch
 
 from gptclf import __version__
-from gptclf.config import OnForgetting
+from gptclf.config import Device, OnForgetting
 from gptclf.data.dataset import Dataset
 from gptclf.errors import DamagedError, GptclfError
 from gptclf.gate.fitness import is_it_fit
@@ -27,14 +27,22 @@ from gptclf.store.version import Version
 from gptclf.training.checkpoints import Checkpoints
 from gptclf.training.finetune import finetune
 from gptclf.training.methods import make_settings
+from gptclf.training.team import ALONE, Team
 
 
 def finetune_version(
-    store: Store, version: Version, dataset: Dataset, reporter: Reporter = SILENT
-) -> Manifest:
+    store: Store,
+    version: Version,
+    dataset: Dataset,
+    reporter: Reporter = SILENT,
+    wanted: Device | None = None,
+    team: Team = ALONE,
+) -> None:
+    """Add the artifact. `wanted` takes the place of the plan's device."""
     plan = version.plan()
-    device = choose_device(plan.config.device, strict=True)
-    reporter.say(f"Fine-tuning {version} with {plan.spec.method} on {describe_device(device)}")
+    device = choose_device(wanted or plan.config.device, strict=True)
+    where = f"{team.size} workers, each on " * (team.size > 1) + describe_device(device)
+    reporter.say(f"Fine-tuning {version} with {plan.spec.method} on {where}")
     base = store.base(plan.base)
     engine = Engine(base, device)
     examiner = Examiner(engine, store.suite(plan.suite), store.baseline(plan.baseline), reporter)
@@ -43,13 +51,14 @@ def finetune_version(
     # Named by all that decides the run's course, so that the same command finds it again.
     course: list[object] = [__version__, device.type, plan.base.hash, plan.spec.model_dump()]
     course += [dataset.sides, settings.model_dump(exclude={"target_precision"})]
-    course += [general, plan.suite]
+    course += [general, plan.suite, team.size]
     checkpoints = Checkpoints(
         store.folder, f"scratch/{version.name}-{hash_json(course)[:32]}", reporter
     )
-    trained = finetune(
-        engine, plan.spec, dataset, settings, reporter, checkpoints, examiner.checkpoint, general
-    )
+    hooks = checkpoints, examiner.checkpoint, general, team
+    trained = finetune(engine, plan.spec, dataset, settings, reporter, *hooks)
+    if not team.leads:
+        return
     if hash_weights(base.model) != base.weights_hash:
         raise GptclfError("the base's weights changed during training, so nothing was stored")
     probes = record_probes(engine, trained.classifier)
@@ -67,7 +76,6 @@ def finetune_version(
     )
     version.add_artifact(manifest, weights, predictions)
     checkpoints.clear()
-    return manifest
 
 
 def gate_version(
@@ -76,11 +84,12 @@ def gate_version(
     on_forgetting: OnForgetting | None = None,
     dataset: Dataset | None = None,
     reporter: Reporter = SILENT,
+    wanted: Device | None = None,
 ) -> GateReport:
     """Judge the artifact as it is stored, and add the report. Missing evidence is a refusal."""
     plan, artifact = version.plan(), version.artifact_hash()
     on_forgetting = on_forgetting or plan.config.on_forgetting
-    device = choose_device(plan.config.device)
+    device = choose_device(wanted or plan.config.device)
     manifest = None
     try:
         suite, baseline = store.suite(plan.suite), store.baseline(plan.baseline)

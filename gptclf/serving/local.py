@@ -53,10 +53,10 @@ def serving(
     with mock.patch.dict(os.environ, settings), connected(None, reporter):
         from ray import serve
 
-        from gptclf.pipeline.resources import worker_resources
+        from gptclf.pipeline.resources import find_room
         from gptclf.serving.app import build
 
-        resources = worker_resources(args["device"])
+        resources = find_room(args["device"]).resources
         shares = {  # rounded down, so that together they fit
             f"{kind.lower()}s": math.floor(amount / args["replicas"] * 1000) / 1000
             for kind, amount in resources.items()

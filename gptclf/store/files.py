@@ -15,6 +15,8 @@ from gptclf.schema import Schema, describe
 Record = TypeVar("Record", bound=Schema)
 Loaded = TypeVar("Loaded")
 
+MARKER = "store.json"  # what makes a place a store
+
 
 class Files(ABC):
     """Keys are relative paths. Names that start with a dot are unfinished writes."""

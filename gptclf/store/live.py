@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from gptclf.config import check_name
-from gptclf.errors import InputError, RefusedError
+from gptclf.errors import InputError, NotComparedError, RefusedError
 from gptclf.store.records import Manifest, Pointer
 from gptclf.store.store import Store
 from gptclf.store.version import Version
@@ -58,7 +58,7 @@ def promote(
         if current and automatic and current.action == "rollback":
             return None
         if current and not accept and current.version not in (compared, version.number):
-            raise RefusedError(
+            raise NotComparedError(
                 f"{version} was not compared with version {current.version}, which is live now: "
                 f"run `gptclf gate {version.name} {version.number}`"
             )

@@ -14,34 +14,17 @@ from gptclf.hashing import hash_bytes
 from gptclf.model.checkpoint import Base, load_base
 from gptclf.s3 import is_uri
 from gptclf.schema import Schema
-from gptclf.store.files import Files
-from gptclf.store.folder import Folder
+from gptclf.store.files import MARKER, Files
 from gptclf.store.jobs import Jobs
+from gptclf.store.locations import files_at
 from gptclf.store.records import Pinned, Plan
 from gptclf.store.version import Version
 
 Hashed = TypeVar("Hashed", Base, Suite)
 
-_MARKER = "store.json"
-
 
 class _Marker(Schema):
     format: Literal[1] = 1
-
-
-def files_at(location: str | Path, *, patient: bool = True) -> Files:
-    """A folder or an S3 URI, which is not yet touched. See `s3.client` for `patient`."""
-    if is_uri(location):
-        from gptclf.store.bucket import Bucket
-
-        return Bucket(str(location), patient=patient)
-    root = Path(location).expanduser().absolute()
-    if "working_dir_files" in root.parts:
-        raise InputError(
-            f"the store {location} would lie in the job's working folder, which Ray deletes: "
-            "give --store an S3 URI or the full path of a shared folder"
-        )
-    return Folder(root)
 
 
 class Store:
@@ -57,16 +40,16 @@ class Store:
         if not store.exists():
             if not create:
                 raise InputError(f"there is no store at {store}: see --store")
-            store.folder.create(_MARKER, _Marker().to_bytes())
-        store.folder.load(_MARKER, _Marker)
-        if create and is_uri(location) and store.folder.create(_MARKER, _Marker().to_bytes()):
+            store.folder.create(MARKER, _Marker().to_bytes())
+        store.folder.load(MARKER, _Marker)
+        if create and is_uri(location) and store.folder.create(MARKER, _Marker().to_bytes()):
             raise InputError(
                 f"the server of {store} ignores If-None-Match, so jobs could overwrite each other"
             )
         return store
 
     def exists(self) -> bool:
-        return self.folder.exists(_MARKER)
+        return self.folder.exists(MARKER)
 
     def add_base(self, base: Base) -> None:
         self.folder.create_copies(f"bases/{base.hash}", base.files)

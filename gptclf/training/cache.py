@@ -16,15 +16,24 @@ from gptclf.model.gpt import GPT
 from gptclf.model.packing import TOKENS_PER_PASS, Layout, Tokens, passes
 from gptclf.progress import Reporter
 from gptclf.training.shelves import InMemory, OnDisk, Shelf
+from gptclf.training.team import ALONE, Team
 
 MEMORY_BUDGET = 3 * 2**29  # bytes, on a CPU; a GPU gives half of what it has free
 _SPARE_DISK = 2**31
 
 
 class FrozenWork:
-    """Runs the trunk whenever it is asked, and keeps only the pooled features of chosen rows."""
+    """Runs the trunk whenever it is asked, and keeps only the pooled features of chosen rows.
 
-    def __init__(self, trunk: GPT, texts: Sequence[Tokens], needs: Needs, pooling: Tensor) -> None:
+    A worker takes only its own rows. `map` and `pooled` give every worker the results for all.
+    """
+
+    def __init__(
+        self, trunk: GPT, texts: Sequence[Tokens], needs: Needs, pooling: Tensor, team: Team = ALONE
+    ) -> None:
+        self.team = team
+        self.own = team.own(torch.arange(len(texts)))
+        pooling = team.own(pooling)
         self.trunk = trunk
         self.texts = texts
         self.needs = needs
@@ -44,9 +53,13 @@ class FrozenWork:
 
     def pooled(self, rows: Tensor) -> Tensor:
         """[rows, features] in fp16, for rows among those given as `pooling`."""
-        for group in self.groups(rows[~self._seen[self._slots[rows]]]):
-            self.take(group)
-        return self._pooled[self._slots[rows]]
+
+        def compute(own: Tensor) -> Tensor:
+            for group in self.groups(own[~self._seen[self._slots[own]]]):
+                self.take(group)
+            return self._pooled[self._slots[own]]
+
+        return self.team.gather(rows, compute)
 
     def groups(self, rows: Tensor, most: float | None = None) -> list[Tensor]:
         """The rows, in passes of at most so many tokens."""
@@ -56,26 +69,31 @@ class FrozenWork:
     @torch.no_grad()
     def map(self, function: Callable[[Frozen], Tensor], rows: Tensor) -> Tensor:
         """The function's result for each of the rows, which are in ascending order."""
-        groups = self.groups(rows)
-        results = torch.cat([function(self.take(group)) for group in groups])
-        return results[torch.cat(groups).argsort()]
+
+        def compute(own: Tensor) -> Tensor:
+            if not (groups := self.groups(own)):
+                return function(self.like)[:0]
+            results = torch.cat([function(self.take(group)) for group in groups])
+            return results[torch.cat(groups).argsort()]
+
+        return self.team.gather(rows, compute)
 
 
 class KeptWork(FrozenWork):
-    """Runs the trunk once over all the texts, and from then on reads shelves."""
+    """Runs the trunk once over the worker's texts, and from then on reads shelves."""
 
     def fill(self, shelf: Callable[[Tensor, int], Shelf], reporter: Reporter) -> None:
         """`shelf` makes room for at most so many rows like those of a tensor."""
         self.lengths = torch.tensor([len(text) for text in self.texts])
-        total = int(self.lengths.sum())
+        total = int(self.lengths[self.own].sum())
         self.kv, self.hidden = shelf(self.like.kv, total), shelf(self.like.hidden, total)
-        self.features = shelf(self.like.pooled, len(self.texts))
+        self.features = shelf(self.like.pooled, len(self.own))
         self.tokens = torch.empty(total, dtype=torch.long)
         # The texts' lines of their grids lie end to end in `lines`, in the order of the passes.
         self.lines = torch.empty(total, dtype=torch.long)
         self.starts, self.places = torch.empty_like(self.lengths), torch.empty_like(self.lengths)
         done = stored = texts = 0
-        for group in self.groups(torch.arange(len(self.texts))):
+        for group in self.groups(self.own):
             part, lengths = super().take(group), self.lengths[group]
             self.kv.append(part.kv)
             self.hidden.append(part.hidden)
@@ -109,14 +127,17 @@ def frozen_work(
     epochs: int,
     cleanup: ExitStack,
     reporter: Reporter,
+    team: Team = ALONE,
 ) -> FrozenWork:
     """Kept in memory if it fits, or else on disk. With no room or no reuse, it is not kept."""
     if epochs == 1 or not (needs.depth or needs.kv_depth):
-        return FrozenWork(trunk, texts, needs, pooling)
-    work = KeptWork(trunk, texts, needs, pooling)
+        return FrozenWork(trunk, texts, needs, pooling, team)
+    work = KeptWork(trunk, texts, needs, pooling, team)
     like = work.like
-    size = sum(map(len, texts)) * (like.kv[0].nbytes + like.hidden[0].nbytes)
-    size += len(texts) * like.pooled.nbytes
+    size = sum(len(texts[row]) for row in work.own.tolist()) * (
+        like.kv[0].nbytes + like.hidden[0].nbytes
+    )
+    size += len(work.own) * like.pooled.nbytes
     folder, gigabytes = tempfile.gettempdir(), math.ceil(size / 1e9)
     if size <= _budget(trunk.device):
         work.fill(InMemory, reporter)
@@ -128,7 +149,7 @@ def frozen_work(
             f"{folder} has no room on disk for {gigabytes} GB of frozen work, so each epoch "
             "repeats it. Set TMPDIR to a larger disk to train sooner"
         )
-        return FrozenWork(trunk, texts, needs, pooling)
+        return FrozenWork(trunk, texts, needs, pooling, team)
     return work
 
 

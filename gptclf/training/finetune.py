@@ -28,6 +28,7 @@ from gptclf.training.mix import Mix
 from gptclf.training.records import Epoch, Evaluation, Forgetting, Prediction, Settings, Training
 from gptclf.training.selection import Selection
 from gptclf.training.targets import as_targets
+from gptclf.training.team import ALONE, Team
 from gptclf.training.thresholds import abstain_threshold, label_thresholds
 
 MOST_POOLED = 20_000  # rows of a side that `pool_head` is fitted or judged on, to bound memory
@@ -50,8 +51,12 @@ def finetune(
     checkpoints: Checkpoints | None = None,
     examine: Callable[[Classifier], Forgetting | None] = lambda classifier: None,
     general: Sequence[Tokens] = (),
+    team: Team = ALONE,
 ) -> Trained:
-    """`examine` runs the suite on each checkpoint. `general` is what `settings.mix` draws from."""
+    """`examine` runs the suite on each checkpoint. `general` is what `settings.mix` draws from.
+
+    Every worker of the team calls this, and the leader's result is the run's.
+    """
     started = time.monotonic()
     tokenizer, sides = engine.base.tokenizer, dataset.sides
     encoded = {s: [spec.encoding.encode(tokenizer, row.text) for row in sides[s]] for s in SIDES}
@@ -67,6 +72,7 @@ def finetune(
     rows = torch.arange(len(targets)).tensor_split([len(train)])
     known = rows[1][(targets[rows[1]].any(1) | spec.multi_label).cpu()]
     pooling = [side[torch.randperm(len(side))[:MOST_POOLED]] for side in (rows[0], known)]
+    team.follow([*pooling, *classifier.state_dict().values()])
     with ExitStack() as cleanup:
         work = frozen_work(
             engine.trunk,
@@ -76,6 +82,7 @@ def finetune(
             settings.epochs,
             cleanup,
             reporter,
+            team,
         )
         mix = Mix(engine, general, settings) if settings.mix else None
         loop = Loop(classifier, work, targets[: len(train)], settings, reporter, mix)
@@ -84,22 +91,26 @@ def finetune(
             loop.restore(saved.pop("loop"))
             selection.restore(saved.pop("selection"))
             reporter.say(f"Resuming after step {loop.done:,}")
-        resumed_at = loop.done
+        team.require_same(resumed_at := loop.done)
         for loss in loop.steps():
             if loss is not None:
                 # Only now, because an epoch that is not kept is what yields the features.
                 if classifier.pool_head and not selection.epochs:
                     fitted, judges = (Judged(work.pooled(side), targets[side]) for side in pooling)
                     how = loop.prior, spec.multi_label, engine.precision
-                    fit_pool_head(classifier.pool_head, fitted, judges, *how)
+                    if team.leads:
+                        fit_pool_head(classifier.pool_head, fitted, judges, *how)
                     del fitted, judges
-                reporter.say(_in_words(selection.consider(loss, examine(classifier))))
-            if checkpoints and (loss is not None or checkpoints.due):
+                team.follow(classifier.state_dict().values())  # unlike machines round differently
+                forgetting = examine(classifier) if team.leads else None
+                reporter.say(_in_words(selection.consider(loss, forgetting)))
+            if checkpoints and team.leads and (loss is not None or checkpoints.due):
                 checkpoints.save({"loop": loop.state(), "selection": selection.state()})
 
         classifier.load_state_dict(selection.weights)
         classifier.eval()
-        logits = selection.logits
+        logits = selection.logits.to(engine.device)
+        team.follow([logits, *classifier.state_dict().values()])  # it alone knows what forgot
         if isinstance(classifier, Tuned):
             some = pooling[0][:ROWS_TO_FOLD_BIAS].sort().values
             fold_bias(classifier.out_head, work.map(partial(classifier.state, work.trunk), some))
@@ -111,6 +122,7 @@ def finetune(
     training = Training(
         settings=settings,
         device=describe_device(engine.device),
+        workers=team.size,
         rows=len(train),
         truncated=truncated,
         epochs=selection.epochs,
@@ -119,7 +131,10 @@ def finetune(
         seconds=time.monotonic() - started,
     )
     # Test rows are first seen here, by the engine that will serve the classifier.
-    test_probs = engine.classify(classifier, test, reporter)
+    test_probs = team.gather(
+        torch.arange(len(test)),
+        lambda own: engine.classify(classifier, [test[row] for row in own.tolist()], reporter),
+    )
     return Trained(classifier, training, *evaluate(classifier.spec, dataset, probs, test_probs))
 
 

@@ -37,6 +37,7 @@ class Loop:
     ) -> None:
         self.classifier = classifier
         self.work = work
+        self.team = work.team
         self.targets = targets
         self.settings = settings
         self.reporter = reporter
@@ -95,23 +96,25 @@ class Loop:
         """In random order. Each is cut from a few batches' rows by length, to pad attention less.
 
         Only a few: where length goes with the label, a batch of one length would be of one class.
+        These are the worker's parts of the batches, so every step loads the workers evenly.
         """
         shuffle = torch.Generator().manual_seed(self.settings.seed + epoch * 2**32)
-        drawn = torch.randperm(len(self.targets), generator=shuffle).tensor_split(self.batches)
+        order = torch.randperm(len(self.targets), generator=shuffle)
+        drawn = self.team.own(order).tensor_split(self.batches)
         batches: list[Tensor] = []
         for start in range(0, len(drawn), SORTED_TOGETHER):
             few = drawn[start : start + SORTED_TOGETHER]
             rows = sorted(torch.cat(few).tolist(), key=lambda row: len(self.work.texts[row]))
-            batches += torch.tensor(rows).tensor_split(len(few))
+            batches += torch.tensor(rows, dtype=torch.long).tensor_split(len(few))
         return [batches[at] for at in torch.randperm(len(batches), generator=shuffle).tolist()]
 
     def _step(self, batch: Tensor) -> Tensor:
         while True:
             groups = self.work.groups(batch, self.most_tokens)
             try:
-                loss = torch.stack([self._backward(group, len(batch)) for group in groups]).sum()
+                loss = sum(map(self._backward, groups), self.losses.new_zeros(()))
                 if self.mix and isinstance(self.classifier, Tuned):
-                    self.mix.backward(self.classifier, self.done)
+                    self.mix.backward(self.classifier, self.done, self.team)
                 break
             except torch.OutOfMemoryError:
                 if len(groups) == len(batch):
@@ -121,6 +124,7 @@ class Loop:
                     ) from None
             self.optimizer.zero_grad()
             self._halve(groups)
+        loss = self.team.add_up(loss, self.trainable)
         nn.utils.clip_grad_norm_(self.trainable, LARGEST_GRADIENT, foreach=True)
         steps = self.settings.epochs * self.batches
         warm_up = math.ceil(WARM_UP * steps)
@@ -133,11 +137,11 @@ class Loop:
         self.done += 1
         return loss
 
-    def _backward(self, rows: Tensor, batch_size: int) -> Tensor:
+    def _backward(self, rows: Tensor) -> Tensor:
         logits = self.classifier(self.work.trunk, self.work.take(rows)) + self.prior
         multi_label = self.classifier.spec.multi_label
         loss = total_loss(logits, self.targets[rows], multi_label, LABEL_SMOOTHING)
-        (loss / batch_size).backward()
+        (loss * self.batches / len(self.targets)).backward()  # over the rows of a mean batch
         return loss.detach()
 
     def _halve(self, groups: list[Tensor]) -> None:

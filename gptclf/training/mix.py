@@ -13,6 +13,7 @@ from gptclf.model.frozen import Needs, frozen_pass
 from gptclf.model.packing import Tokens, passes
 from gptclf.model.tuned import Tuned
 from gptclf.training.records import Settings
+from gptclf.training.team import ALONE, Team
 
 WEIGHT = 100.0  # of a nat of drift for each token, against a nat of the task's loss for each row
 _TOKENS_PER_PASS = 512  # each has a row of logits
@@ -31,13 +32,13 @@ class Mix:
         weight = engine.base.model.out_head.weight
         self.head = FrozenLinear(weight - weight.mean(0), None, engine.device, engine.precision)
 
-    def backward(self, classifier: Tuned, step: int) -> None:
-        """Add the gradient of this step's rows."""
-        turns = range(step * self.rows, (step + 1) * self.rows)
+    def backward(self, classifier: Tuned, step: int, team: Team = ALONE) -> None:
+        """Add the gradient of the worker's part of this step's rows."""
+        turns = team.own(torch.arange(step * self.rows, (step + 1) * self.rows)).tolist()
         texts = [self.texts[self.order[turn % len(self.order)]] for turn in turns]
         for group in passes(texts, _TOKENS_PER_PASS):
             drift = self.drift(classifier, [texts[at] for at in group])
-            (WEIGHT * drift * len(group) / len(texts)).backward()
+            (WEIGHT * drift * len(group) / self.rows).backward()
 
     def drift(self, classifier: Tuned, texts: Sequence[Tokens]) -> Tensor:
         """KL(base || tuned), as a mean over the tokens."""

@@ -50,6 +50,7 @@ class Epoch(Schema):
 class Training(Schema):
     settings: Settings
     device: str
+    workers: int = 1
     rows: int
     truncated: int  # texts on any side
     epochs: list[Epoch]

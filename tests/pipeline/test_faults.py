@@ -1,0 +1,148 @@
+"""Whatever goes wrong in a job, the live version is intact and a rerun finishes."""
+
+import itertools
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import pytest
+
+from gptclf.config import RunConfig
+from gptclf.errors import GptclfError, InputError, NotComparedError
+from gptclf.model.device import CPU
+from gptclf.pipeline import heartbeat, run
+from gptclf.pipeline.stages import gate_version
+from gptclf.progress import SILENT
+from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.store import jobs
+from gptclf.store.folder import Folder
+from gptclf.store.live import history, live, promote
+from gptclf.store.store import Store
+from tests.support import eventually, run_here
+
+
+def whole(store):
+    """The live version's number, once all that the store shows has been opened."""
+    for version in store.versions("toy"):
+        assert version.plan() and version.assignments()  # noqa: PT018
+        if version.trained:
+            assert version.weights(version.manifest())
+            assert version.predictions(version.manifest())
+        version.latest_report()
+    catalog = Catalog(store, find_default_base(store, None), CPU)
+    assert not catalog.refused
+    return catalog.versions()["toy"]
+
+
+def test_a_job_that_dies_at_any_write_leaves_the_live_version(job, monkeypatch):
+    store, _ = run_here(job := job | {"method": "linear"})
+    create = Folder.create
+    for allowed in itertools.count():
+        writes = itertools.count()
+
+        def dying(*arguments, writes=writes, allowed=allowed):
+            if next(writes) == allowed:
+                raise SystemExit
+            return create(*arguments)
+
+        monkeypatch.setattr(Folder, "create", dying)
+        try:
+            _, version = run_here(job)
+            break
+        except SystemExit:
+            assert whole(store) == 1
+    assert allowed >= 9
+    assert whole(store) == version.number
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "test", disk]).returncode:
+        pytest.skip("needs the right to mount a file system")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_leaves_the_live_version_and_no_litter(job, small_disk):
+    store, _ = run_here(job := job | {"store": str(small_disk / "store")})
+    for room in (0, 12_000, 30_000, 120_000):
+        (small_disk / "ballast").write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
+        with pytest.raises(GptclfError, match=r"cannot write to the store .*No space left"):
+            run_here(job)
+        assert (whole(store), list(small_disk.rglob(".*"))) == (1, [])
+        (small_disk / "ballast").unlink()
+    assert run_here(job)[1].number == whole(store) > 1
+
+
+def test_of_two_promotions_at_once_one_waits_to_be_compared_with_the_other(job, bucket):
+    store, _ = run_here(job := job | {"store": bucket, "method": "linear"})
+    rivals = [run_here(job, promoted=False)[1] for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        errors = [f.exception() for f in [pool.submit(promote, store, v) for v in rivals]]
+    assert sorted(type(error).__name__ for error in errors) == ["NoneType", "NotComparedError"]
+    winner = rivals[errors.index(None)]
+    assert [entry.version for entry in history(store, "toy")] == [1, winner.number]
+    assert [version.trained for version in store.versions("toy")] == [True] * 3
+
+
+@pytest.mark.parametrize("overtaken", [1, run.MOST_GATES])
+def test_a_run_that_is_overtaken_is_gated_against_the_new_live_version(job, overtaken):
+    store, version = run_here(job := job | {"method": "linear"}, gated=False)
+
+    def gate(*arguments):
+        report = gate_version(store, version, *arguments)
+        if len(version.reports()) <= overtaken:
+            run_here(job)
+        return report
+
+    beat = heartbeat.Heartbeat(store.folder, "toy", "gate", SILENT)
+    workers = SimpleNamespace(store=store, version=version, job=beat, gate=gate)
+    workers.config, dataset = version.plan().config, run.run_prepare(RunConfig(**job))[2]
+    if overtaken == run.MOST_GATES:
+        with pytest.raises(NotComparedError):
+            run._gate_and_promote(workers, dataset)
+    else:
+        report, promoted = run._gate_and_promote(workers, dataset)
+        assert (promoted, report.fitness.comparison.live, live(store, "toy").version) == (
+            True,
+            3,
+            1,
+        )
+
+
+def test_a_job_beats_while_it_runs_and_records_how_it_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(heartbeat, "SECONDS_BETWEEN_HEARTBEATS", 0.01)
+    store = Store.open(tmp_path, create=True)
+    with heartbeat.recorded(store.folder, "toy", "prepare", SILENT) as job:
+        (first,) = eventually(lambda: list(store.jobs("toy")))
+        job.enter("finetune")
+        eventually(lambda: next(iter(store.jobs("toy"))).seconds.get("finetune", 0) > 0.05)
+    now = datetime.now(UTC)
+    assert (first.alive(now), first.alive(now + timedelta(minutes=3))) == (True, False)
+    for error in (InputError(), KeyboardInterrupt(), ZeroDivisionError()):
+        with pytest.raises(type(error)), heartbeat.recorded(store.folder, "toy", "gate", SILENT):
+            raise error
+    *failed, done = store.jobs("toy")
+    assert [job.exit_code for job in (*failed, done)] == [1, 130, 2, 0]
+    assert (list(done.seconds), done.alive(now)) == (["prepare", "finetune"], False)
+
+
+def test_only_the_last_jobs_are_kept_and_a_mistake_creates_no_store(job, monkeypatch):
+    config = RunConfig(**job | {"label_column": "absent"})
+    with pytest.raises(InputError):
+        run.run(config)
+    assert not Folder(job["data"].parent).exists("store")
+    store = Store.open(job["store"], create=True)
+    monkeypatch.setattr(jobs, "KEPT", 2)
+    for _ in range(3):
+        with pytest.raises(InputError):
+            run.run(config)
+    assert [(job.stage, job.exit_code) for job in store.jobs("toy")] == [("prepare", 2)] * 2
+
+
+def test_more_workers_than_rows_in_a_batch_are_refused(job):
+    with pytest.raises(InputError, match="4 rows, too few for 5 workers"):
+        run.run(RunConfig(**job, batch_size=4, workers=5))

@@ -1,0 +1,31 @@
+"""What a submitted job is sent. tests/cluster submits real ones."""
+
+import pytest
+
+from gptclf.config import RunConfig, load_config
+from gptclf.errors import InputError
+from gptclf.pipeline import submit
+from gptclf.progress import SILENT
+from tests.support import Listener
+
+
+def test_the_job_finds_every_local_file_under_its_own_name(job, tmp_path, monkeypatch):
+    (sent := tmp_path / "sent").mkdir()
+    (cases := tmp_path / "own-task.jsonl").write_text("{}")
+    more = {"validation": "s3://bucket/v.csv", "test": "/cluster/t.csv", "cases": [cases]}
+    config, listener = RunConfig(**job | more | {"store": None, "promote": False}), Listener()
+    monkeypatch.setenv("GPTCLF_STORE", "s3://bucket/store")
+    submit.pack(config, sent, listener)
+    monkeypatch.chdir(sent)
+    moved = {"data": str(sent / "data/rows.csv"), "cases": [sent / "cases-0" / cases.name]}
+    moved |= {"suite": sent / "suite" / job["suite"].name, "store": "s3://bucket/store"}
+    assert load_config(sent / "job.yaml", {}) == config.model_copy(update=moved)
+    assert (sent / "data/rows.csv").read_bytes() == job["data"].read_bytes()
+    assert listener.said.startswith("/cluster/t.csv is not on this machine")
+
+
+def test_a_pipe_or_too_large_a_file_is_refused(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(submit, "MOST_UPLOAD_BYTES", 100)
+    for data, words in ("-", "standard input"), (job["data"], "put the data on S3"):
+        with pytest.raises(InputError, match=words):
+            submit.pack(RunConfig(data=data), tmp_path, SILENT)
