@@ -6,7 +6,6 @@ import os
 import secrets
 import sys
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import httpx
 import psutil
@@ -14,7 +13,15 @@ import psutil
 from tests.processes import started
 from tests.support import GPTCLF, as_options, free_port
 
-RAY = Path(sys.executable).with_name("ray")
+# `ray start`. The setting that keeps Ray on loopback is meant for macOS, where the command also
+# declines to add a second node, so the command alone is shown the usual value.
+_START = """
+from types import SimpleNamespace
+from ray.scripts import scripts
+constants = vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True}
+scripts.ray_constants = SimpleNamespace(**constants)
+scripts.main()
+"""
 
 
 class Nodes(ExitStack):
@@ -42,7 +49,8 @@ class Nodes(ExitStack):
 
     @contextmanager
     def _start(self, *options, within=()):
-        command = [*within, RAY, "start", "--block", "--node-ip-address=127.0.0.1", *options]
+        command = [*within, sys.executable, "-c", _START, "start", "--block", *options]
+        command += ["--node-ip-address=127.0.0.1"]
         command += [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0"]
         command += ["--max-worker-port=0", f"--object-store-memory={2**28}"]
         with started(command, next(self.logs), env=self.env) as node:
