@@ -14,7 +14,8 @@ from gptclf.errors import InputError
 
 _SIDES = {"train", "training", "test", "dev", "val", "valid", "validation"}
 _DATE_OR_FRACTION = re.compile(
-    r"\d{1,4}([-/.])\d\d?\1\d{1,4}\b.*|\d\d?:\d\d.*|-?\d*[.,]\d*[1-9]\d*"
+    r"\d{1,4}([-/.])\d\d?\1\d{1,4}(\b|T).*|\d\d?:\d\d\W*\w{0,2}|.*\d\d:\d\d:\d\d.*"
+    r"|(\w{3,9}\.? \d\d?,? |\d\d?[ -]\w{3,9}\.?[ -])(19|20)\d\d\b.*|-?\d*[.,]\d*[1-9]\d*"
 )
 _WORD = re.compile(r"[^\W\d_]\S*")
 _UNSPACED_LETTERS = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{2}")

@@ -19,8 +19,8 @@ _UNICODE = [
     "utf-8-sig",
     *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
 ]
-# With other Latin code pages on offer, a Western file with few accents is often taken for one.
-_ENCODINGS = [*_UNICODE, "cp1252", "cp1251"]
+# With other code pages on offer, a Western file with few accents is often taken for one.
+_ENCODINGS = [*_UNICODE, "cp1252"]
 
 
 class Document:
@@ -30,17 +30,18 @@ class Document:
         self.source, self.name = source, source.name
         self.encoding = codecs.lookup(encoding or _encoding(source)).name
         try:
-            # Nearly any bytes are valid UTF-16, but a text has spaces, line ends or Latin letters.
+            # Nearly any bytes are valid UTF-16, but a first line has a separator or a space.
             guessed = not encoding and self.encoding.endswith(("-le", "-be"))
-            unlikely = guessed and not re.search(r"[\n\r -~]", self.head)
+            unlikely = guessed and not re.match(r".*[\t -~]", self.head.lstrip())
             if unlikely or any("\0" in block for block in self.blocks()):
-                raise InputError(f"{self.name} is a binary file, not text")
+                raise self._binary()
         except UnicodeError:
             raise self._undecodable() from None
 
     @property
     def notes(self) -> list[str]:
-        return [] if self.encoding.startswith(("utf", "ascii")) else [f"read as {self.encoding}"]
+        unicode = self.encoding.startswith(("utf", "ascii"))
+        return [] if unicode else [f"read as {self.encoding} (--encoding names another)"]
 
     @cached_property
     def head(self) -> str:
@@ -63,7 +64,9 @@ class Document:
         for block in self.blocks():
             run = 0 if "\n" in block or "\r" in block else run + len(block)
             if run > MAX_LINE:
-                raise InputError(f"{self.name} has a line over the limit of {MAX_LINE:,} letters")
+                raise InputError(
+                    f"{self.name} has a line over the limit of {MAX_LINE:,} characters"
+                )
 
     def hash(self) -> str:
         """Of the text, whatever its encoding. Stored plans hold it."""
@@ -72,11 +75,14 @@ class Document:
             digest.update(block.encode(errors="surrogatepass"))
         return digest.hexdigest()
 
+    def _binary(self) -> InputError:
+        return InputError(f"{self.name} is a binary file, not text: it has NUL bytes")
+
     def _undecodable(self) -> InputError:
         if not self.encoding.startswith(("utf-16", "utf-32")) and 0 in self.source.open().read(
             BLOCK
         ):
-            return InputError(f"{self.name} is a binary file, not text")
+            return self._binary()
         place = self.name
         if self.encoding not in ("utf-16", "utf-32"):  # these can fail for want of a BOM
             lines = enumerate(self.open("replace"), 1)

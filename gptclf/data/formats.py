@@ -14,7 +14,10 @@ from gptclf.data.source import Source, open_source
 from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
 
-_JSON_START = re.compile(r'\s*(\{\s*"(\\.|[^"\\\n])*"\s*:|\[\s*(\{\s*"|\[\s*["\d]|"|\]\s*$))')
+_STRING = r'"(\\.|[^"\\\n])*"\s*'
+_JSON_START = re.compile(
+    rf'\s*(\{{\s*{_STRING}:|\[\s*(\{{\s*"|\[\s*["\d]|{_STRING},|({_STRING})?\]\s*$))'
+)
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 
 ReadText = Callable[[Document], Table]

@@ -27,9 +27,9 @@ def find_start(
     counts = Counter(filled)
     usual = max(counts, key=lambda count: (counts[count], count))
     body = next(at for at, count in enumerate(filled) if count >= usual)
-    columns = [*(reading.text_column or [None]), reading.label_column]
+    columns = [*(reading.text_column or [""]), reading.label_column or ""]
     wanted = {name.strip().casefold() for name in columns if name and not name.isdecimal()}
-    by_position = all(name and name.isdecimal() for name in columns)
+    by_position = all(map(str.isdecimal, columns))
     if reading.header is not False:
         for at, row in enumerate(top[:MOST_TITLE_ROWS]):
             # Rows with labels like those further down are no title.
@@ -48,7 +48,7 @@ def find_start(
             0
         ] else title, reading.header
     if by_position:
-        return title, not _label_recurs(rows[title:], int(columns[0] or 0), int(columns[-1] or 0))
+        return title, not _label_recurs(rows[title:], int(columns[0]), int(columns[-1]))
     if filled[title] == 1 < usual and top[title][0] and _has_data(top[body], top[body + 1 :]):
         return title, is_usual(top[title][0]) and len(top[title]) == 1
     return title, bool(wanted) or _is_header(top[title], _spread(rows[title + 1 :]), known)
@@ -100,6 +100,11 @@ def _has_data(row: list[str], below: list[list[str]]) -> bool:
     return any(_shape(cell) in map(_shape, values) for cell, values in _columns(row, below))
 
 
+def _is_closed(values: list[str]) -> bool:
+    """Whether so few values occur only once that a new one is unlikely to be a row's."""
+    return sum(count == 1 for count in Counter(values).values()) < len(values) / 10
+
+
 def _is_header(row: list[str], below: list[list[str]], known: set[str]) -> bool | None:
     columns = _columns(row, below)
     for cell, values in columns:
@@ -112,7 +117,7 @@ def _is_header(row: list[str], below: list[list[str]], known: set[str]) -> bool 
         return False
     if any(values and set(map(_shape, values)) == {"0"} for _, values in columns):
         return True
-    has_classes = any(0 < len(set(values)) <= len(values) / 2 for _, values in columns)
+    has_classes = len(cells) > 1 and any(_is_closed(values) for _, values in columns)
     if not all(map(looks_like_name, cells)):
         named = any(rank(cell, "label") is not None for cell in cells)
         return named or (None if has_classes else False)

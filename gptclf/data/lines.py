@@ -58,7 +58,7 @@ def _has_header(rows: list[list[str]], known: set[str]) -> bool:
         if len(row) > 1 and names > spaced and all(map(looks_like_name, row)):
             below = rows[at + 1 :]
             alike = sum(len(other) >= len(row) for other in below) >= len(below) / 2
-            return alike and (at == 0 or bool(below))
+            return alike and (bool(below) or (at == 0 and names > 1))
     return False
 
 

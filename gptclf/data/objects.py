@@ -4,13 +4,12 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from gptclf.data.decoding import Document
 from gptclf.data.source import check_size
-from gptclf.data.table import Table, choose_part
+from gptclf.data.table import Part, Table, choose_part
 from gptclf.errors import InputError
 
 STREAM_FROM = 2**22  # bytes. Only Python's parser takes the NaN that Python writes
@@ -32,34 +31,34 @@ def _objects(path: str, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, A
             yield number, value
 
 
-def json_table(document: Document, part: str | None) -> Table:
-    name, head, source = document.name, document.head.lstrip(), document.source
+def json_table(document: Document, wanted: str | None) -> Table:
+    name, source = document.name, document.source
     if _has_object_lines(document):
         document.check_lines()
-        return _table(document, lambda: _objects(name, document.open()), "line", [])
-    streams = head[0] == "[" and document.encoding.startswith("utf-8")
-    if streams and not source.limited and source.size() > STREAM_FROM:
-        return _table(document, lambda: enumerate(_streamed(document), 1), "item", [])
+        return _table(document, lambda: _objects(name, document.open()), "line")
+    if not source.limited and source.size() > STREAM_FROM and document.encoding.startswith("utf-8"):
+        from gptclf.data import large_json
+
+        if parts := large_json.arrays(document):
+            key = _choose(name, parts, wanted)
+            return _table(document, lambda: enumerate(large_json.items(document, key), 1), key=key)
     check_size(name, source.size(), limited=True)
     value = _parse(name, document.open().read())
-    notes = []
-    if not (arrays := dict(_arrays(value, "", 3))):
-        arrays = {"": _transposed(name, value)}
-    key = next(iter(arrays))
-    if len(arrays) > 1:
-        key = choose_part(name, {key: list(rows[0]) for key, rows in arrays.items()}, part)
-    if key:
-        notes.append(f"rows under the key {key!r}")
-    return _table(document, lambda: enumerate(arrays[key], 1), "item", notes)
+    arrays = dict(_arrays(value, "", 3)) or {"": _transposed(name, value)}
+    parts = {key: Part([list(rows[0])] if key else [], len(rows)) for key, rows in arrays.items()}
+    key = _choose(name, parts, wanted)
+    return _table(document, lambda: enumerate(arrays[key], 1), key=key)
+
+
+def _choose(name: str, parts: dict[str, Part], wanted: str | None) -> str:
+    """A run's one --sheet may be meant for another of its files."""
+    return choose_part(name, parts, wanted if len(parts) > 1 else None)
 
 
 def _has_object_lines(document: Document) -> bool:
     if document.source.suffix in (".jsonl", ".ndjson"):
         return not re.match(r"\s*\[\s*\{", document.head)
-    if not document.head.lstrip().startswith("{"):
-        return False
-    lines = [line.strip() for line in islice(filter(str.strip, document.open()), 2)]
-    return len(lines) == 2 and lines[0].endswith("}") and lines[1].startswith("{")
+    return bool(re.match(r"\s*\{[^\r\n]*\}[ \t]*[\r\n]\s*\{", document.open().read(2**20)))
 
 
 def _parse(name: str, text: str, line: int | None = None) -> Any:
@@ -68,18 +67,6 @@ def _parse(name: str, text: str, line: int | None = None) -> Any:
     except (ValueError, RecursionError) as error:
         line, cause = line or getattr(error, "lineno", 1), getattr(error, "msg", error)
         raise InputError(f"{name}, line {line}: not JSON, or truncated ({cause})") from None
-
-
-def _streamed(document: Document) -> Iterator[Any]:
-    import ijson
-
-    file = document.source.open()
-    file.seek(3 * (document.encoding == "utf-8-sig"))
-    try:
-        yield from ijson.items(file, "item", use_float=True)
-    except (ijson.JSONError, UnicodeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"{document.name}: not JSON, or truncated ({cause})") from None
 
 
 def _arrays(value: Any, path: str, depth: int) -> Iterator[tuple[str, list[Any]]]:
@@ -110,7 +97,7 @@ def _transposed(name: str, value: Any) -> list[Any]:
     return [value]
 
 
-def _table(document: Document, items: Items, unit: str, notes: list[str]) -> Table:
+def _table(document: Document, items: Items, unit: str = "item", key: str = "") -> Table:
     keys: dict[str, Any] = {}
     kind = None
     for number, item in items():
@@ -130,4 +117,5 @@ def _table(document: Document, items: Items, unit: str, notes: list[str]) -> Tab
             else:
                 yield number, (item or []) if kind is list else [item]
 
-    return Table(document.name, records, document.hash, names, unit, notes=document.notes + notes)
+    notes = document.notes + [f"rows under the key {key!r}"] * bool(key)
+    return Table(document.name, records, document.hash, names, unit, notes=notes)

@@ -54,22 +54,24 @@ def _array(cells: Sequence[Any], kind: Any) -> Any:
 
 def _types(texts: Texts) -> list[Any]:
     """A column whose cells have no one type in common is written as text."""
-    types, rows = [pa.null()] * len(texts.names), (cells for _, cells in texts)
-    while batch := list(islice(rows, BATCH_ROWS)):
-        columns = zip(types, zip(*batch, strict=True), strict=True)
-        types = [_widened(kind, cells) for kind, cells in columns]
+    types = [pa.null()] * len(texts.names)
+    # Twice, as an early cell may not fit the type to which a later one widened its column.
+    for _ in range(2):
+        rows = (cells for _, cells in texts)
+        while any(t != pa.string() for t in types) and (batch := list(islice(rows, BATCH_ROWS))):
+            columns = zip(types, zip(*batch, strict=True), strict=True)
+            types = [_widened(kind, cells) for kind, cells in columns]
     # Parquet has no way to store an object with no keys.
     return [pa.string() if t == pa.null() or "struct<>" in str(t) else t for t in types]
 
 
 def _widened(kind: Any, cells: Sequence[Any]) -> Any:
-    if kind == pa.string():
-        return kind
+    kinds = set(map(type, cells)) - {type(None)}
+    if kind == pa.string() or (len(kinds) > 1 and kinds != {int, float}):
+        return pa.string()  # pyarrow would make a number of a boolean, or a day of a time
     try:
-        found = pa.array(cells).type
-        if pa.types.is_integer(found) and any(c and abs(c) > 2**53 for c in cells):
-            found = found if kind in (found, pa.null()) else pa.string()
-        schemas = [pa.schema([("cell", one)]) for one in (kind, found)]
-        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+        schemas = [pa.schema([("cell", one)]) for one in (kind, pa.array(cells).type)]
+        kind = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+        return pa.array(cells, kind).type
     except _MISFIT:
         return pa.string()

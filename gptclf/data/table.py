@@ -1,11 +1,13 @@
 """What every format is read into: rows of cells, exactly as typed."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptclf.data.names import rank
 from gptclf.errors import InputError
+
+MOST_NOTE_ROWS = 20
 
 Record = tuple[int, list[Any]]  # the line or row on which it starts, and its cells
 
@@ -25,13 +27,32 @@ class Table:
         return f"{self.source}, {self.unit} {number}"
 
 
-def choose_part(source: str, parts: Mapping[str, Sequence[object]], wanted: str | None) -> str:
-    """One of a file's sheets or arrays, each given with the cells that may name its columns."""
+class Part(NamedTuple):
+    """One of a workbook's sheets, or of a JSON file's arrays."""
+
+    top: list[list[Any]]  # its first rows that are not blank, or its keys
+    rows: int
+
+    def names(self, *roles: str) -> bool:
+        cells = ([cell for cell in row if isinstance(cell, str)] for row in self.top)
+        return any(
+            all(any(rank(cell, role) is not None for cell in row) for role in roles)
+            for row in cells
+        )
+
+
+def choose_part(source: str, parts: Mapping[str, Part], wanted: str | None) -> str:
+    """Unasked, only the largest is chosen, and only if the others look like notes or lists."""
     if wanted is None:
-        found = list(parts)
-        for role in ("text", "label"):
-            named = [p for p in found if any(rank(str(n), role) is not None for n in parts[p])]
-            found = named or found
+        largest = max(parts.values(), key=lambda part: (part.rows, part.names("text")))
+        roles = ("text", "label") if largest.names("text", "label") else ("text",)
+        found = [
+            name
+            for name, part in parts.items()
+            if part.top[:1] == largest.top[:1]
+            or part.names(*roles)
+            or (part.rows > MOST_NOTE_ROWS and len(roles) == 1)
+        ]
     else:
         found = [name for name in parts if name.casefold() == wanted.casefold()]
         found = [wanted] if wanted in parts else found

@@ -8,7 +8,7 @@ from typing import Any
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from gptclf.data.source import Source, check_size
-from gptclf.data.table import Record, Table, choose_part
+from gptclf.data.table import Part, Record, Table, choose_part
 from gptclf.errors import InputError
 
 
@@ -22,20 +22,22 @@ def workbook_table(source: Source, wanted: str | None) -> Table:
         names = [
             s.name for s in book.sheets_metadata if wanted or s.visible == SheetVisibleEnum.Visible
         ]
-        sheets = {name: sheet for name in names if (sheet := book.get_sheet_by_name(name)).height}
+        loaded = (book.get_sheet_by_name(name, load_merged_cells=True) for name in names)
+        sheets = {sheet.name: sheet for sheet in loaded if sheet.height}
     except (CalamineError, zipfile.BadZipFile, NotImplementedError, OSError) as error:
         raise InputError(
             f"{source.name} is truncated, damaged or not an Excel workbook ({error})"
         ) from None
     if not sheets:
         raise InputError(f"{source.name} is empty")
-    tops = {
-        name: [cell for _, cells in islice(_records(sheet), 10) for cell in cells]
-        for name, sheet in sheets.items()
-    }
-    name = choose_part(source.name, tops, wanted)
+    parts = {name: Part(_top(sheet), sheet.height) for name, sheet in sheets.items()}
+    name = choose_part(source.name, parts, wanted)
     sheet, notes = sheets[name], [f"sheet {name!r} of {len(sheets)}"] * (len(sheets) > 1)
     return Table(source.name, lambda: _records(sheet), source.hash, unit="row", notes=notes)
+
+
+def _top(sheet: CalamineSheet) -> list[list[Any]]:
+    return list(islice(filter(any, (cells for _, cells in _records(sheet))), 5))
 
 
 def _records(sheet: CalamineSheet) -> Iterator[Record]:

@@ -3,7 +3,7 @@
 import datetime
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from tempfile import TemporaryDirectory
 from typing import IO, Any
@@ -57,8 +57,11 @@ def workbook(file: IO[bytes], output: Output) -> Iterator[Write]:
             write(output.names)
             yield write
             book.close()
+        except xlsxwriter.exceptions.FileCreateError as error:
+            raise error.args[0] from None
         finally:
-            sheet.row_data_fh.close()
+            with suppress(OSError):
+                sheet.row_data_fh.close()
 
 
 def _checked(text: str, row: int) -> str:

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path, PurePath
 from tempfile import TemporaryFile
@@ -48,20 +48,28 @@ def writing(
     suffix = PurePath(name.lower().removesuffix(".gz")).suffix
     form = _format(name, suffix, packed)
     place = _Object(name) if s3.is_uri(name) else _File(name)
-    with _failing(name):
-        draft = place.draft()
-    with draft:
-        with form(draft, output) as write:
+    with ExitStack() as outer, ExitStack() as inner:
+        with _failing(name):
+            draft = place.draft()
+            outer.callback(_discard, draft)
+            write = inner.enter_context(form(draft, output))
 
-            def guarded(cells: Sequence[Any]) -> None:
-                try:
-                    write(cells)
-                except OSError as error:
-                    raise _unwritable(name, error) from None
+        def guarded(cells: Sequence[Any]) -> None:
+            try:
+                write(cells)
+            except OSError as error:
+                raise _unwritable(name, error) from None
 
-            yield guarded
-        with _failing(name), place.replacing() as file:
-            _copy(draft, file, packed, marked=suffix in (".csv", ".tsv"))
+        yield guarded
+        with _failing(name):
+            inner.close()
+            with place.replacing() as file:
+                _copy(draft, file, packed, marked=suffix in (".csv", ".tsv"))
+
+
+def _discard(draft: IO[bytes]) -> None:
+    with suppress(OSError):  # on a full disk, closing fails as writing did
+        draft.close()
 
 
 def _beside(taken: Sequence[str], names: list[str]) -> list[str]:
@@ -95,10 +103,9 @@ def _copy(draft: IO[bytes], file: IO[bytes], packed: bool, marked: bool) -> None
     draft.seek(0)
     marked = marked and not all(block.isascii() for block in iter(lambda: draft.read(BLOCK), b""))
     draft.seek(0)
-    target = gzip.GzipFile("", "wb", 6, file, mtime=0) if packed else file
-    target.write(codecs.BOM_UTF8 * marked)
-    shutil.copyfileobj(draft, target)
-    target.close() if packed else target.flush()
+    with gzip.GzipFile("", "wb", 6, file, mtime=0) if packed else nullcontext(file) as target:
+        target.write(codecs.BOM_UTF8 * marked)
+        shutil.copyfileobj(draft, target)
 
 
 def _unwritable(name: str, error: OSError) -> InputError:

@@ -15,6 +15,8 @@ CHAT = '{"role": "user", "content": "Add\\n1, 2"}, {"role": "assistant", "conten
         ("a.jsonl", '{"instruction": "Add", "input": "1, 2", "output": "3"}'),
         ("a.jsonl", '{"prompt": "Add\\n1, 2", "completion": 3}'),
         ("a.jsonl", f'{{"messages": [{CHAT}]}}'),
+        ("a.json", '[{"prompt": "Add\\n1, 2", "reply": "3"}]'),
+        ("a.csv", 'Sums,\n\nprompt,reply\n"Add\n1, 2",3\n'),
         ("a.csv", '\ufeffQuestion;Answer\r\n"Add\n1, 2";3\r\n'),
     ],
 )

@@ -1,41 +1,20 @@
-import csv
-import io
 import json
+from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gptclf.data import source
-from gptclf.data.reader import read_labelled
-from gptclf.data.reading import Reading
+from gptclf.data.profile import Profile, profile
+from gptclf.data.reader import labelled_records, read_labelled
 from gptclf.errors import InputError
-
-ROWS = [("Café at 5, ok?", "NA"), ('He said "no"; twice', "007"), ("two\nlines", "None")]
-
-
-def delimited(rows, **dialect):
-    text = io.StringIO()
-    csv.writer(text, **dialect).writerows(rows)
-    return text.getvalue()
-
-
-def pairs(found):
-    return [(row.text, *row.labels) for row in found.rows]
-
+from gptclf.hashing import hash_bytes
+from tests.data.files import ROWS, delimited, pairs
 
 CLEAN = delimited([("text", "label"), *ROWS], lineterminator="\n")
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("files")
-
-    def read(content, name="rows.csv", **options):
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_labelled(folder / name, Reading(**options))
-
-    return read
 
 
 @pytest.mark.parametrize(
@@ -44,6 +23,18 @@ def read(tmp_path_factory):
         ("clean.csv", CLEAN),
         ("bom.csv", CLEAN.encode("utf-8-sig")),
         ("utf16.csv", CLEAN.encode("utf-16")),
+        ("utf16be.csv", CLEAN.encode("utf-16-be")),
+        ("utf32.csv", CLEAN.encode("utf-32")),
+        ("windows.csv", CLEAN.encode("cp1252")),
+        ("title.csv", "Tickets, March\n\n" + CLEAN),
+        ("padded-title.csv", "Tickets,\nExported,2024-03-01\n,\n" + CLEAN),
+        ("title.tsv", "Tickets\n" + delimited([("text", "label"), *ROWS], delimiter="\t")),
+        ("hint.csv", "sep=;\n" + delimited([("text", "label"), *ROWS], delimiter=";")),
+        ("bars.data", delimited([("text", "label"), *ROWS], delimiter="|")),
+        (
+            "spaced.csv",
+            delimited([("label", "text"), *(r[::-1] for r in ROWS)]).replace(',"', ', "'),
+        ),
         ("crlf.CSV", delimited([("text", "label"), *ROWS])),
         ("semicolons.csv", delimited([("text", "label"), *ROWS], delimiter=";")),
         ("tabs.tsv", delimited([("text", "label"), *ROWS], delimiter="\t")),
@@ -81,6 +72,7 @@ def test_literal_quotes_in_a_tsv_swallow_no_row(read, texts):
     content = "".join(f"ham\t{text}\n" for text in texts)
     rows = pairs(read(content, "Collection", text_column="1", label_column="0"))
     assert rows == [(text, "ham") for text in texts]
+    assert pairs(read(f"Messages\nlabel\ttext\n{content}", "titled.tsv")) == rows
 
 
 def test_with_columns_by_position_a_header_is_told_from_a_row(read):
@@ -112,6 +104,7 @@ def test_rows_that_are_set_aside_are_counted(read):
     assert pairs(found) == [("hi", "a")]
     for part in ("1 with no text", "2 with no label", "1 repeating the header"):
         assert part in found.summary
+    assert (found.records, sum(found.set_aside.values())) == (5, 4)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +121,11 @@ def test_rows_that_are_set_aside_are_counted(read):
         ("a.xlsx", "text,label\nhi,a\n", "not an Excel workbook"),
         ("a.jsonl", '{"text": "a", "label": "b"}\n{"text": ', "line 2: not JSON"),
         ("a.jsonl", "[1]", "line 1: not a JSON object"),
+        ("a.csv", "text,label\nçà où,é".encode()[:-1], "line 2: not utf-8 text.*--encoding"),
+        ("a.csv", bytes(range(256)), "binary"),
+        ("a.csv", " \n\n", "is empty"),
+        ("a.csv", ",\n,\n", "is empty"),
+        ("a.csv", "text,label,\nhi,a,\nyo,a,\nwell, hello,a\n", "line 4: the text runs on"),
         ("a.jsonl", "{}", "no column is the text"),
         ("a.jsonl", '{"text": "a", "label": [["b"]]}', "must be one value"),
         ("a.jsonl", '{"text": "\\ud800", "label": "b"}', "lone surrogate"),
@@ -153,3 +151,66 @@ def test_a_missing_or_oversized_file_is_refused(read, tmp_path, monkeypatch):
     monkeypatch.setattr(source, "MAX_FILE_BYTES", 10)
     with pytest.raises(InputError, match="over the limit"):
         read(CLEAN)
+
+
+@pytest.mark.parametrize("text", ["Win £100", "naïve", "5 €", "“It’s fine” – sure…", "così è più"])
+def test_a_western_windows_file_comes_out_right_however_late_its_accents(read, text):
+    for filler in (0, 140):
+        found = read(
+            ("text,label\n" + f"{'plain ' * 250},a\n" * filler + f"{text},b\n").encode("cp1252")
+        )
+        assert (found.rows[-1].text, "read as cp1252" in found.summary) == (text, True)
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0")))
+def test_valid_utf8_is_never_misread(read, text):
+    text = f"<meta charset=windows-1252> {text}."
+    found = read(delimited([("text", "label"), (text, "a")]))
+    assert (pairs(found), "read as" in found.summary) == ([(text, "a")], False)
+
+
+def test_a_text_that_ran_on_into_unnamed_columns_is_whole(read):
+    found = read("label,text,,\nham,hi,,\nspam,win, now, or never\nham,yo,,\n")
+    assert found.rows[1].text == "win, now, or never"
+    assert "joined 1 texts" in found.summary
+
+
+def test_a_remark_beside_the_label_is_counted(read):
+    found = read("text,label,\nhi,a,\nyo,b,check this\nhey,a,\n")
+    assert (pairs(found)[1], "1 rows have in unnamed" in found.summary) == (("yo", "b"), True)
+
+
+def test_the_hash_is_that_of_the_text_as_stored_plans_have_it(read):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert read(CLEAN.encode(encoding)).hash == hash_bytes(CLEAN.encode())
+    released = Path(__file__).parents[1] / "store/released/format-1-0.2.0"
+    plan = json.loads((released / "classifiers/readout/versions/1/plan.json").read_text())
+    assert read_labelled(released / "rows.csv").hash == plan["files"]["train"]
+
+
+def test_the_cells_of_a_data_frame_are_read_as_a_files_are():
+    texts = ["a", np.str_("b"), pd.NA, "d", "e", "f", "g"]
+    labels = [np.int64(1), np.float32(2), "x", np.nan, np.array(["p", "q"]), ("p",), np.True_]
+    found = labelled_records(["text", "label"], zip(texts, labels, strict=True))
+    assert pairs(found) == [("a", "1"), ("b", "2"), ("e", "p", "q"), ("f", "p"), ("g", "true")]
+    assert found.set_aside == {"with no text": 1, "with no label": 1}
+    assert found.hash != labelled_records(["text", "label"], [("a", 1)]).hash
+
+
+def test_a_profile_counts_classes_as_a_run_does(read):
+    found = profile(read("text,label\nhi,ham\nHI,Ham \nyo,ham\nyo,spam\n"))
+    assert found == Profile({"ham": 3, "spam": 1}, {"Ham": "ham"}, False, repeats=2, conflicts=1)
+
+
+SHARED = Path(__file__).parents[3] / "shared/data/as-saved"
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public data sets")
+def test_published_files_give_their_true_counts_with_no_options():
+    for name, expected in json.loads((SHARED / "EXPECTED.json").read_text()).items():
+        found = read_labelled(SHARED / name)
+        assert (found.records, profile(found).labels) == (
+            expected["rows"],
+            expected["label_counts"],
+        )
+    assert len(read_labelled(SHARED.parent / "sms-spam/SMSSpamCollection").rows) == 5574

@@ -1,0 +1,222 @@
+import gzip
+import io
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gptclf import s3
+from gptclf.data import decoding, source
+from gptclf.data.reader import SAMPLE, read_labelled
+from gptclf.errors import InputError
+from tests.data.files import ROWS, TICKETS, delimited, jsonl, objects, pairs, parquet, xlsx
+
+GRID = [("text", "label"), *ROWS]
+FRAME = pd.DataFrame(objects(ROWS))
+FILES = {
+    "rows.csv": delimited(GRID).encode(),
+    "rows.jsonl": jsonl(objects(ROWS)).encode(),
+    "rows.json": json.dumps(objects(ROWS), indent=1).encode(),
+    "rows.parquet": parquet(objects(ROWS)),
+    "rows.xlsx": xlsx(GRID),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_format_reads_alike_from_a_file_a_pipe_and_gzip(read, name):
+    content, packed = FILES[name], gzip.compress(FILES[name])
+    found = [read(content, name), read(content, "-"), read(packed, f"{name}.gz"), read(packed, "-")]
+    assert [pairs(one) for one in found] == [ROWS] * 4
+    assert len({one.hash for one in found}) == 1
+
+
+def test_a_path_that_is_a_pipe_is_read():
+    ours, theirs = os.pipe()
+    os.write(theirs, FILES["rows.csv"])
+    os.close(theirs)
+    assert pairs(read_labelled(f"/dev/fd/{ours}")) == ROWS
+    os.close(ours)
+
+
+@pytest.mark.cluster
+def test_an_object_is_read_as_a_file_is(bucket, monkeypatch):
+    name, key = s3.split_uri(f"{bucket}/rows.xlsx")
+    s3.client().put_object(Bucket=name, Key=key, Body=FILES["rows.xlsx"])
+    assert pairs(read_labelled(f"{bucket}/rows.xlsx")) == ROWS
+    with pytest.raises(InputError, match="No such object"):
+        read_labelled(f"{bucket}/other.csv")
+    monkeypatch.setattr(source, "MAX_FILE_BYTES", 10)
+    with pytest.raises(InputError, match="over the limit"):
+        read_labelled(f"{bucket}/rows.xlsx")
+
+
+@pytest.mark.parametrize("uri", ["s3://only-a-bucket", "gs://bucket/rows.csv"])
+def test_a_uri_of_no_object_is_refused(uri):
+    with pytest.raises(InputError, match=r"names a bucket|s3://BUCKET/PATH"):
+        read_labelled(uri)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps({"name": "x", "data": {"rows": objects(ROWS)}, "by": [{"who": "me"}]}),
+        json.dumps(GRID),
+        json.dumps(FRAME.to_dict("list")),
+        jsonl(objects(ROWS)),
+        *(FRAME.to_json(orient=way) for way in ("columns", "split", "index", "table")),
+    ],
+)
+def test_the_usual_json_layouts_read_alike(read, content):
+    assert pairs(read(content, "rows.json")) == ROWS
+
+
+def test_fasttext_lines_have_any_number_of_labels_anywhere(read):
+    found = read("__label__a __label__b Hi, you\n\nBye __label__007\nnone\n", "x.train")
+    assert pairs(found) == [("Hi, you", "a", "b"), ("Bye", "007")]
+    assert found.set_aside == {"with no label": 1}
+
+
+def test_a_tsv_that_starts_like_another_format_is_still_a_tsv(read):
+    for label in ("__label__a", '["a"]'):
+        found = read(f"{label}\thi\n{label}\tyo\n", "a.txt", text_column=1, label_column=0)
+        assert pairs(found) == [("hi", label), ("yo", label)]
+
+
+def test_a_sheet_is_read_as_it_is_shown(read):
+    rows = [[], [None, "Tickets"], [None, "Text", "Label"], [None, "a", 1.0], [None, "b"]]
+    content = xlsx([*rows, [], [None, 42, "007"]], lambda book: book.active.merge_cells("C4:C5"))
+    expected = [("a", "1"), ("b", "1"), ("42", "007")]
+    assert pairs(read(content, "a.xlsx")) == expected
+    assert pairs(read(content, "a.xlsx", text_column=1, label_column=2)) == expected
+
+
+def test_notes_and_hidden_sheets_are_passed_over(read):
+    def hide(book):
+        book["Old"].sheet_state = "hidden"
+
+    content = xlsx(edit=hide, Notes=[["Read me"], ["By", "Ana"]], Old=GRID, Blank=[], New=TICKETS)
+    found = read(content, "a.xlsx")
+    assert (pairs(found), "sheet 'New'" in found.summary) == (TICKETS, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.xlsx", xlsx(train=GRID + TICKETS, test=GRID)),
+        ("a.json", json.dumps({"train": objects(TICKETS), "test": objects(ROWS)})),
+    ],
+    ids=["sheets", "keys"],
+)
+def test_one_of_several_tables_must_be_chosen(read, name, content):
+    for sheet in (None, "dev"):
+        with pytest.raises(InputError, match="'train', 'test' with --sheet"):
+            read(content, name, sheet=sheet)
+    assert pairs(read(content, name, sheet="Test")) == ROWS
+
+
+def tree(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+    return root
+
+
+def test_a_folder_has_a_class_for_each_subfolder(tmp_path):
+    files = {"README": b"no", "a/1.txt": b"x\ny", "a/.DS_Store": b"\0", "a/2": b"", "b/1": b"\xa35"}
+    found = read_labelled(tree(tmp_path, files))
+    assert (pairs(found), found.records) == ([("x\ny", "a"), ("£5", "b")], 3)
+    assert "read as cp1252" in found.summary
+    assert "left out 1 files" in found.summary
+    assert read_labelled(tree(tmp_path, {"a/1.txt": b"z"})).hash != found.hash
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("train/good/1.txt", "Did you mean .*train"),
+        ("train/rows.csv", "is a table"),
+        ("rows.txt", "no folder of documents"),
+        ("a/1.png", "1.png is a binary file"),
+    ],
+)
+def test_a_folder_of_something_else_is_refused(tmp_path, file, message):
+    with pytest.raises(InputError, match=message):
+        read_labelled(tree(tmp_path, {file: b"\x89PNG\r\n\x1a\n\0\0\0"}))
+
+
+def zipped(content):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/worksheets/sheet1.xml", content)
+    return file.getvalue()
+
+
+def far_cell(book):
+    book.active["XFD1048576"] = 1
+
+
+BAD = {
+    "cut.csv.gz": (gzip.compress(FILES["rows.csv"])[:-9], "truncated or damaged gzip"),
+    "cut.xlsx": (FILES["rows.xlsx"][:-40], "truncated"),
+    "cut.parquet": (FILES["rows.parquet"][:-40], "truncated"),
+    "cut.json": (FILES["rows.json"][:-2], "line 13: not JSON, or truncated"),
+    "other.zip": (zipped("x"), "not an Excel workbook"),
+    "blank.xlsx": (xlsx([]), "is empty"),
+    "far.xlsx": (xlsx(GRID, far_cell), "limit"),
+    "none.json": (b"[]", "no row"),
+    "number.json": (b"5", "one JSON value"),
+    "deep.json": (b"[" * 10**5, "not JSON"),
+    "mixed.json": (b'[{"text": "a"}, 5]', "item 2: not of the first"),
+    "ragged.json": (b'{"text": ["a"], "label": []}', "differ in length"),
+    "bytes.parquet": (parquet([{"text": b"\xff", "label": "a"}]), "row 1: the text is binary"),
+    "bomb.csv.gz": (gzip.compress(b"a" * 2**22), "200 times its size"),
+    "bomb.xlsx": (zipped(b" " * 2**22), "200 times its size"),
+    "line.csv": (b"a" * 2**18, "a line over the limit"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_file_gets_one_line_with_the_cause(read, monkeypatch, name):
+    monkeypatch.setattr(source, "HARMLESS_BYTES", 2**20)
+    monkeypatch.setattr(decoding, "MAX_LINE", 2**17)
+    with pytest.raises(InputError, match=BAD[name][1]) as raised:
+        read(BAD[name][0], name)
+    assert "\n" not in str(raised.value)
+
+
+def test_the_limit_holds_for_what_is_piped_or_unpacked(read, monkeypatch):
+    monkeypatch.setattr(source, "MAX_FILE_BYTES", 5000)
+    rows = [("x" * 100, "a")] * 100
+    for content in (
+        delimited(rows),
+        gzip.compress(delimited(rows).encode()),
+        parquet(objects(rows)),
+    ):
+        with pytest.raises(InputError, match="over the limit of 5,000"):
+            read(content, "-")
+
+
+@given(st.sampled_from(list(FILES)), st.integers(0, 10**6), st.integers(0, 255))
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(read, name, at, byte):
+    content = bytearray(FILES[name])
+    content[at % len(content)] = byte
+    try:
+        said = read(bytes(content), name).summary
+    except InputError as error:
+        said = str(error)
+    assert name in said
+
+
+def test_reading_a_csv_imports_nothing_heavy():
+    code = (
+        "import sys; from gptclf.data import dataset, reader, writers\n"
+        f"reader.read_labelled({str(SAMPLE)!r})\n"
+        "print({'torch', 'pyarrow', 'pandas', 'boto3', 'ray'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
