@@ -18,7 +18,8 @@ import trainer_peer
 from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback
 
-from gptclf.config import Method, RunConfig
+from gptclf.choices import Method
+from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset, labels_in
 from gptclf.data.reader import Row, read_labelled
 from gptclf.inference.engine import Engine

@@ -1,3 +1,24 @@
-"""Turns a pretrained GPT into text classifiers and proves that the GPT still works."""
+"""Turns a pretrained GPT into text classifiers and proves that the GPT still works.
 
-__version__ = "0.2.0"
+docs/python.md describes the names here. Each is imported on first use, so that `--help` is quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from gptclf.errors import GptclfError, InputError, RefusedError
+
+if TYPE_CHECKING:
+    from gptclf.api.predictor import Predictor, load
+    from gptclf.api.training import run_gate, train
+
+__version__ = "0.3.0"
+__all__ = ["GptclfError", "InputError", "Predictor", "RefusedError", "load", "run_gate", "train"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'gptclf' has no attribute {name!r}")
+        module = "predictor" if name in ("Predictor", "load") else "training"
+        return getattr(import_module(f"gptclf.api.{module}"), name)

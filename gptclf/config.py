@@ -4,24 +4,15 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Self
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from gptclf.choices import DEFAULT_BASE, DEFAULT_STORE, Device, Method, Module, OnForgetting
 from gptclf.data.reading import Location, Reading
 from gptclf.errors import InputError
 from gptclf.schema import ONE_OR_MANY
-
-DEFAULT_BASE = "gpt2"
-DEFAULT_STORE = "gptclf-store"
-USUAL_MIX = 0.05
-
-Method = Literal["readout", "linear", "last-block", "lora", "full"]
-OnForgetting = Literal["block", "route"]
-Device = Literal["auto", "cpu", "cuda"]
-Module = Literal["qkv", "attn_out", "mlp_in", "mlp_out"]  # a block's projections
-MODULES: tuple[Module, ...] = get_args(Module)
 
 
 def check_name(name: str) -> str:
@@ -103,10 +94,12 @@ def store_location(given: str | None) -> str:
     return given or os.environ.get("GPTCLF_STORE") or DEFAULT_STORE
 
 
-def load_config(file: Path | None, options: Mapping[str, object]) -> RunConfig:
+def load_config(file: Path | RunConfig | None, options: Mapping[str, object]) -> RunConfig:
     """Options that are not None override the file."""
     values: object = {}
-    if file is not None:
+    if isinstance(file, RunConfig):
+        values, file = file.model_dump(), None
+    elif file is not None:
         try:
             values = yaml.safe_load(file.read_bytes()) or {}
         except (OSError, yaml.YAMLError) as error:

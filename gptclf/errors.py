@@ -32,7 +32,7 @@ class DamagedError(GptclfError):
 
 
 class UnreachableError(GptclfError):
-    """S3 or Ray did not answer, or would not. That says nothing of what they hold."""
+    """S3, Ray or the hub did not answer, or would not. That says nothing of what they hold."""
 
 
 class CaseError(GptclfError):

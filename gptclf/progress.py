@@ -12,3 +12,12 @@ class Reporter:
 
 
 SILENT = Reporter()
+
+
+def reporter_for(progress: bool | Reporter) -> Reporter:
+    """True shows it on standard error, as the commands do."""
+    if isinstance(progress, Reporter):
+        return progress
+    from gptclf.terminal import Terminal
+
+    return Terminal() if progress else SILENT

@@ -78,10 +78,10 @@ def started(arguments, log, **options):
                 process.kill()
 
 
-def gptclf(*arguments):
+def gptclf(*arguments, program=GPTCLF, **options):
     """The exit code, the JSON output and the progress of a whole command."""
-    command = [*GPTCLF, *map(str, arguments), "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    command = [*program, *map(str, arguments), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.stdout, done.stderr
     return done.returncode, json.loads(done.stdout), done.stderr
 

@@ -1,20 +1,70 @@
-"""Real GPT-2, real Ray and real clients, through the commands that users type."""
+"""Real GPT-2, real Ray and real clients, through the commands that users type.
+
+gptclf is installed as they would install it: in a clean environment, away from the checkout.
+"""
 
 import os
+import shutil
 import signal
+import subprocess
+import sys
+from functools import partial
 
 import httpx
 import openai
+import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.processes import gptclf, healthy, started
-from tests.support import GPTCLF, eventually, free_port, reference_greedy
+from tests import processes
+from tests.processes import healthy, started
+from tests.support import ROOT, as_options, eventually, free_port, reference_greedy
+
+HOME = os.environ["HOME"]
+run = partial(subprocess.run, check=True)
 
 
-def test_a_classifier_is_served_beside_gpt2_and_one_that_forgets_is_refused(gpt2_folder, tmp_path):
+@pytest.fixture(scope="module")
+def place(tmp_path_factory):
+    """It has the source as a git repository, and a venv with the wheel of that installed."""
+    place = tmp_path_factory.mktemp("install")
+    shutil.copytree(ROOT, place / "source", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    git = ["git", "-C", place / "source", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for step in ["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]:
+        run([*git, *step])
+    run([sys.executable, "-m", "venv", "--without-pip", place / "venv"])
+    pip(place, "wheel", "--no-deps", "--wheel-dir", place, place / "source")
+    pip(place, "install", "--no-compile", "-c", ROOT / "constraints.txt", *place.glob("*.whl"))
+    yield place
+    shutil.rmtree(place)
+
+
+@pytest.fixture
+def installed(place, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.chdir(tmp_path)
+    return [place / "venv/bin/gptclf"]
+
+
+def pip(place, *arguments):
+    """With the user's own home folder, which has pip's settings and its cache."""
+    command = [sys.executable, "-m", "pip", "-q", "--python", place / "venv/bin/python", *arguments]
+    run(command, env=os.environ | {"HOME": HOME, "PYTHONPATH": ""})
+
+
+def files(place):
+    """Those of the package, with their hashes."""
+    (record,) = place.glob("venv/lib/*/site-packages/gptclf-*.dist-info/RECORD")
+    lines = record.read_text().splitlines()
+    return {line for line in lines if not line.startswith(("gptclf-", "../../../bin/gptclf,"))}
+
+
+def test_a_classifier_is_served_beside_gpt2_and_one_that_forgets_is_refused(
+    installed, gpt2_folder, tmp_path
+):
+    gptclf = partial(processes.gptclf, program=installed)
     options = ["--name", "spam", "--store", tmp_path / "store"]
-    code, first, _ = gptclf("run", *options, "--epochs", 3)
-    assert (code, first["promoted"]) == (0, True)
+    code, first, progress = gptclf("run", *options, "--epochs", 3)
+    assert (code, first["promoted"], "Recording the baseline" in progress) == (0, True, False)
     assert first["gate"]["forgetting"]["status"] == "weights untouched"
     assert (
         sum(counts["unchanged"] for counts in first["gate"]["serving"]["verdicts"].values()) == 80
@@ -29,7 +79,7 @@ def test_a_classifier_is_served_beside_gpt2_and_one_that_forgets_is_refused(gpt2
         return body["version"], [answer["label"] for answer in body["data"]]
 
     with started(
-        [*GPTCLF, "serve", "--port", port, *options[2:]], tmp_path / "serve.log"
+        [*installed, "serve", "--port", port, *options[2:]], tmp_path / "serve.log"
     ) as server:
         server.until(lambda: healthy(url))
         assert classify() == (1, ["spam", "ham"])
@@ -58,3 +108,22 @@ def test_a_classifier_is_served_beside_gpt2_and_one_that_forgets_is_refused(gpt2
         os.killpg(server.process.pid, signal.SIGINT)
         assert (server.wait(), server.left_behind()) == (0, [])
         assert "Traceback" not in server.progress
+
+
+def test_a_git_url_installs_the_same_one_package_and_it_works(place, installed, job, tmp_path):
+    from_wheel = files(place)
+    url = f"git+{(place / 'source').as_uri()}"
+    pip(place, "install", "--no-compile", "--no-deps", "--force-reinstall", url)
+    assert files(place) == from_wheel
+    assert {line.partition("/")[0] for line in from_wheel} == {"gptclf"}
+
+    gptclf, port = partial(processes.gptclf, program=installed), free_port()
+    assert gptclf("run", *as_options(job))[1]["promoted"]
+    store = f"--store={job['store']}"
+    for output in ("out.xlsx", "out.parquet"):  # whose libraries are imported only when needed
+        assert gptclf("predict", "toy", job["data"], "--output", output, store)[1]["rows"] == 180
+        assert gptclf("inspect", output, "--base", job["base"])[1]["rows"] == 180
+    with started([*installed, "serve", "--port", port, store], tmp_path / "serve.log") as server:
+        server.until(lambda: healthy(f"http://127.0.0.1:{port}"))
+        answer = httpx.post(f"http://127.0.0.1:{port}/classify", json={"input": "free cash"})
+    assert answer.json()["data"][0]["label"] == "offer"

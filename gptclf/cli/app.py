@@ -8,33 +8,41 @@ from collections.abc import Sequence
 
 import typer
 
-from gptclf.cli import exporter, gate, job, manage, serve, submit
-from gptclf.cli.terminal import terminal
+from gptclf.cli import exporter, gate, job, manage, rows, serve, submit
 from gptclf.errors import GptclfError
+from gptclf.terminal import terminal
 
 app = typer.Typer(
     help="Turn a pretrained GPT into text classifiers, and prove that the GPT still works.",
-    epilog="Try: gptclf run messages.csv --name spam, and then: gptclf serve",
+    epilog="\b\nExamples:\n  gptclf run tickets.xlsx --name tickets\n"
+    "  gptclf predict tickets new.csv --output scored.csv\n  gptclf serve",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, which hold users' text
     rich_markup_mode=None,
 )
-app.command("run")(job.run)
-app.command("submit")(submit.submit)
-app.command("attach")(submit.attach)
-app.command("prepare")(job.prepare)
-app.command("finetune")(job.finetune)
-app.command("gate")(gate.gate)
-app.command("promote")(manage.promote)
-app.command("rollback")(manage.rollback)
-app.command("release")(manage.release)
-app.command("list")(manage.list_versions)
-app.command("baseline")(gate.baseline)
-app.command("scaffold")(gate.scaffold)
-app.command("export")(manage.export)
-app.command("serve")(serve.serve)
-app.command("exporter")(exporter.exporter)
+for name, command, example in (
+    ("run", job.run, "tickets.xlsx --name tickets"),
+    ("inspect", rows.inspect, "tickets.xlsx"),
+    ("predict", rows.predict, "tickets new.csv --output scored.xlsx"),
+    ("evaluate", rows.evaluate, "tickets checked.csv"),
+    ("serve", serve.serve, "--port 8000"),
+    ("list", manage.list_versions, "--store s3://bucket/store"),
+    ("promote", manage.promote, "tickets 3"),
+    ("rollback", manage.rollback, "tickets --to 2"),
+    ("release", manage.release, "tickets"),
+    ("prune", manage.prune, "tickets --keep 3"),
+    ("export", manage.export, "tickets --output tickets-lora"),
+    ("prepare", job.prepare, "tickets.xlsx --name tickets"),
+    ("finetune", job.finetune, "tickets"),
+    ("gate", gate.gate, "--checkpoint my-fine-tune --base gpt2"),
+    ("baseline", gate.baseline, "--base gpt2-medium"),
+    ("scaffold", gate.scaffold, "tickets.xlsx"),
+    ("submit", submit.submit, "tickets.xlsx --address http://ray:8265 --store s3://bucket/store"),
+    ("attach", submit.attach, "gptclf-tickets-1a2b3c4d --address http://ray:8265"),
+    ("exporter", exporter.exporter, "--port 9108"),
+):
+    app.command(name, epilog=f"\b\nExample:\n  gptclf {name} {example}")(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

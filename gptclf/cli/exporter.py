@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Option
 
 from gptclf.cli import options
-from gptclf.cli.terminal import terminal
 from gptclf.config import store_location
 from gptclf.errors import InputError
+from gptclf.store.locations import files_at
+from gptclf.terminal import terminal
 
 
 def exporter(
@@ -31,7 +32,6 @@ def exporter(
 
     from gptclf.monitoring.exporter import build_exporter
     from gptclf.serving.access import Access, listen
-    from gptclf.store.store import files_at
 
     # No user name or password, because the open metrics show it.
     if url and not re.fullmatch(r"https?://[^\s/@?#]+[^\s@?#]*", url):

@@ -2,16 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from gptclf.choices import DEFAULT_BASE
 from gptclf.cli import options
 from gptclf.cli.job import next_command, open_store
-from gptclf.cli.terminal import terminal
-from gptclf.config import DEFAULT_BASE, store_location
 from gptclf.errors import InputError, RefusedError
+from gptclf.terminal import terminal
 
 DEFAULT_OUTPUT = Path("gptclf-report")
 
@@ -50,11 +50,11 @@ def gate(
             "give a NAME, or --checkpoint DIR --base ID. A NAME keeps the base, cases and device "
             "that it was prepared with"
         )
+    from gptclf.api.training import run_gate
     from gptclf.cli.summaries import gate_lines
+    from gptclf.config import store_location
     from gptclf.gate.report import AnyReport
     from gptclf.gate.suite import load_suite
-    from gptclf.pipeline.foreign import gate_checkpoint
-    from gptclf.pipeline.run import run_gate
     from gptclf.reports.files import clear_report, write_report
     from gptclf.reports.page import as_page
     from gptclf.store.files import MARKER
@@ -65,6 +65,8 @@ def gate(
         clear_report(output)
     report: AnyReport
     if checkpoint and base:
+        from gptclf.pipeline.foreign import gate_checkpoint
+
         has_store = store or files_at(store_location(store)).exists(MARKER)
         stored = open_store(store).baselines() if has_store else []
         chosen = load_suite(suite, cases or [])
@@ -74,7 +76,14 @@ def gate(
         assert name
         opened = open_store(store)
         version = opened.version(name, number)
-        report = run_gate(opened, version, on_forgetting, address, terminal)
+        report = run_gate(
+            name,
+            version.number,
+            on_forgetting=on_forgetting,
+            store=opened,
+            address=address,
+            progress=terminal,
+        )
         path, page = version.latest_page(), version.page(version.reports()[-1]).decode()
         after = [next_command(f"promote {name} {report.version}", store)] * report.passed
     if output:
@@ -120,13 +129,12 @@ def baseline(
     terminal.result(lines, values, as_json)
 
 
+@options.read
 def scaffold(
-    data: Annotated[Path, Argument(metavar="DATA", help=options.FILE)],
+    reading: dict[str, Any],
+    data: Annotated[str, Argument(metavar="DATA", help=options.FILE)],
     output: Annotated[Path, Option(help="Its name is the category.")] = Path("own-task.jsonl"),
     count: Annotated[int, Option(min=1, max=1000)] = 20,
-    text_column: options.Column = None,
-    label_column: options.Column = None,
-    encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Write adjacent cases from your own texts, to edit and then give to --cases."""
@@ -134,8 +142,7 @@ def scaffold(
     from gptclf.data.reading import Reading
     from gptclf.gate.scaffold import scaffold
 
-    how = {"text_column": text_column, "label_column": label_column, "encoding": encoding}
-    written = list(scaffold(read_labelled(data, Reading.checked(how, "options")).rows, count))
+    written = list(scaffold(read_labelled(data, Reading.checked(reading, "options")).rows, count))
     try:
         with output.open("x", encoding="utf-8") as file:
             file.writelines(json.dumps(case, ensure_ascii=False) + "\n" for case in written)

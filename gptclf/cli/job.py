@@ -8,28 +8,29 @@ from typer import Option
 
 from gptclf.cli import options
 from gptclf.cli.settings import configured
-from gptclf.cli.terminal import terminal
-from gptclf.config import RunConfig, store_location
 from gptclf.errors import RefusedError
+from gptclf.terminal import terminal
 
 if TYPE_CHECKING:
+    from gptclf.config import RunConfig
     from gptclf.store.store import Store
 
 
 @configured
-def run(config: RunConfig, address: options.Address = None, as_json: options.Json = False) -> None:
+def run(
+    config: "RunConfig", address: options.Address = None, as_json: options.Json = False
+) -> None:
     """Prepare, fine-tune, gate and promote a classifier. Exits with 3 if the gate refuses."""
-    from gptclf.pipeline.run import run
-
-    done = run(config, address, terminal)
-
+    from gptclf.api.training import train
     from gptclf.cli.summaries import gate_lines, training_lines
     from gptclf.store.live import live
 
+    done = train(config=config, address=address, progress=terminal)
     version = done.version
     lines = ["", *training_lines(done.manifest), *gate_lines(done.report, version.latest_page())]
     if done.promoted:
         lines.append(f"Promoted {version}. {next_command('serve', config.store)}")
+        lines.append(next_command(f"predict {version.name} FILE --output FILE", config.store, "Or"))
     elif done.report.passed:
         if config.promote:
             lines.append(
@@ -41,6 +42,7 @@ def run(config: RunConfig, address: options.Address = None, as_json: options.Jso
         pointer = live(done.store, version.name)
         stays = f" Version {pointer.version} stays live." if pointer else ""
         lines.append(f"Nothing was promoted.{stays}")
+        lines.append("Next: the same command, with a remedy or a reason from above dealt with")
     values = {
         "name": version.name,
         "version": version.number,
@@ -56,7 +58,7 @@ def run(config: RunConfig, address: options.Address = None, as_json: options.Jso
 
 @configured
 def prepare(
-    config: RunConfig,
+    config: "RunConfig",
     address: Annotated[str | None, Option(hidden=True)] = None,  # it needs no Ray
     as_json: options.Json = False,
 ) -> None:
@@ -96,8 +98,8 @@ def finetune(
 def open_store(given: str | None, *, create: bool = False) -> "Store":
     from gptclf.store.store import Store
 
-    return Store.open(store_location(given), create=create)
+    return Store.of(given, create=create)
 
 
-def next_command(command: str, store: str | None) -> str:
-    return f"Next: gptclf {command}" + (f" --store {shlex.quote(store)}" if store else "")
+def next_command(command: str, store: str | None, lead: str = "Next") -> str:
+    return f"{lead}: gptclf {command}" + (f" --store {shlex.quote(store)}" if store else "")

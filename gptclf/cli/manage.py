@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from gptclf.cli import options
 from gptclf.cli.job import open_store
-from gptclf.cli.terminal import terminal
+from gptclf.terminal import terminal
 
 
 def promote(
@@ -90,6 +90,23 @@ def list_versions(store: options.Store = None, as_json: options.Json = False) ->
             lines.append(line + ", live" * is_live + ", held by a rollback" * held)
     header = f"{'NAME':<20} VERSION  {'METHOD':<10}  ACCURACY  STATE"
     terminal.result([header, *lines], {"versions": rows}, as_json)
+
+
+def prune(
+    name: Annotated[str | None, Argument(metavar="NAME", help="By default, every one.")] = None,
+    keep: Annotated[int, Option(min=1, help="How many of the newest versions stay.")] = 5,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would go.")] = False,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Delete old versions for good. The live one and its rollback target always stay."""
+    from gptclf.store.pruning import prunable, prune
+
+    opened, act = open_store(store), prunable if dry_run else prune
+    gone = [v for own in ([name] if name else opened.names()) for v in act(opened, own, keep)]
+    lines = [f"{'Would delete' if dry_run else 'Deleted'} {version}." for version in gone]
+    values = {"pruned": [{"name": v.name, "version": v.number} for v in gone], "dry_run": dry_run}
+    terminal.result(lines or ["There is nothing to prune."], values, as_json)
 
 
 def export(

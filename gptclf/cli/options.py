@@ -7,15 +7,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from gptclf.config import DEFAULT_BASE, DEFAULT_STORE, Device, OnForgetting
+from gptclf.choices import DEFAULT_BASE, DEFAULT_STORE, Device, OnForgetting
 
-FILE = "CSV, TSV or JSONL."
+FILE = "CSV, TSV, JSON, JSONL, Parquet, xlsx, fastText, a folder for each class, s3://..., or -."
 
-Column = Annotated[str | None, Option(help="A name, or a position from 0.")]
-TextColumns = Annotated[
-    list[str] | None, Option(help="A name, or a position from 0. Repeat it to join several.")
-]
-Encoding = Annotated[str | None, Option(help="Of files that are not Unicode.")]
 Name = Annotated[str, Argument(metavar="NAME", help="The classifier.")]
 Number = Annotated[int | None, Argument(metavar="VERSION", help="By default, the newest.")]
 Store = Annotated[
@@ -46,13 +41,13 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object on standard 
 Command = Callable[..., None]
 
 
-def group(build: Callable[..., object]) -> Callable[[Command], Command]:
+def group(build: Callable[..., object]) -> Callable[[Callable[..., Any]], Command]:
     """A decorator that adds the options of `build`, and passes what it makes of them first."""
     shared = inspect.signature(build).parameters
 
-    def decorate(action: Command) -> Command:
-        def command(**given: Any) -> None:
-            action(build(**{name: given.pop(name) for name in shared}), **given)
+    def decorate(action: Callable[..., Any]) -> Command:
+        def command(**given: Any) -> Any:
+            return action(build(**{name: given.pop(name) for name in shared}), **given)
 
         _, *own = inspect.signature(action).parameters.values()
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
@@ -62,3 +57,23 @@ def group(build: Callable[..., object]) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def reading(
+    text_column: Annotated[
+        list[str] | None, Option(help="A name, or a position from 0. Repeat it to join several.")
+    ] = None,
+    label_column: Annotated[str | None, Option(help="A name, or a position from 0.")] = None,
+    label_separator: Annotated[
+        str | None, Option(help="Splits a label cell, for rows with several labels.")
+    ] = None,
+    encoding: Annotated[str | None, Option(help="If it is not found rightly.")] = None,
+    header: Annotated[
+        bool | None, Option("--header/--no-header", help="If the file leaves that unclear.")
+    ] = None,
+    sheet: Annotated[str | None, Option(help="Of a workbook, or a JSON file's key.")] = None,
+) -> dict[str, Any]:
+    return locals()
+
+
+read = group(reading)

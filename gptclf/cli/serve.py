@@ -8,7 +8,7 @@ from typer import Option
 
 from gptclf.cli import options
 from gptclf.cli.job import open_store
-from gptclf.cli.terminal import terminal
+from gptclf.terminal import terminal
 
 
 def serve(

@@ -1,16 +1,21 @@
 """The options of a run, which `run`, `prepare` and `submit` share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from gptclf.choices import MODULES, USUAL_MIX, Method
 from gptclf.cli import options
-from gptclf.config import MODULES, USUAL_MIX, Method, RunConfig, load_config
 from gptclf.errors import InputError
 
+if TYPE_CHECKING:
+    from gptclf.config import RunConfig
 
+
+@options.read
 def _settings(
+    reading: dict[str, Any],
     data: Annotated[
         str | None,
         Argument(metavar="DATA", help=f"{options.FILE} By default, a built-in sample."),
@@ -20,12 +25,6 @@ def _settings(
     method: Annotated[Method | None, Option(help="By default, readout.")] = None,
     validation: Annotated[str | None, Option(help="By default, a tenth of DATA.")] = None,
     test: Annotated[str | None, Option(help="By default, a tenth of DATA.")] = None,
-    text_column: options.TextColumns = None,
-    label_column: options.Column = None,
-    label_separator: Annotated[
-        str | None, Option(help="Splits a label cell, for rows with several labels.")
-    ] = None,
-    encoding: options.Encoding = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
     rank: Annotated[int | None, Option(help="Of the adapters. By default, 16.")] = None,
     modules: Annotated[
@@ -66,7 +65,10 @@ def _settings(
     config: Annotated[Path | None, Option(help="A YAML file of these settings.")] = None,
     store: options.Store = None,
 ) -> "RunConfig":
-    given = {key: value for key, value in locals().items() if key in RunConfig.model_fields}
+    typed = reading | locals()
+    from gptclf.config import RunConfig, load_config
+
+    given = {key: value for key, value in typed.items() if key in RunConfig.model_fields}
     switches = {"promote": no_promote, "inherit": no_inherit, "examples": no_examples}
     given |= {key: False for key, off in switches.items() if off}
     given["minimums"] = dict(map(_minimum, minimum)) if minimum else None

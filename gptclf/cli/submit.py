@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from gptclf.cli import options
 from gptclf.cli.settings import configured
-from gptclf.cli.terminal import terminal
+from gptclf.terminal import terminal
 
 if TYPE_CHECKING:
     from gptclf.config import RunConfig

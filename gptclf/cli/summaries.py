@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from gptclf.gate.report import AnyReport, Category, Difference, Shown
 from gptclf.reports import words
 from gptclf.store.records import Manifest
-from gptclf.training.records import Interval
+from gptclf.training.records import Interval, Scores
 
 _MOST_SHOWN = 5
 _MOST_CLASSES = 5
@@ -19,16 +19,22 @@ def training_lines(manifest: Manifest) -> Iterator[str]:
     if test is None:
         yield "Test: no rows, so the accuracy is unknown."
         return
-    accuracy = "all labels right" if manifest.spec.multi_label else "accuracy"
-    yield f"Test, on {test.rows:,} rows, with 95% intervals:"
+    yield from score_lines("Test", test, manifest.spec.multi_label)
+    if unseen is None:
+        yield "  Every test row also occurs in training, so these say nothing of new texts."
+    elif unseen.rows < test.rows:
+        yield f"  {unseen.accuracy:.2%} right on the {unseen.rows:,} rows not also in training"
+    if scores.unevaluated:
+        yield f"  Unevaluated classes: {', '.join(scores.unevaluated)}"
+
+
+def score_lines(subject: str, test: Scores, multi_label: bool) -> Iterator[str]:
+    accuracy = "all labels right" if multi_label else "accuracy"
+    yield f"{subject}, on {test.rows:,} rows, with 95% intervals:"
     yield f"  {accuracy} {_share(test.accuracy, test.accuracy_interval)}"
     low, high = test.macro_f1_interval
     yield f"  macro-F1 {test.macro_f1:.3f} ({low:.3f} to {high:.3f})"
     yield f"  calibration error {test.calibration_error:.3f}"
-    if unseen is None:
-        yield "  Every test row also occurs in training, so these say nothing of new texts."
-    elif unseen.rows < test.rows:
-        yield f"  {accuracy} {unseen.accuracy:.2%} on the {unseen.rows:,} rows not also in training"
     if test.abstention:
         precision = _share(test.abstention.precision, test.abstention.precision_interval)
         yield f"  It answers {test.abstention.coverage:.1%} of rows, with precision {precision}"
@@ -39,8 +45,6 @@ def training_lines(manifest: Manifest) -> Iterator[str]:
         recall = _share(own.recall, own.recall_interval)
         precision = _share(own.precision, own.precision_interval)
         yield f"    {label} ({own.rows:,} rows): recall {recall}, precision {precision}"
-    if scores.unevaluated:
-        yield f"  Unevaluated classes: {', '.join(scores.unevaluated)}"
 
 
 def _share(value: float, interval: Interval) -> str:

@@ -3,36 +3,14 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Literal
 
 from gptclf.errors import CaseError, InputError, RefusedError
+from gptclf.gate.records import Baseline, BaseRef, Output
 from gptclf.gate.replies import Reply, finish
 from gptclf.gate.suite import BUILT_IN, Case, Suite, load_suite
 from gptclf.inference.engine import Engine
 from gptclf.model.device import describe_device
 from gptclf.progress import SILENT, Reporter
-from gptclf.schema import Schema
-
-
-class BaseRef(Schema):
-    id: str  # as the user named it; for people and routes, never for loading
-    hash: str
-
-
-class Output(Schema):
-    tokens: list[int]
-    text: str
-    passed: bool
-    hinted: bool = False  # whether the base needed the case's hints
-    case: str | None = None  # its hash
-
-
-class Baseline(Schema):
-    format: Literal[1] = 1
-    created: datetime
-    base: BaseRef
-    suite: str  # its hash
-    outputs: dict[str, Output]  # by case id
 
 
 def record_baseline(

@@ -8,10 +8,10 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from gptclf.config import OnForgetting
-from gptclf.gate.baseline import Baseline
+from gptclf.choices import OnForgetting
 from gptclf.gate.checks import Refuses
 from gptclf.gate.drift import Odds
+from gptclf.gate.records import Baseline
 from gptclf.gate.replies import Reply, Step, finish
 from gptclf.gate.report import Answer, Decision, Fitness
 from gptclf.gate.suite import Suite, load_suite

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gptclf.config import USUAL_MIX
+from gptclf.choices import USUAL_MIX
 from gptclf.gate.report import Decision, Remedy
 from gptclf.model.spec import Spec
 from gptclf.training.records import Training

@@ -5,8 +5,8 @@ from typing import Literal, get_args
 
 from pydantic import Field, SerializationInfo, field_serializer
 
-from gptclf.config import OnForgetting
-from gptclf.gate.baseline import BaseRef
+from gptclf.choices import OnForgetting
+from gptclf.gate.records import BaseRef
 from gptclf.schema import Schema
 from gptclf.training.records import Epoch, Forgetting, Status
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gptclf.errors import CaseError
-from gptclf.gate.baseline import Baseline, Output
+from gptclf.gate.records import Baseline, Output
 from gptclf.gate.replies import Reply
 from gptclf.gate.report import VERDICTS, Answer, Category, Difference, Verdict
 from gptclf.gate.suite import Suite

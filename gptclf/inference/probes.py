@@ -6,7 +6,7 @@ import torch
 
 from gptclf.inference.engine import Engine
 from gptclf.model.classifier import Classifier
-from gptclf.schema import Schema
+from gptclf.model.spec import Probe
 
 _TEXTS = (
     "Thanks, that was lovely.",
@@ -17,11 +17,6 @@ _TEXTS = (
 # A logit may move by the first, plus the second times the largest logit. Another precision moves
 # it far less: see docs/performance.md.
 TOLERANCE, RELATIVE_TOLERANCE = 0.25, 0.05
-
-
-class Probe(Schema):
-    text: str
-    logits: list[float]
 
 
 def record_probes(engine: Engine, classifier: Classifier) -> list[Probe]:

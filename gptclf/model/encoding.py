@@ -2,12 +2,14 @@
 
 import unicodedata
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from gptclf.model.tokenizer import Tokenizer
 from gptclf.schema import Schema
+
+if TYPE_CHECKING:
+    from gptclf.model.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Encoding(Schema):
     keep: Literal["start"] = "start"
     max_tokens: int = Field(gt=0)  # of the text, without the start token
 
-    def encode(self, tokenizer: Tokenizer, text: str) -> Encoded:
+    def encode(self, tokenizer: "Tokenizer", text: str) -> Encoded:
         text = text.strip().replace("\r\n", "\n").replace("\r", "\n")
         text = unicodedata.normalize(self.unicode_form, text)
         tokens, truncated = tokenizer.encode_start(self.prefix + text, self.max_tokens)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gptclf.config import MODULES
+from gptclf.choices import MODULES
 from gptclf.model.gpt import Shape
 
 Config = Mapping[str, Any]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gptclf.config import MODULES
+from gptclf.choices import MODULES
 from gptclf.model.device import has_onednn
 from gptclf.model.gpt import GPT
 

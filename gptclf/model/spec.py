@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from gptclf.config import MODULES, Method, Module
+from gptclf.choices import MODULES, Method, Module
 from gptclf.model.encoding import Encoding
 from gptclf.schema import Schema
 
@@ -33,3 +33,10 @@ class Spec(Schema):
             for at in (ranked if self.multi_label else ranked[:1])
             if self.thresholds is None or probs[at] >= self.thresholds[at]
         ]
+
+
+class Probe(Schema):
+    """A made-up text, and the logits that it got when the classifier was trained."""
+
+    text: str
+    logits: list[float]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gptclf.config import Method
+from gptclf.choices import Method
 from gptclf.model.classifier import Classifier
 from gptclf.model.gpt import GPT
 from gptclf.model.spec import Spec

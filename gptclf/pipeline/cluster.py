@@ -22,6 +22,7 @@ from gptclf.pipeline import janitor
 from gptclf.progress import SILENT, Reporter
 
 _OBJECT_STORE_BYTES = 2**29  # it carries only rows and results; Ray spills what does not fit
+_TOKEN = secrets.token_hex(32)  # one for the process, because Ray remembers the first
 _LONGEST_TEMP_FOLDER = 20  # Ray's socket paths add to it, and must stay within 104 bytes
 
 
@@ -36,6 +37,9 @@ def connected(address: str | None, reporter: Reporter = SILENT) -> Iterator[None
 def _attached(address: str) -> Iterator[None]:
     import ray
 
+    if ray.is_initialized():  # by the program that calls gptclf, which will want it still
+        yield
+        return
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
@@ -49,8 +53,12 @@ def _attached(address: str) -> Iterator[None]:
 
 @contextmanager
 def _embedded(reporter: Reporter) -> Iterator[None]:
-    if "ray" in sys.modules and sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER:
-        raise GptclfError("Ray was imported before gptclf could confine it to loopback")
+    early = sys.modules.get("ray")
+    if early and (early._private.ray_constants.ENABLE_RAY_CLUSTER or early.is_initialized()):
+        raise GptclfError(
+            "Ray was imported before gptclf could confine it to loopback: do not import it first, "
+            "or give the address of a Ray of your own"
+        )
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
     folder = tempfile.mkdtemp(prefix="gptclf-", dir=None if short else "/tmp")
     settings = {
@@ -59,7 +67,7 @@ def _embedded(reporter: Reporter) -> Iterator[None]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node on 127.0.0.1
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray would write one to the home folder
+        "RAY_AUTH_TOKEN": _TOKEN,  # or Ray would write one to the home folder
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",  # how soon the end of training is noticed
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less to start
         "THP_MEM_ALLOC_ENABLE": "1",  # torch's large tensors get huge pages, and far fewer faults

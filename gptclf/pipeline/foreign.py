@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from gptclf.config import Device
-from gptclf.gate.baseline import Baseline, BaseRef, baseline_for
+from gptclf.choices import Device
+from gptclf.gate.baseline import baseline_for
 from gptclf.gate.questions import Examiner
+from gptclf.gate.records import Baseline, BaseRef
 from gptclf.gate.remedies import remedies_elsewhere
 from gptclf.gate.replies import NEAR_TIE
 from gptclf.gate.report import CheckpointReport

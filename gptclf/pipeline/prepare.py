@@ -6,11 +6,12 @@ from datetime import UTC, datetime
 from gptclf.config import RunConfig, store_location
 from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.general import read_general
-from gptclf.data.reader import read_labelled
-from gptclf.data.reading import STANDARD_INPUT
+from gptclf.data.reader import Labelled, read_labelled
+from gptclf.data.reading import STANDARD_INPUT, Reading
 from gptclf.data.splits import Assignments
 from gptclf.errors import InputError
-from gptclf.gate.baseline import BaseRef, baseline_for
+from gptclf.gate.baseline import baseline_for
+from gptclf.gate.records import BaseRef
 from gptclf.gate.suite import Suite, load_suite
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import load_base
@@ -68,6 +69,7 @@ def prepare(
         suite=suite.hash,
         baseline=store.add_baseline(baseline),
         spec=spec,
+        columns=_named_columns(files["train"], config),
         minimums=terms.minimums,
         pinned=store.add_pinned(terms.pinned) if terms.pinned else None,
     )
@@ -94,3 +96,13 @@ def with_general(dataset: Dataset, config: RunConfig, suite: Suite, reporter: Re
         return dataset
     general = read_general(config.mix_data, config.encoding, suite.cases, reporter)
     return replace(dataset, general=general)
+
+
+def _named_columns(file: Labelled, config: RunConfig) -> Reading:
+    """A position says nothing of another file."""
+    texts = [name for name in file.text_columns if isinstance(name, str)]
+    return Reading(
+        text_column=texts if texts and texts == file.text_columns else None,
+        label_column=file.label_column if isinstance(file.label_column, str) else None,
+        label_separator=config.label_separator,
+    )

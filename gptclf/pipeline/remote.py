@@ -1,6 +1,5 @@
 """Runs fine-tuning on Ray Train and the gate as a Ray task, on whichever Ray is connected."""
 
-import socket
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -13,9 +12,9 @@ from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2.api.config import FailureConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from gptclf.config import Device, OnForgetting
+from gptclf.choices import Device, OnForgetting
 from gptclf.data.dataset import Dataset
-from gptclf.errors import GptclfError, InputError, LostWorkerError, UnreachableError
+from gptclf.errors import GptclfError, LostWorkerError, UnreachableError
 from gptclf.gate.report import GateReport
 from gptclf.pipeline import stages
 from gptclf.pipeline.heartbeat import Heartbeat
@@ -129,11 +128,7 @@ class Workers:
 
         def work(**arguments: object) -> Result:
             use_threads(room.cpus)
-            if not version.prepared:
-                raise InputError(
-                    f"the node {socket.gethostname()} does not see the store {store}: "
-                    "it must be on S3, or in a folder that every node has at that path"
-                )
+            version.require_in_sight()
             return stage(store, version, reporter=reporter, wanted=device, **arguments)
 
         return work

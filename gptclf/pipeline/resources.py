@@ -10,7 +10,7 @@ import ray
 import torch
 from ray._private import state
 
-from gptclf.config import Device
+from gptclf.choices import Device
 from gptclf.errors import GptclfError, InputError
 from gptclf.pipeline import janitor
 from gptclf.progress import SILENT, Reporter
@@ -57,6 +57,13 @@ def find_room(
     if cpus := _wait(workers, 0, CPU_WAIT, cores, reporter):
         return Room(cpus, 0)
     raise GptclfError(f"Ray did not have {cores} free within {CPU_WAIT:g} s")
+
+
+def free_places(device: Device) -> int:
+    """How many workers would use the whole cluster as it is now."""
+    nodes = [n for n in state.available_resources_per_node().values() if n.get("CPU", 0) >= 1]
+    gpus = sum(int(min(n.get("GPU", 0), n["CPU"])) for n in nodes if device != "cpu")
+    return gpus or len(nodes) or 1
 
 
 def cpus_for_each(nodes: Iterable[Node], workers: int, gpus: int) -> int:

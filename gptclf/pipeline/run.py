@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gptclf.config import OnForgetting, RunConfig, store_location
+from gptclf.choices import OnForgetting
+from gptclf.config import RunConfig, store_location
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError, NotComparedError, RefusedError
 from gptclf.pipeline.heartbeat import Heartbeat, recorded

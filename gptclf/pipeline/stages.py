@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import safetensors.torch
 
 from gptclf import __version__
-from gptclf.config import Device, OnForgetting
+from gptclf.choices import Device, OnForgetting
 from gptclf.data.dataset import Dataset
 from gptclf.errors import DamagedError, GptclfError
 from gptclf.gate.fitness import is_it_fit

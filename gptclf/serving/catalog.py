@@ -11,10 +11,9 @@ from typing import TypeVar
 
 import torch
 
-from gptclf.errors import DamagedError, GptclfError, InputError
-from gptclf.gate.baseline import BaseRef
+from gptclf.errors import GptclfError, InputError
+from gptclf.gate.records import BaseRef
 from gptclf.inference.engine import Engine
-from gptclf.inference.probes import reproduces
 from gptclf.model.checkpoint import Base, checkpoint_files, load_base, read_shape
 from gptclf.model.classifier import Classifier
 from gptclf.model.device import return_free_memory
@@ -117,10 +116,7 @@ class Catalog:
         if engine is None:
             version.weights(manifest)  # refuse a damaged artifact before loading a base for it
             engine = self._start(self.store.base(manifest.base))
-        classifier = version.classifier(manifest, engine.base).settle(self.device, engine.precision)
-        if not reproduces(engine, classifier, manifest.probes):
-            raise DamagedError(f"{version} does not give the outputs that it gave when trained")
-        return Served(name, pointer, manifest.base, engine, classifier)
+        return Served(name, pointer, manifest.base, engine, version.ready(manifest, engine))
 
     def _start(self, base: Base) -> Engine:
         engine = Engine(base, self.device)

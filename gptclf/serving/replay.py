@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from gptclf.errors import GptclfError
-from gptclf.gate.baseline import Baseline, shipped_baselines
+from gptclf.gate.records import Baseline
+from gptclf.gate.baseline import shipped_baselines
 from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import Suite, load_suite
 from gptclf.inference.engine import Engine

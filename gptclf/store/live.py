@@ -84,16 +84,9 @@ def roll_back(store: Store, name: str, to: int | None = None) -> Version:
     store.version(name)
     entries = history(store, name)
     if to is None:
-        standing: list[int] = []
-        for entry in entries:
-            if entry.action == "rollback" and entry.version in standing:
-                while standing[-1] != entry.version:
-                    standing.pop()
-            elif standing[-1:] != [entry.version]:
-                standing.append(entry.version)
-        if len(standing) < 2:
+        if len(stack := standing(entries)) < 2:
             raise InputError(f"{name} has no earlier live version to go back to")
-        to = standing[-2]
+        to = stack[-2]
     earlier = next((entry for entry in reversed(entries) if entry.version == to), None)
     if earlier is None:
         raise InputError(f"{name} version {to} has never been live")
@@ -102,6 +95,27 @@ def roll_back(store: Store, name: str, to: int | None = None) -> Version:
     version.weights(approved_manifest(version, pointer))
     _extend(store, name, lambda current: pointer)
     return version
+
+
+def standing(entries: list[Pointer]) -> list[int]:
+    """The promotions that no rollback has undone. The last is live."""
+    stack: list[int] = []
+    for entry in entries:
+        if entry.action == "rollback" and entry.version in stack:
+            while stack[-1] != entry.version:
+                stack.pop()
+        elif stack[-1:] != [entry.version]:
+            stack.append(entry.version)
+    return stack
+
+
+def fence(store: Store, name: str) -> None:
+    """Repeat the last entry, so that a move which is under way has to look again."""
+    last = store.folder.numbers(_log(name))[-1:]
+    for number in last:  # if the next number is taken, that entry does as well
+        store.folder.create(
+            f"{_log(name)}/{number + 1}.json", _entry(store, name, number).to_bytes()
+        )
 
 
 def _extend(
@@ -113,6 +127,7 @@ def _extend(
         pointer = next_entry(_entry(store, name, last) if last else None)
         if pointer is None:
             return False
+        store.version(name, pointer.version).require_kept()
         if store.folder.create(f"{_log(name)}/{last + 1}.json", pointer.to_bytes()):
             return True
 

@@ -7,10 +7,10 @@ from pydantic import Field
 
 from gptclf.config import RunConfig
 from gptclf.data.reader import Row
+from gptclf.data.reading import Reading
 from gptclf.data.splits import Side
-from gptclf.gate.baseline import BaseRef
-from gptclf.inference.probes import Probe
-from gptclf.model.spec import Spec
+from gptclf.gate.records import BaseRef
+from gptclf.model.spec import Probe, Spec
 from gptclf.schema import Schema
 from gptclf.training.records import Evaluation, Prediction, Training
 
@@ -29,6 +29,7 @@ class Plan(Schema):
     # What question 3 requires, with what was inherited from the live version.
     minimums: dict[str, float] = Field(default_factory=dict)
     pinned: str | None = None  # a hash
+    columns: Reading | None = None  # those of the training file that have names, for later files
 
 
 class Pinned(Schema):

@@ -1,17 +1,19 @@
-"""A store: bases, suites and baselines by hash, and classifiers' versions by number."""
+"""A store: bases, suites and baselines by hash, and classifiers' versions by number.
+
+Reading its records needs no torch, so what does is imported on use.
+"""
 
 from collections.abc import Callable, Iterator
+from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Literal, Self, TypeVar
 
-from gptclf.config import check_name
+from gptclf.config import check_name, store_location
 from gptclf.data.splits import Assignments
 from gptclf.errors import DamagedError, InputError
-from gptclf.gate.baseline import Baseline, BaseRef
-from gptclf.gate.suite import Suite, load_suite
+from gptclf.gate.records import Baseline, BaseRef
 from gptclf.hashing import hash_bytes
-from gptclf.model.checkpoint import Base, load_base
 from gptclf.s3 import is_uri
 from gptclf.schema import Schema
 from gptclf.store.files import MARKER, Files
@@ -20,7 +22,11 @@ from gptclf.store.locations import files_at
 from gptclf.store.records import Pinned, Plan
 from gptclf.store.version import Version
 
-Hashed = TypeVar("Hashed", Base, Suite)
+if TYPE_CHECKING:
+    from gptclf.gate.suite import Suite
+    from gptclf.model.checkpoint import Base
+
+Hashed = TypeVar("Hashed", "Base", "Suite")
 
 
 class _Marker(Schema):
@@ -48,20 +54,31 @@ class Store:
             )
         return store
 
+    @classmethod
+    def of(cls, given: "str | PathLike[str] | Store | None", *, create: bool = False) -> "Store":
+        """By default that of $GPTCLF_STORE, or else the one in this folder."""
+        if isinstance(given, Store):
+            return given
+        return cls.open(store_location(fspath(given) if given else None), create=create)
+
     def exists(self) -> bool:
         return self.folder.exists(MARKER)
 
-    def add_base(self, base: Base) -> None:
+    def add_base(self, base: "Base") -> None:
         self.folder.create_copies(f"bases/{base.hash}", base.files)
 
-    def base(self, ref: BaseRef) -> Base:
+    def base(self, ref: BaseRef) -> "Base":
+        from gptclf.model.checkpoint import load_base
+
         return self._verified(load_base, f"bases/{ref.hash}")
 
-    def add_suite(self, suite: Suite) -> None:
+    def add_suite(self, suite: "Suite") -> None:
         with TemporaryDirectory() as folder:
             self.folder.create_copies(f"suites/{suite.hash}", suite.save(Path(folder)))
 
-    def suite(self, key: str) -> Suite:
+    def suite(self, key: str) -> "Suite":
+        from gptclf.gate.suite import load_suite
+
         return self._verified(load_suite, f"suites/{key}")
 
     def add_baseline(self, baseline: Baseline) -> str:

@@ -1,19 +1,21 @@
 """One version of a classifier. Each stage adds files to it, and none is ever changed."""
 
+import socket
 from dataclasses import dataclass
-
-import safetensors.torch
+from typing import TYPE_CHECKING
 
 from gptclf.data.splits import Assignments
 from gptclf.errors import DamagedError, InputError
 from gptclf.gate.report import GateReport
 from gptclf.hashing import hash_bytes
-from gptclf.model.checkpoint import Base
-from gptclf.model.classifier import Classifier
-from gptclf.model.swap import swap_head
 from gptclf.store.files import Files
 from gptclf.store.records import Manifest, Plan, Predictions
 from gptclf.training.records import Prediction
+
+if TYPE_CHECKING:
+    from gptclf.inference.engine import Engine
+    from gptclf.model.checkpoint import Base
+    from gptclf.model.classifier import Classifier
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ class Version:
     def assignments(self) -> Assignments:
         return self.folder.load(f"{self.key}/rows.json", Assignments)
 
+    def require_in_sight(self) -> None:
+        """Of this node, which may not be the one that prepared it."""
+        if not self.prepared:
+            raise InputError(
+                f"the node {socket.gethostname()} does not see the store {self.folder}: "
+                "it must be on S3, or in a folder that every node has at that path"
+            )
+
     def require_untrained(self) -> None:
         if self.trained:
             raise InputError(f"{self} is trained already and cannot change: prepare a new one")
@@ -72,13 +82,26 @@ class Version:
             return []
         return self.folder.load(self._predictions_key(key), Predictions, key).rows
 
-    def classifier(self, manifest: Manifest, base: Base) -> Classifier:
-        """The trained classifier, on the CPU and ready to classify."""
+    def classifier(self, manifest: Manifest, base: "Base") -> "Classifier":
+        """The trained classifier, on the CPU."""
+        import safetensors.torch
+
+        from gptclf.model.swap import swap_head
+
         if base.hash != manifest.base.hash:
             raise DamagedError(f"{self} was trained on another base")
         classifier = swap_head(base.model, manifest.spec)
         classifier.load_state_dict(safetensors.torch.load(self.weights(manifest)))
         return classifier.requires_grad_(False).eval()
+
+    def ready(self, manifest: Manifest, engine: "Engine") -> "Classifier":
+        """In the form that the engine runs fastest, if it still answers as it did."""
+        from gptclf.inference.probes import reproduces
+
+        classifier = self.classifier(manifest, engine.base).settle(engine.device, engine.precision)
+        if not reproduces(engine, classifier, manifest.probes):
+            raise DamagedError(f"{self} does not give the outputs that it gave when trained")
+        return classifier
 
     def reports(self) -> list[int]:
         """Each run of the gate adds one."""
@@ -104,6 +127,21 @@ class Version:
     def latest_page(self) -> str:
         """Its path or URI."""
         return self.folder.location(self._page_key(self.reports()[-1]))
+
+    def require_kept(self) -> None:
+        if self.folder.exists(f"{self.key}/pruning") or not self.prepared:
+            raise InputError(f"{self} is being pruned")
+
+    def mark_for_pruning(self) -> None:
+        self.folder.create(f"{self.key}/pruning", b"")
+
+    def unmark(self) -> None:
+        self.folder.delete(f"{self.key}/pruning")
+
+    def delete(self) -> None:
+        """The plan goes first, and without it nothing sees the rest."""
+        self.folder.delete(f"{self.key}/plan.json")
+        self.folder.delete(self.key)
 
     def _page_key(self, number: int) -> str:
         return f"{self.key}/gate/{number}.html"

@@ -2,12 +2,15 @@
 
 import math
 
-from gptclf.config import MODULES, USUAL_MIX, Method, RunConfig
+from gptclf.choices import MODULES, USUAL_MIX, Method
+from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError
 from gptclf.model.checkpoint import Base
 from gptclf.model.encoding import Encoding
+from gptclf.model.gpt import Shape
 from gptclf.model.spec import Spec
+from gptclf.model.tokenizer import Tokenizer
 from gptclf.training.records import Settings
 
 MAX_TOKENS = 256
@@ -28,11 +31,16 @@ FEWEST_STEPS, MOST_EPOCHS, ROWS_FOR_ONE_EPOCH = 150, 10, 48_000
 ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 3e-3
 
 
-def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> Spec:
-    shape = base.model.shape
+def make_encoding(config: RunConfig, shape: Shape, tokenizer: Tokenizer) -> Encoding:
     room = shape.context - 2  # the start token, and readout's own
     if (config.max_tokens or 0) > room:
         raise InputError(f"max_tokens is {config.max_tokens}, and the base has room for {room}")
+    most = config.max_tokens or min(MAX_TOKENS, room)
+    return Encoding(start_token=tokenizer.start, max_tokens=most)
+
+
+def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> Spec:
+    shape = base.model.shape
     if config.target_precision and (dataset.multi_label or not dataset.sides["validation"]):
         raise InputError("--target-precision needs validation rows, and one label for each row")
     # The best depth depends on the task: words decide some, and meaning decides others.
@@ -44,10 +52,7 @@ def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> Spec:
         method=config.method,
         labels=dataset.labels,
         multi_label=dataset.multi_label,
-        encoding=Encoding(
-            start_token=base.tokenizer.start,
-            max_tokens=config.max_tokens or min(MAX_TOKENS, room),
-        ),
+        encoding=make_encoding(config, shape, base.tokenizer),
         depth=shape.layers,
         rank=(config.rank or RANK) if config.method in ("readout", "lora") else 0,
         modules=tuple(name for name in MODULES if name in (config.modules or MODULES)),

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from gptclf.config import OnForgetting
+from gptclf.choices import OnForgetting
 from gptclf.data.splits import Side
 from gptclf.schema import Schema
 

@@ -5,17 +5,17 @@ import sys
 
 import pytest
 
-from gptclf.cli.terminal import printable
 from gptclf.config import load_config
+from gptclf.terminal import printable
 from tests.support import as_options, run_here, save_tiny_gpt
 
 
-def test_help_imports_neither_torch_nor_ray():
+def test_help_imports_nothing_slow():
     command = [sys.executable, "-X", "importtime", "-m", "gptclf", "run", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "--method" in done.stdout
-    assert imported.isdisjoint({"torch", "ray"})
+    assert "--method" in done.stdout and "Example:" in done.stdout  # noqa: PT018
+    assert imported.isdisjoint({"torch", "ray", "pydantic", "rich"})
 
 
 def test_the_core_imports_without_ray():
@@ -27,7 +27,7 @@ def test_the_core_imports_without_ray():
 def test_options_override_the_job_file(tmp_path):
     (tmp_path / "job.yaml").write_text("name: a\nlr: 5e-5\ntext_column: 1\npromote: false\n")
     config = load_config(tmp_path / "job.yaml", {"name": "b", "lr": None})
-    assert (config.name, config.lr, config.text_column, config.promote) == ("b", 5e-5, "1", False)
+    assert (config.name, config.lr, config.text_column, config.promote) == ("b", 5e-5, ["1"], False)
 
 
 @pytest.mark.parametrize(

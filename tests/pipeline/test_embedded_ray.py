@@ -125,3 +125,10 @@ def test_a_ray_that_was_imported_too_early_to_confine_is_not_started():
     code = "import ray; from gptclf.pipeline.cluster import connected; connected(None).__enter__()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "confine it to loopback" in done.stderr
+
+
+@pytest.mark.cluster  # Ray takes its time to give up
+def test_a_cluster_that_is_not_there_is_named(job):
+    code, output, progress = gptclf("run", *as_options(job), f"--address=127.0.0.1:{free_port()}")
+    assert (code, "cannot connect to Ray" in output["error"]) == (1, True)
+    assert "Traceback" not in progress

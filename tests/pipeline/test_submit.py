@@ -6,7 +6,7 @@ from gptclf.config import RunConfig, load_config
 from gptclf.errors import InputError
 from gptclf.pipeline import submit
 from gptclf.progress import SILENT
-from tests.support import Listener
+from tests.support import ROOT, Listener
 
 
 def test_the_job_finds_every_local_file_under_its_own_name(job, tmp_path, monkeypatch):
@@ -29,3 +29,8 @@ def test_a_pipe_or_too_large_a_file_is_refused(job, tmp_path, monkeypatch):
     for data, words in ("-", "standard input"), (job["data"], "put the data on S3"):
         with pytest.raises(InputError, match=words):
             submit.pack(RunConfig(data=data), tmp_path, SILENT)
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.name)
+def test_an_example_job_file_is_valid(file):
+    assert load_config(file, {}).name

@@ -3,11 +3,12 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from typing import TYPE_CHECKING
 
 from gptclf.progress import Reporter
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 
 class Terminal(Reporter):
@@ -23,14 +24,7 @@ class Terminal(Reporter):
     def progress(self, task: str, done: int, total: int) -> None:
         if self._bar is None or self._bar.tasks[0].description != task:
             self.close()
-            self._bar = Progress(
-                TextColumn("{task.description:<21}"),
-                BarColumn(),
-                TaskProgressColumn(),
-                TimeElapsedColumn(),
-                console=Console(stderr=True),
-                redirect_stdout=False,
-            )
+            self._bar = _new_bar()
             self._bar.add_task(task, total=total)
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=done)
@@ -48,6 +42,19 @@ class Terminal(Reporter):
         print("\n".join(map(printable, lines)), file=sys.stderr if as_json else sys.stdout)
         if as_json:
             print(json.dumps(values))
+
+
+def _new_bar() -> "Progress":
+    from rich import console, progress
+
+    return progress.Progress(
+        progress.TextColumn("{task.description:<21}"),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=console.Console(stderr=True),
+        redirect_stdout=False,
+    )
 
 
 def printable(line: str) -> str:

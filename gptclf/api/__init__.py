@@ -1,0 +1,1 @@
+"""What programs and notebooks call. The commands are a thin layer over it."""

@@ -1,0 +1,153 @@
+"""A stored classifier at work in this process. It needs no Ray and no server."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from os import fspath
+from typing import TYPE_CHECKING, Any, Unpack, overload
+
+from gptclf.api.rows import Data, located
+from gptclf.api.training import File, ReadingOptions
+from gptclf.choices import Device
+from gptclf.config import RunConfig
+from gptclf.data.cells import CellError, plain, spelled
+from gptclf.data.reader import Labelled, read_labelled
+from gptclf.data.reading import Reading
+from gptclf.data.texts import open_texts
+from gptclf.data.writers import writing
+from gptclf.errors import InputError
+from gptclf.pipeline.scoring import Answer, Label, Scorer, in_chunks
+from gptclf.progress import Reporter, reporter_for
+from gptclf.store.live import approved_manifest, live
+from gptclf.store.store import Store
+from gptclf.training.records import Scores
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class Predictor:
+    """From `load`. The base is loaded on first use."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        self.name = scorer.version.name
+        self.version = scorer.version.number
+        self.multi_label = scorer.manifest.spec.multi_label
+        self.labels = list(scorer.manifest.spec.labels)  # in the order of `predict_proba`
+
+    def __repr__(self) -> str:
+        return f"<{self._scorer.version}: {len(self.labels)} classes>"
+
+    @overload
+    def predict(self, texts: str) -> Label: ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(self, texts: Iterable[str | None]) -> list[Label]: ...
+    def predict(self, texts: str | Iterable[str | None]) -> Label | list[Label]:
+        """A label, or a list if multi-label. None on abstaining, and for an empty text."""
+        labels = [answer.label for answer in self.answers(texts)]
+        return labels[0] if isinstance(texts, str) else labels
+
+    def answers(self, texts: str | Iterable[str | None]) -> list[Answer]:
+        """Each text's label and confidence."""
+        return [one for chunk in in_chunks(_texts(texts)) for one in self._scorer.answers(chunk)]
+
+    def predict_proba(self, texts: str | Iterable[str | None]) -> "NDArray[np.float32]":
+        """[texts, classes], or [classes] for one string. An empty text gets NaN."""
+        probs = self._scorer.probs(_texts(texts)).numpy()
+        return probs[0] if isinstance(texts, str) else probs
+
+    def predict_file(
+        self,
+        source: File,
+        output: File | None = None,
+        *,
+        address: str | None = None,
+        workers: int | None = None,
+        progress: bool | Reporter = False,
+        **reading: Unpack[ReadingOptions],
+    ) -> int:
+        """Write the rows with a label and a confidence added, and give their number.
+
+        With an `address`, the work is done by Ray Data on that cluster.
+        """
+        if workers and not address:
+            raise InputError("workers are a cluster's: give its address too")
+        reporter, scorer = reporter_for(progress), self._scorer
+        how, likely = Reading.checked(reading, "options"), self._columns.text_column or ()
+        added = {"label": list if self.multi_label else str, "confidence": float}
+        with ExitStack() as stack:
+            texts = stack.enter_context(open_texts(fspath(source), how, likely))
+            write = stack.enter_context(writing(fspath(output or "-"), texts, added))
+            reporter.say(texts.summary)
+            answer: Callable[[Sequence[str]], list[Answer]] = scorer.answers
+            chunks = in_chunks(texts)
+            if address:
+                from gptclf.pipeline import bulk
+
+                answer = stack.enter_context(bulk.on_cluster(scorer, address, workers, reporter))
+                chunks = in_chunks(texts, bulk.ROWS_AT_ONCE)
+            done = empty = 0
+            for chunk in chunks:
+                for (text, cells), found in zip(chunk, answer([t for t, _ in chunk]), strict=True):
+                    write([*cells, *found])
+                    empty += not text
+                done += len(chunk)
+                reporter.progress("Classifying", done, texts.count)
+        if empty:
+            reporter.say(f"{empty:,} rows have no text, and so no label")
+        return done
+
+    def evaluate(
+        self,
+        data: Data,
+        labels: Iterable[Any] | None = None,
+        *,
+        progress: bool | Reporter = False,
+        **reading: Unpack[ReadingOptions],
+    ) -> Scores:
+        """The metrics that a run gives for its test rows."""
+        usual = {"label_separator": self._columns.label_separator}
+        how = Reading.checked(
+            usual | {k: v for k, v in reading.items() if v is not None}, "options"
+        )
+        found = located(data, labels, how, "the data")
+        rows = found if isinstance(found, Labelled) else read_labelled(found, how)
+        reporter = reporter_for(progress)
+        reporter.say(rows.summary)
+        return self._scorer.scores(rows.rows, reporter)
+
+    @cached_property
+    def _columns(self) -> Reading:
+        """How the training file was read."""
+        return self._scorer.version.plan().columns or Reading()
+
+
+def load(
+    name: str,
+    version: int | None = None,
+    *,
+    store: File | Store | None = None,
+    device: Device = "auto",
+) -> Predictor:
+    """The live version, or any trained one that is named, whatever the gate said of it."""
+    RunConfig.checked({"device": device}, "load")
+    opened = Store.of(store)
+    found = opened.version(name, version)
+    if version is not None:
+        return Predictor(Scorer(opened, found, found.manifest(found.artifact_hash()), device))
+    if (pointer := live(opened, name)) is None:
+        raise InputError(f"{name} has no live version: promote one, or name a version")
+    found = opened.version(name, pointer.version)
+    return Predictor(Scorer(opened, found, approved_manifest(found, pointer), device))
+
+
+def _texts(given: str | Iterable[str | None]) -> list[str]:
+    """As the cells of a file would be read."""
+    if hasattr(given, "columns") or isinstance(given, dict | bytes):
+        raise InputError("give a string, or a list or one column of strings")
+    try:
+        return [spelled(plain(t), "text") for t in ([given] if isinstance(given, str) else given)]
+    except CellError as error:
+        raise InputError(str(error)) from None

@@ -1,0 +1,13 @@
+"""The words and defaults that options offer. It imports nothing slow, because `--help` needs it."""
+
+from typing import Literal, get_args
+
+DEFAULT_BASE = "gpt2"
+DEFAULT_STORE = "gptclf-store"
+USUAL_MIX = 0.05
+
+Method = Literal["readout", "linear", "last-block", "lora", "full"]
+OnForgetting = Literal["block", "route"]
+Device = Literal["auto", "cpu", "cuda"]
+Module = Literal["qkv", "attn_out", "mlp_in", "mlp_out"]  # a block's projections
+MODULES: tuple[Module, ...] = get_args(Module)

@@ -1,0 +1,162 @@
+"""Commands that look at a file, or score it, without training."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from gptclf.choices import DEFAULT_BASE, Method
+from gptclf.cli import options
+from gptclf.errors import InputError
+from gptclf.terminal import terminal
+
+if TYPE_CHECKING:
+    from gptclf.pipeline.inspection import Cost
+
+Numbered = Annotated[int | None, Option("--version", help="By default, the live one.")]
+_MOST_CLASSES = 20
+
+
+@options.read
+def inspect(
+    reading: dict[str, Any],
+    data: Annotated[str, Argument(metavar="DATA", help=options.FILE)],
+    base: options.Base = None,
+    method: Annotated[Method | None, Option(help="To estimate. By default, readout.")] = None,
+    max_tokens: Annotated[int | None, Option(help="Longer texts keep their start.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show how a file will be read, what it holds, and about how long training would take."""
+    from dataclasses import asdict
+
+    from gptclf.config import load_config
+    from gptclf.data.profile import profile
+    from gptclf.data.reader import read_labelled
+
+    config = load_config(None, reading | {"base": base, "method": method, "max_tokens": max_tokens})
+    found = read_labelled(data, config)
+    held, rows = profile(found), len(found.rows)
+    lines = [found.summary, f"Columns: {', '.join(map(repr, found.columns))}"]
+    lines.append(f"{len(held.labels):,} classes{', multi-label' * held.multi_label}:")
+    for label, count in list(held.labels.items())[:_MOST_CLASSES]:
+        lines.append(f"  {count:>9,} {count / rows:>6.1%}  {label}")
+    if len(held.labels) > _MOST_CLASSES:
+        lines.append(f"  and so on, down to {min(held.labels.values()):,} (--json has them all)")
+    lines += [
+        f"The label {typed!r} is read as {usual!r}" for typed, usual in held.respelled.items()
+    ]
+    lines.append(
+        f"{held.repeats:,} rows repeat an earlier text; "
+        f"{held.conflicts:,} texts recur with different labels"
+    )
+    values = {
+        "rows": found.records,
+        "usable_rows": rows,
+        "set_aside": found.set_aside,
+        "columns": found.columns,
+        "text_column": found.text_columns if found.text_columns[1:] else found.text_columns[0],
+        "label_column": found.label_column,
+        **asdict(held),
+    }
+
+    from gptclf.errors import UnreachableError
+    from gptclf.pipeline.inspection import estimate
+
+    try:
+        cost = estimate(found.rows, config)
+        lines += _cost_lines(cost, config.method, base or DEFAULT_BASE)
+        values |= asdict(cost)
+    except UnreachableError as error:
+        lines.append(f"Lengths and time are unknown: {error}")
+    terminal.result(lines, values, as_json)
+
+
+def _cost_lines(cost: "Cost", method: str, base: str) -> list[str]:
+    seconds = cost.seconds
+    time = f"{round(seconds, -1)} s" if seconds < 120 else f"{seconds / 60:,.0f} minutes"
+    return [
+        f"Tokens in a text: median {cost.median_tokens:,}, longest {cost.longest_tokens:,}; "
+        f"{cost.cut_share:.1%} would be cut to {cost.max_tokens}",
+        f"Training {method} on {base}: roughly {time} on {cost.device}",
+    ]
+
+
+@options.read
+def predict(
+    reading: dict[str, Any],
+    name: options.Name,
+    file: Annotated[
+        str | None, Argument(metavar="FILE", help=f"{options.FILE} By default, standard input.")
+    ] = None,
+    text: Annotated[list[str] | None, Option(help="In place of a file. Repeatable.")] = None,
+    output: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Its extension names the format. By default, CSV is printed."),
+    ] = None,
+    number: Numbered = None,
+    device: options.WantedDevice = None,
+    store: options.Store = None,
+    address: Annotated[
+        str | None, Option(metavar="HOST:PORT|auto", help="Use Ray Data on this cluster.")
+    ] = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="On a cluster. By default, one for each GPU or node.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Add a label and a confidence to each row of a file or a pipe, or classify a text."""
+    from gptclf.api.predictor import load
+
+    if file and " " in file and not text and _is_no_file(file):
+        text, file = [file], None
+    if text and (file or output or address):
+        raise InputError("a text takes no FILE, --output or --address")
+    if not text and file is None and sys.stdin.isatty():
+        raise InputError("give a FILE, a pipe or --text")
+    if as_json and not text and output in (None, "-"):
+        raise InputError("with --json, standard output is taken: give --output, such as out.jsonl")
+    predictor = load(name, number, store=store, device=device or "auto")
+    values = {"name": name, "version": predictor.version}
+    if text:
+        answers = predictor.answers(text)
+        lines = [f"{_shown(label)} ({sure})" if sure else _shown(label) for label, sure in answers]
+        terminal.result(lines, values | {"answers": [one._asdict() for one in answers]}, as_json)
+        return
+    how = {"address": address, "workers": workers, "progress": terminal, **reading}
+    rows = predictor.predict_file(file or "-", output, **how)
+    if output not in (None, "-"):
+        line = f"Wrote {rows:,} rows to {output}, scored by {name} version {predictor.version}."
+        terminal.result([line], values | {"rows": rows, "output": output}, as_json)
+
+
+def _is_no_file(given: str) -> bool:
+    """Words that name no file, and do not end as a file's name does, are a text."""
+    import os.path
+    import re
+
+    return not (os.path.lexists(given) or re.search(r"^(\w+://|[./~])|\.[A-Za-z]\w{1,6}$", given))
+
+
+def _shown(label: str | list[str] | None) -> str:
+    return (", ".join(label) if isinstance(label, list) else label) or "no label"
+
+
+@options.read
+def evaluate(
+    reading: dict[str, Any],
+    name: options.Name,
+    file: Annotated[str, Argument(metavar="FILE", help=options.FILE)],
+    number: Numbered = None,
+    device: options.WantedDevice = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score a classifier on any labelled file, with the metrics of a run."""
+    from gptclf.api.predictor import load
+    from gptclf.cli.summaries import score_lines
+
+    predictor = load(name, number, store=store, device=device or "auto")
+    scores = predictor.evaluate(file, progress=terminal, **reading)
+    subject = f"{name} version {predictor.version}"
+    values = {"name": name, "version": predictor.version, **scores.model_dump()}
+    terminal.result(list(score_lines(subject, scores, predictor.multi_label)), values, as_json)

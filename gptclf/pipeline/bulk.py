@@ -1,0 +1,76 @@
+"""Bulk prediction on Ray Data. Only texts go to the workers; the driver keeps the rows in order."""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pyarrow as pa
+
+from gptclf.errors import GptclfError
+from gptclf.pipeline.cluster import connected
+from gptclf.pipeline.scoring import ROWS_IN_A_CHUNK, Answer, Scorer
+from gptclf.progress import Reporter
+
+ROWS_AT_ONCE = 100_000  # bounds the driver's memory. The workers load the base anew for each lot
+_BLOCKS_FOR_A_WORKER = 8  # so that a faster one can take more
+
+
+class _Worker:
+    def __init__(self, scorer: Scorer, cpus: int) -> None:
+        from gptclf.pipeline.resources import use_threads
+
+        use_threads(cpus)
+        self.scorer = scorer
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        """An expected failure is a result here, or Ray Data would bury it in tracebacks."""
+        try:
+            self.scorer.version.require_in_sight()
+            found = json.dumps(self.scorer.answers(block["text"].to_pylist()))
+        except GptclfError as error:
+            found = json.dumps(str(error))
+        return pa.table({"start": block["start"][:1], "answers": [found]})
+
+
+@contextmanager
+def on_cluster(
+    scorer: Scorer, address: str, workers: int | None, reporter: Reporter
+) -> Iterator[Callable[[Sequence[str]], list[Answer]]]:
+    """By default there is a worker for each free GPU, or else for each node with a free core."""
+    with connected(address, reporter):
+        import ray.data
+
+        from gptclf.pipeline.resources import find_room, free_places
+
+        count = workers or free_places(scorer.device)
+        room = find_room(scorer.device, count, None, reporter)
+        reporter.say(f"Classifying on {count} workers of Ray Data")
+        sent = replace(scorer, device=scorer.device if room.gpus else "cpu")
+        logging.getLogger("ray.data").disabled = True
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+
+        def answers(texts: Sequence[str]) -> list[Answer]:
+            size = min(ROWS_IN_A_CHUNK, math.ceil(len(texts) / count / _BLOCKS_FOR_A_WORKER))
+            parts = {start: texts[start : start + size] for start in range(0, len(texts), size)}
+            blocks = [pa.table({"text": p, "start": [at] * len(p)}) for at, p in parts.items()]
+            scored = ray.data.from_arrow(blocks).map_batches(
+                _Worker,
+                fn_constructor_args=[sent, room.cpus],
+                batch_size=None,
+                batch_format="pyarrow",
+                compute=ray.data.ActorPoolStrategy(size=count, max_tasks_in_flight_per_actor=2),
+                num_cpus=room.cpus,
+                num_gpus=room.gpus,
+            )
+            found = {}
+            for row in scored.iter_rows():
+                found[row["start"]] = json.loads(row["answers"])
+                if isinstance(found[row["start"]], str):
+                    raise GptclfError(found[row["start"]])
+            return [Answer(*answer) for start in parts for answer in found[start]]
+
+        yield answers

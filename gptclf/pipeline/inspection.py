@@ -1,0 +1,76 @@
+"""What a run would make of a file's texts: their lengths in tokens, and the time to train."""
+
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gptclf.config import RunConfig
+from gptclf.data.reader import Row
+from gptclf.data.splits import HELD_OUT_SHARE
+from gptclf.model.checkpoint import read_shape
+from gptclf.model.device import choose_device, describe_device, fastest_precision
+from gptclf.model.freeze import FrozenLinear
+from gptclf.model.gpt import Block, Shape
+from gptclf.model.hub import locate_base
+from gptclf.model.tokenizer import load_tokenizer
+from gptclf.training.methods import make_encoding, make_settings
+
+_SAMPLE = 5000  # texts
+_FIXED_SECONDS = 25.0  # start-up, Ray and the gate
+# What passing a token costs, in bare products with the base's weights. See docs/performance.md.
+_FROZEN, _READOUT_STEP = 1.2, 5.0
+_TRAINED = {"last-block": 0.2, "lora": 2.3, "full": 3.8}
+
+
+@dataclass(frozen=True)
+class Cost:
+    median_tokens: int
+    longest_tokens: int  # among the texts that were sampled
+    max_tokens: int
+    cut_share: float
+    epochs: int
+    seconds: int
+    device: str
+
+
+def estimate(rows: Sequence[Row], config: RunConfig) -> Cost:
+    folder = locate_base(config.base, weights=False)
+    shape, tokenizer = read_shape(folder), load_tokenizer(folder)
+    encoding = make_encoding(config, shape, tokenizer)
+    uncut = encoding.model_copy(update={"max_tokens": 100_000})
+    sample = random.Random(0).sample(rows, min(len(rows), _SAMPLE))
+    lengths = [len(uncut.encode(tokenizer, row.text).tokens) - 1 for row in sample]
+    tokens = len(rows) * statistics.mean(min(length, encoding.max_tokens) for length in lengths)
+    share = 1 - 2 * HELD_OUT_SHARE
+    epochs = make_settings(config, max(1, round(len(rows) * share))).epochs
+    work = _FROZEN * tokens + epochs * share * tokens * _TRAINED.get(config.method, 0)
+    if config.method == "readout":
+        work += epochs * share * len(rows) * _READOUT_STEP
+    device = choose_device(config.device)
+    return Cost(
+        median_tokens=round(statistics.median(lengths)),
+        longest_tokens=max(lengths),
+        max_tokens=encoding.max_tokens,
+        cut_share=statistics.mean(length > encoding.max_tokens for length in lengths),
+        epochs=epochs,
+        seconds=round(_FIXED_SECONDS + work * _seconds_for_a_token(shape, device)),
+        device=describe_device(device),
+    )
+
+
+def _seconds_for_a_token(shape: Shape, device: torch.device) -> float:
+    """From timing one of the base's products here."""
+    with torch.device("meta"):
+        weights = shape.layers * sum(p.numel() for p in Block(shape).parameters())
+    weight, x = torch.ones(shape.mlp_width, shape.width), torch.ones(1024, shape.width)
+    layer, times = FrozenLinear(weight, None, device, fastest_precision(device)), []
+    x = x.to(device, layer.weight.dtype)
+    for _ in range(8):
+        started = time.perf_counter()
+        layer(x)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return min(times) / len(x) * weights / weight.numel()

@@ -1,0 +1,112 @@
+"""Scores texts with a stored version. Torch is imported only when the first text arrives."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from gptclf.choices import Device
+from gptclf.data.dataset import _some as some
+from gptclf.data.dataset import labels_in
+from gptclf.data.profile import is_multi_label, respell, spellings
+from gptclf.data.reader import Row
+from gptclf.data.splits import row_hash
+from gptclf.errors import InputError
+from gptclf.progress import SILENT, Reporter
+from gptclf.store.records import Manifest
+from gptclf.store.store import Store
+from gptclf.store.version import Version
+from gptclf.training.records import Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from gptclf.inference.engine import Engine
+    from gptclf.model.classifier import Classifier
+
+Item = TypeVar("Item")
+Label = str | list[str] | None
+
+ROWS_IN_A_CHUNK = 4096  # enough for texts of one length, and of one beginning, to find each other
+_LOADING = threading.Lock()
+
+
+class Answer(NamedTuple):
+    label: Label
+    # Of the likeliest label, even on abstaining. If multi-label, of the least likely one chosen.
+    confidence: float | None
+
+
+@dataclass(frozen=True)
+class Scorer:
+    store: Store
+    version: Version
+    manifest: Manifest
+    device: Device
+
+    def probs(self, texts: Sequence[str], reporter: Reporter = SILENT) -> "Tensor":
+        """[texts, classes]. A text that recurs is scored once, and an empty one gets NaN."""
+        import torch
+
+        with _LOADING:
+            engine, classifier = self._loaded
+        places = {text: at for at, text in enumerate(dict.fromkeys(filter(None, texts)))}
+        tokens = [engine.encode(classifier, text).tokens for text in places]
+        found = engine.classify(classifier, tokens, reporter)
+        found = torch.cat([found, found.new_full([1, found.shape[1]], torch.nan)])
+        return found[torch.tensor([places.get(text, -1) for text in texts], dtype=torch.long)]
+
+    def answers(self, texts: Sequence[str]) -> list[Answer]:
+        spec, answers = self.manifest.spec, []
+        for text, probs in zip(texts, self.probs(texts).tolist(), strict=True):
+            chosen = spec.choose(probs)
+            if not text:
+                answers.append(Answer(None, None))
+            elif spec.multi_label:
+                least = round(probs[spec.labels.index(chosen[-1])], 4) if chosen else None
+                answers.append(Answer(chosen, least))
+            else:
+                answers.append(Answer(chosen[0] if chosen else None, round(max(probs), 4)))
+        return answers
+
+    def scores(self, rows: Sequence[Row], reporter: Reporter) -> Scores:
+        spec = self.manifest.spec
+        own = {label.casefold(): label for label in spec.labels}
+        usual = {
+            typed: own.get(typed.casefold(), label) for typed, label in spellings(rows).items()
+        }
+        rows = respell(rows, usual)
+        if is_multi_label(rows) and not spec.multi_label:
+            raise InputError(f"{self.version} gives one label, and some rows have none or several")
+        if (found := labels_in(rows)).isdisjoint(spec.labels):
+            raise InputError(
+                f"the labels ({some(found)}) are not those of {self.version} ({some(spec.labels)})"
+            )
+        if unknown := found.difference(spec.labels):
+            reporter.say(f"Rows count as wrong where the label is unknown: {some(unknown)}")
+        trained = set(self.version.assignments().rows["train"])
+        if count := sum(row_hash(row.text) in trained for row in rows):
+            reporter.say(f"{count:,} of these rows were trained on, which flatters the scores")
+
+        from gptclf.training.scores import score
+
+        scores = score(spec, rows, self.probs([row.text for row in rows], reporter))
+        assert scores
+        return scores
+
+    @cached_property
+    def _loaded(self) -> tuple["Engine", "Classifier"]:
+        from gptclf.inference.engine import Engine
+        from gptclf.model.device import choose_device
+
+        device = choose_device(self.device, strict=True)
+        engine = Engine(self.store.base(self.manifest.base), device)
+        return engine, self.version.ready(self.manifest, engine)
+
+
+def in_chunks(items: Iterable[Item], size: int = ROWS_IN_A_CHUNK) -> Iterator[list[Item]]:
+    stream = iter(items)
+    while chunk := list(islice(stream, size)):
+        yield chunk
