@@ -6,7 +6,7 @@ import time
 from gptclf.monitoring.series import Sample, as_text
 from gptclf.monitoring.survey import Survey
 
-SECONDS_TO_WAIT = 0.5  # for a fresh survey, before the previous one is given
+SECONDS_TO_WAIT = 0.4  # for a fresh survey, before the previous one is given
 SECONDS_UNTIL_HUNG = 120  # a mount that hangs raises no error
 
 _UNREADABLE = as_text([Sample("store_readable", 0)])
