@@ -4,7 +4,7 @@ import pytest
 import yaml
 from ray._common.utils import import_attr
 
-from gptclf.config import DEFAULT_BASE
+from gptclf.choices import DEFAULT_BASE
 from gptclf.errors import InputError
 from gptclf.serving.app import build
 from gptclf.store.store import Store
