@@ -41,9 +41,8 @@ def measured(task: Callable[[Path, Path], None], seed: Path, path: Path) -> str:
     """In CPU seconds, which other work on the machine affects the least."""
     start = time.process_time()
     task(seed, path)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e3
-    )
+    per_megabyte = 1e6 if sys.platform == "darwin" else 1e3
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / per_megabyte
     return f"{time.process_time() - start:.2f} s, {peak:.0f} MB"
 
 

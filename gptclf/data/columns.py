@@ -95,7 +95,11 @@ def choose_label(layout: Layout, taken: Sequence[int], separator: str | None) ->
     named = [c for c in named if len(c.cells) > c.rows / 2] or named
     named = [c for c in named if c in classes] or named
     if not (named or classes) and len(columns) == 1:
-        classes = [c for c in columns if c.repeats or (c.rows <= 20 and 0 < c.words < 2.5)]
+        # A small file with many classes, or with one, and no other column to mistake for them.
+        short = [c for c in columns if c.words < 2.5]
+        classes = [
+            c for c in short if len(set(c.values)) < len(c.values) or (c.words and c.rows <= 20)
+        ]
     return _only(layout, named or classes, "label")
 
 

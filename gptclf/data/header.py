@@ -26,31 +26,33 @@ def find_start(
     filled = [sum(map(bool, row)) for row in top]
     counts = Counter(filled)
     usual = max(counts, key=lambda count: (counts[count], count))
-    body = next(at for at, count in enumerate(filled) if count >= usual)
+    body = next(at for at, count in enumerate(filled) if count >= usual)  # the first full row
     columns = [*(reading.text_column or [""]), reading.label_column or ""]
     wanted = {name.strip().casefold() for name in columns if name and not name.isdecimal()}
+    known = {name.casefold() for name in likely}
     by_position = all(map(str.isdecimal, columns))
+
+    def below_title(at: int) -> bool:
+        """A row with labels like those further down is no title."""
+        return not any(filled[n] > 1 and _has_data(top[n], top[at:]) for n in range(at))
+
     if reading.header is not False:
         for at, row in enumerate(top[:MOST_TITLE_ROWS]):
-            # Rows with labels like those further down are no title.
-            if _names_the_columns(row, wanted) and (
-                at <= body or not (by_position or _has_data(top[0], top[at + 1 :]))
-            ):
+            if _names_the_columns(row, wanted) and (at <= body or below_title(at)):
                 return at, True
-        known = {name.casefold() for name in likely}
         for at in range(min(body, MOST_TITLE_ROWS), 0, -1):
-            if filled[at] > 1 and _is_header(top[at], top[at + 1 :], known):
+            fits = filled[at] > 1 and (not by_position or all(map(looks_like_name, top[at])))
+            if fits and below_title(at) and _is_header(top[at], top[at + 1 :], known):
                 return at, True
-    # In a delimited file, only a line with no separator is surely not a row with an empty cell.
+    # Without a header, only a line with no separator is surely not a row with an empty cell.
     title = next(at for at, row in enumerate(top) if len(row) > 1 or at == body)
+    lone = filled[title] == 1 < usual and bool(top[title][0])
     if reading.header is not None:
-        return body if reading.header and filled[0] == 1 < usual and top[0][
-            0
-        ] else title, reading.header
+        return body if reading.header and lone else title, reading.header
     if by_position:
         return title, not _label_recurs(rows[title:], int(columns[0]), int(columns[-1]))
-    if filled[title] == 1 < usual and top[title][0] and _has_data(top[body], top[body + 1 :]):
-        return title, is_usual(top[title][0]) and len(top[title]) == 1
+    if lone and not is_usual(top[title][0]) and _has_data(top[body], top[body + 1 :]):
+        return title, False
     return title, bool(wanted) or _is_header(top[title], _spread(rows[title + 1 :]), known)
 
 
@@ -108,7 +110,8 @@ def _is_closed(values: list[str]) -> bool:
 def _is_header(row: list[str], below: list[list[str]], known: set[str]) -> bool | None:
     columns = _columns(row, below)
     for cell, values in columns:
-        if (is_usual(cell) or cell.casefold() in known) and cell not in values:
+        is_class = cell in values and len(set(values)) < max(5, len(values) * 0.8)
+        if (is_usual(cell) or cell.casefold() in known) and not is_class:
             return True
     cells = [cell for cell, _ in columns]
     if len(cells) > 1 and cells == [str(at) for at in range(len(cells))]:  # pandas' own names
@@ -123,4 +126,5 @@ def _is_header(row: list[str], below: list[list[str]], known: set[str]) -> bool 
         return named or (None if has_classes else False)
     longer = any(values and median(map(len, values)) >= 2 * len(cell) for cell, values in columns)
     named = any(rank(cell, role) is not None for cell in cells for role in ("text", "label"))
-    return has_classes or (longer and (named or len(cells) > 1)) or None
+    terse = len(cells) > 1 and not any(" " in cell for cell in cells)
+    return has_classes or (longer and (named or terse)) or None

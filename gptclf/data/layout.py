@@ -84,10 +84,9 @@ def find_layout(
     names = [as_name(cell) if headed else "" for cell in top]
     body = sample(rows[title + headed :])
     filled = Counter(at for row in body for at, cell in enumerate(row) if not is_blank(cell))
-    overflow = len(names)
-    while (
-        overflow > 1 and is_unnamed(names[overflow - 1]) and filled[overflow - 1] <= len(body) / 2
-    ):
+    # With no header, only its being nearly empty tells a column that is none.
+    overflow, few = len(names), len(body) / (2 if headed else 20)
+    while overflow > 1 and is_unnamed(names[overflow - 1]) and filled[overflow - 1] <= few:
         overflow -= 1
     first = number + 1 if headed else number
     return Layout(table, names, top if headed else None, title, first, body, overflow)

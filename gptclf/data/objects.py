@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from gptclf.data.decoding import Document
 from gptclf.data.source import check_size
 from gptclf.data.table import Part, Table, choose_part
 from gptclf.errors import InputError
 
-STREAM_FROM = 2**22  # bytes. Only Python's parser takes the NaN that Python writes
+STREAM_FROM = 2**22  # bytes. The streaming parser refuses the NaN that Python writes
 
 Items = Callable[[], Iterable[tuple[int, Any]]]
 
@@ -62,6 +64,10 @@ def _has_object_lines(document: Document) -> bool:
 
 
 def _parse(name: str, text: str, line: int | None = None) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:
+        pass  # Python's slower parser takes half of a surrogate pair, and says where a fault is
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

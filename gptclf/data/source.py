@@ -19,7 +19,7 @@ from gptclf.errors import InputError
 MAX_FILE_BYTES = 2**30  # for what is held in memory
 BLOCK = 2**16
 # Real text packs about 4 to 1, and a sheet's XML up to 30 to 1.
-MAX_EXPANSION, HARMLESS_BYTES = 200, 2**28
+MAX_EXPANSION, HARMLESS_BYTES = 200, 2**26
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,8 @@ def check_size(name: str, size: int, limited: bool, packed: int | None = None) -
     if limited and size > MAX_FILE_BYTES:
         unpacked = "" if packed is None else ", once unpacked"
         raise InputError(f"{name} is over the limit of {MAX_FILE_BYTES:,} bytes{unpacked}")
-    if packed is not None and size > max(HARMLESS_BYTES, packed * MAX_EXPANSION):
+    harmless = HARMLESS_BYTES if limited else 4 * HARMLESS_BYTES  # what is streamed costs only disk
+    if packed is not None and size > max(harmless, packed * MAX_EXPANSION):
         raise InputError(f"{name} is over the limit of unpacking to {MAX_EXPANSION} times its size")
 
 
@@ -110,7 +111,7 @@ def _spool(
     stream: Any, name: str, limited: bool, stack: ExitStack, packed: IO[bytes] | None = None
 ) -> IO[bytes]:
     copy = stack.enter_context(TemporaryFile())  # noqa: SIM115
-    while block := stream.read(16 * BLOCK):
+    while block := stream.read(4 * BLOCK):
         copy.write(block)
         check_size(name, copy.tell(), limited, packed.tell() if packed else None)
     return copy

@@ -82,6 +82,19 @@ def test_a_first_row_with_a_rare_label_is_kept_where_rare_labels_are_usual(read)
     assert pairs(read(delimited(rows))) == rows
 
 
+def test_a_usual_name_is_a_header_unless_it_is_one_of_the_labels(read):
+    rows = [*TICKETS, ("text", "app")]
+    assert pairs(read(delimited([("text", "team"), *rows]))) == rows
+    rows = [(text, label.replace("cards", "question")) for text, label in TICKETS]
+    assert pairs(read(delimited(rows))) == rows
+
+
+def test_a_short_first_text_with_a_new_label_is_not_taken_for_a_header(read):
+    rows = [(text, f"kind {'abcdef'[n]}") for n, (text, _) in enumerate(TICKETS)]
+    with pytest.raises(InputError, match="--no-header"):
+        read(delimited([("It broke", "fault"), *rows]))
+
+
 def test_labels_are_found_in_a_file_that_is_sorted_by_them(read):
     rows = [(f"text {'abc'[n % 3]} of row {n}", "ab"[n > 2500], "web") for n in range(3000)]
     found = read(delimited(rows))

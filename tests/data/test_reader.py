@@ -156,9 +156,8 @@ def test_a_missing_or_oversized_file_is_refused(read, tmp_path, monkeypatch):
 @pytest.mark.parametrize("text", ["Win £100", "naïve", "5 €", "“It’s fine” – sure…", "così è più"])
 def test_a_western_windows_file_comes_out_right_however_late_its_accents(read, text):
     for filler in (0, 140):
-        found = read(
-            ("text,label\n" + f"{'plain ' * 250},a\n" * filler + f"{text},b\n").encode("cp1252")
-        )
+        plain = f"{'plain ' * 250},a\n" * filler
+        found = read(f"text,label\n{plain}{text},b\n".encode("cp1252"))
         assert (found.rows[-1].text, "read as cp1252" in found.summary) == (text, True)
 
 
@@ -178,6 +177,13 @@ def test_a_text_that_ran_on_into_unnamed_columns_is_whole(read):
 def test_a_remark_beside_the_label_is_counted(read):
     found = read("text,label,\nhi,a,\nyo,b,check this\nhey,a,\n")
     assert (pairs(found)[1], "1 rows have in unnamed" in found.summary) == (("yo", "b"), True)
+
+
+def test_with_no_header_a_column_with_gaps_is_neither_a_title_nor_part_of_the_text(read):
+    content = "a,hi,\nrare,yo,x\na,hey,y\nb,ho,\nb,ha,z\n"
+    for rows in (content, content + "a,hum,\n"):
+        found = read(rows, text_column=1, label_column=0)
+        assert pairs(found)[:3] == [("hi", "a"), ("yo", "rare"), ("hey", "a")]
 
 
 def test_the_hash_is_that_of_the_text_as_stored_plans_have_it(read):
