@@ -56,7 +56,7 @@ class RunConfig(Reading):
     rank: int | None = Field(default=None, gt=0, le=1024)
     modules: Annotated[list[Module], Field(min_length=1), BeforeValidator(_words)] | None = None
     mix: float | None = Field(default=None, gt=0, le=1)
-    mix_data: File | None = None
+    mix_data: Location | None = None
     epochs: int | None = Field(default=None, gt=0)
     batch_size: int | None = Field(default=None, gt=0)
     max_tokens: int | None = Field(default=None, gt=0)

@@ -112,8 +112,8 @@ class Predictor:
         how = Reading.checked(
             usual | {k: v for k, v in reading.items() if v is not None}, "options"
         )
-        found = located(data, labels, how, "the data")
-        rows = found if isinstance(found, Labelled) else read_labelled(found, how)
+        found = located(data, labels, how, "the data", self._columns)
+        rows = found if isinstance(found, Labelled) else read_labelled(found, how, self._columns)
         reporter = reporter_for(progress)
         reporter.say(rows.summary)
         return self._scorer.scores(rows.rows, reporter)

@@ -33,7 +33,7 @@ def _settings(
     mix: Annotated[
         float | None, Option(help=f"General instructions for each row, such as {USUAL_MIX}.")
     ] = None,
-    mix_data: Annotated[Path | None, Option(help="Your own prompts and replies to mix.")] = None,
+    mix_data: Annotated[str | None, Option(help="Your own prompts and replies to mix.")] = None,
     epochs: Annotated[int | None, Option(help="By default, by the number of rows.")] = None,
     batch_size: Annotated[int | None, Option(help="Rows in a training step.")] = None,
     max_tokens: Annotated[int | None, Option(help="Longer texts keep their start.")] = None,

@@ -48,18 +48,18 @@ def build_dataset(
         found = labels_in(sides[side])
         if side in files and found.isdisjoint(labels):
             raise InputError(
-                f"the {side} file's labels ({_some(found)}) are not those of the training rows "
-                f"({_some(labels)})"
+                f"the {side} file's labels ({some(found)}) are not those of the training rows "
+                f"({some(labels)})"
             )
         if unknown := found.difference(labels):
             notes.append(f"{side} rows count as wrong where no training row has their label: "
-                         f"{_some(unknown)}")  # fmt: skip
+                         f"{some(unknown)}")  # fmt: skip
     sizes = Counter(label for row in sides["train"] for label in row.labels)
     if scarce := [label for label in labels if sizes[label] < 3]:
-        notes.append(f"One or two training rows are too few to learn much from: {_some(scarce)}")
+        notes.append(f"One or two training rows are too few to learn much from: {some(scarce)}")
     if unevaluated := set(labels) - labels_in(sides["test"]):
         why = "" if "test" in files else f" (a split needs {FEWEST_TO_SPLIT} distinct new texts)"
-        notes.append(f"Trained but unevaluated, with no test row{why}: {_some(unevaluated)}")
+        notes.append(f"Trained but unevaluated, with no test row{why}: {some(unevaluated)}")
     return Dataset(labels, multi_label, sides, notes + _repeats(sides))
 
 
@@ -73,7 +73,7 @@ def _merge_spellings(sides: dict[Side, list[Row]], notes: list[str]) -> dict[Sid
     for typed, label in usual.items():
         if typed != label:
             others[label].append(typed)
-    notes += [f"Read the label {_some(typed)} as {label!r}" for label, typed in others.items()]
+    notes += [f"Read the label {some(typed)} as {label!r}" for label, typed in others.items()]
     return {side: respell(rows, usual) for side, rows in sides.items()}
 
 
@@ -89,6 +89,6 @@ def _repeats(sides: Mapping[Side, list[Row]]) -> list[str]:
     return notes
 
 
-def _some(labels: Collection[str], most: int = 10) -> str:
+def some(labels: Collection[str], most: int = 10) -> str:
     more = f" and {len(labels) - most} more" if len(labels) > most else ""
     return ", ".join(repr(label[:40]) for label in sorted(labels)[:most]) + more

@@ -19,8 +19,9 @@ _UNICODE = [
     "utf-8-sig",
     *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
 ]
-# With other code pages on offer, a Western file with few accents is often taken for one.
-_ENCODINGS = [*_UNICODE, "cp1252"]
+_WINDOWS = ["gb18030", "big5", *(f"cp{n}" for n in (874, 932, 949, *range(1250, 1258)))]
+# Below this, a Western file with a few accents is as likely as what chardet took it for.
+_LEAST_CONFIDENCE = 0.12
 
 
 class Document:
@@ -104,4 +105,13 @@ def _encoding(source: Source) -> str:
     while (block := file.read(BLOCK)) and block.isascii() and 0 not in block:
         pass
     sample = block + file.read(BLOCK)
-    return chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    as_utf8 = sample.decode(errors="replace")
+    if len(re.findall("[^\0-\x7f]", as_utf8)) > 4 * as_utf8.count("\ufffd") > 0:
+        return "utf-8"  # with a few damaged bytes, which then get an error that names their line
+    found = chardet.detect(sample, include_encodings=_UNICODE + _WINDOWS)
+    name = found["encoding"] or "utf-8"
+    return (
+        name
+        if name.lower().startswith("utf") or found["confidence"] >= _LEAST_CONFIDENCE
+        else "cp1252"
+    )

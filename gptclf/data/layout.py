@@ -34,6 +34,11 @@ class Layout:
         headless = not self.header and self.table.keys is None
         return self.table.notes + title * bool(self.title_rows) + ["no header"] * headless
 
+    def has(self, names: Sequence[str] | None) -> bool:
+        """Whether there are any, and each names a column, in any letter case."""
+        present = {name.strip().casefold() for name in self.names if name}
+        return bool(names) and present >= {name.strip().casefold() for name in names or ()}
+
     def fitted(self, number: int, cells: list[Any], needed: int) -> list[Any]:
         """A row may leave out the empty cells at its end, unless they are `needed`."""
         width = len(self.names)

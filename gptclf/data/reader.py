@@ -38,10 +38,15 @@ class Labelled:
     set_aside: dict[str, int] = field(default_factory=dict)  # by reason
 
 
-def read_labelled(location: str | Path, reading: Reading = INFERRED) -> Labelled:
-    """`location` is a file, a folder, an S3 URI or `-` for standard input."""
+def read_labelled(
+    location: str | Path, reading: Reading = INFERRED, likely: Reading = INFERRED
+) -> Labelled:
+    """`location` is a file, a folder, an S3 URI or `-` for standard input.
+
+    The columns that `likely` names are taken if the file has them and `reading` names none.
+    """
     with open_table(location, reading) as table:
-        return _labelled(table, reading)
+        return _labelled(table, reading, likely)
 
 
 def labelled_records(
@@ -49,17 +54,24 @@ def labelled_records(
     records: Iterable[Iterable[object]],
     reading: Reading = INFERRED,
     source: str = "the data",
+    likely: Reading = INFERRED,
 ) -> Labelled:
     """From rows in memory, whose cells may be numpy's or pandas'."""
     numbered = [(number, list(map(plain, cells))) for number, cells in enumerate(records, 1)]
-    found = _labelled(Table(source, lambda: numbered, str, list(map(str, names)), "row"), reading)
+    found = _labelled(
+        Table(source, lambda: numbered, str, list(map(str, names)), "row"), reading, likely
+    )
     return replace(found, hash=hash_json(found.rows))
 
 
-def _labelled(table: Table, reading: Reading) -> Labelled:
+def _labelled(table: Table, reading: Reading, likely: Reading) -> Labelled:
     # Where a format has records of its own, a blank one is a row to account for.
     records = list(filter(None if table.keys is not None else has_content, table.records()))
-    layout = find_layout(table, records, reading)
+    layout = find_layout(table, records, reading, likely.text_column or ())
+    if not reading.text_column and layout.has(likely.text_column):
+        reading = reading.model_copy(update={"text_column": likely.text_column})
+    if not reading.label_column and layout.has([likely.label_column or ""]):
+        reading = reading.model_copy(update={"label_column": likely.label_column})
     records = [record for record in records if record[0] >= layout.first]
     if not records:
         raise InputError(f"{table.source} has no row with both a text and a label")

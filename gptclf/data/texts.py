@@ -68,19 +68,15 @@ class Texts:
 
 @contextmanager
 def open_texts(
-    location: str | Path, reading: Reading, likely: Sequence[str | int] = ()
+    location: str | Path, reading: Reading, likely: Sequence[str] = ()
 ) -> Iterator[Texts]:
     """`likely` names the text columns to prefer, if the file has them all."""
-    names = [
-        name for name in ([likely] if isinstance(likely, str) else likely) if isinstance(name, str)
-    ]
     # A label column is no concern here, and a run's settings may name one that the file lacks.
     reading = reading.model_copy(update={"label_column": None})
     with open_table(
-        location, reading, labelled=False, plain=lambda text: lines_or_table(text, reading, names)
+        location, reading, labelled=False, plain=lambda text: lines_or_table(text, reading, likely)
     ) as table:
         records = list(islice(filter(has_content, table.records()), _SAMPLE_ROWS))
-        layout = find_layout(table, records, reading, names)
-        present = {name.strip().casefold() for name in layout.names}
-        usable = names if present >= {name.strip().casefold() for name in names} else None
+        layout = find_layout(table, records, reading, likely)
+        usable = likely if layout.has(likely) else None
         yield Texts(layout, choose_text(layout, reading.text_column or usable))

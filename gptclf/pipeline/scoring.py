@@ -8,8 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gptclf.choices import Device
-from gptclf.data.dataset import _some as some
-from gptclf.data.dataset import labels_in
+from gptclf.data.dataset import labels_in, some
 from gptclf.data.profile import is_multi_label, respell, spellings
 from gptclf.data.reader import Row
 from gptclf.data.splits import row_hash

@@ -220,3 +220,24 @@ def test_published_files_give_their_true_counts_with_no_options():
             expected["label_counts"],
         )
     assert len(read_labelled(SHARED.parent / "sms-spam/SMSSpamCollection").rows) == 5574
+
+
+@pytest.mark.parametrize(
+    ("encoding", "texts"),
+    [
+        ("cp1251", ["Где моя карта", "Спасибо большое", "Перевод не пришёл"]),
+        ("cp1250", ["Dziękuję bardzo", "Przelew nie doszedł", "Aplikacja się zawiesiła"]),
+        ("cp1253", ["Πού είναι η κάρτα μου", "Ευχαριστώ πολύ", "Δεν λειτουργεί"]),
+        ("cp932", ["カードが届きません", "ありがとうございます", "送金が遅れています"]),
+        ("gbk", ["我的卡在哪里", "非常感谢你们", "转账还没有到"]),
+    ],
+)
+def test_other_windows_code_pages_read_as_utf8_does(read, encoding, texts):
+    rows = [(text, label) for text in texts for label in "ab"]
+    assert pairs(read(delimited([("text", "label"), *rows]).encode(encoding))) == rows
+
+
+def test_one_stray_byte_does_not_garble_a_utf8_file(read):
+    rows = "Très déçu,a\nMerci à vous,b\n".encode() * 5
+    with pytest.raises(InputError, match="line 12: not utf-8"):
+        read(b"text,label\n" + rows + b"caf\xe9,a\n" + rows)
