@@ -33,7 +33,7 @@ class Server:
         self.router = Router(catalog, limits)
         self.replay = Replay(catalog, self.router.scheduler, seconds_between_replays)
         self.replicas = Replicas(board, replica, catalog, self._metrics)
-        self.collector = StoreCollector(str(catalog.store))
+        self.collector = StoreCollector(str(catalog.store), sparing=True)
         self.api = build_api(self.router, access, self.replay, self.replicas, self.collector)
 
     def start_chores(self) -> None:

@@ -4,6 +4,8 @@ import socket
 import threading
 import time
 from datetime import timedelta
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +16,7 @@ from gptclf.store.bucket import Bucket
 from gptclf.store.folder import Folder
 from gptclf.store.jobs import Job
 from gptclf.store.store import Store
-from tests.monitoring.harness import job_record, scraper
+from tests.monitoring.harness import job_record, parsed, scraper
 from tests.support import eventually, flip_last_byte, run_here
 
 READABLE = ("store_readable",)
@@ -175,6 +177,21 @@ def test_a_survey_that_hangs_holds_up_no_scrape_and_then_counts_as_unreadable(st
     assert all(begun)
 
 
+def test_only_a_sparing_collector_rests_after_a_costly_survey(store, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0, thread_time=count(step=100).__next__)
+    monkeypatch.setattr(collector, "time", clock)
+    both = [collector.StoreCollector(str(store), sparing=one) for one in (False, True)]
+
+    def sees_jobs():
+        return [("jobs_running", "lora") in parsed(one.scrape()) for one in both]
+
+    assert sees_jobs() == [False, False]
+    store.jobs("lora").add(job_record())
+    assert sees_jobs() == [True, False]
+    clock.monotonic = lambda: 61
+    assert sees_jobs() == [True, True]
+
+
 @pytest.fixture
 def silent_s3(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -198,10 +215,10 @@ def test_s3_gives_what_a_folder_gives_with_no_request_for_each_version(store, bu
     store.jobs("lora").add(job_record(1))
     copy, scrape, requests = uploaded(store, bucket), scraper(bucket), []
     events = s3_module.client(patient=False).meta.events
-    events.register("before-send.s3", count := lambda **_: requests.append(1))
+    events.register("before-send.s3", note := lambda **_: requests.append(1))
     found, first = scrape(), len(requests)
     scrape()
-    events.unregister("before-send.s3", count)
+    events.unregister("before-send.s3", note)
     assert (first < 15, len(requests) - first) == (True, 3)  # the marker twice, and the list
     for key, value in scraper(store)().items():
         assert key[0] in ("store_info", "store_read_timestamp_seconds") or found[key] == value

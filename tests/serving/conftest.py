@@ -13,3 +13,4 @@ def client(job):
 def fresh_scrapes(monkeypatch):
     """On a busy machine, a scrape could give the survey before."""
     monkeypatch.setattr("gptclf.monitoring.collector.SECONDS_TO_WAIT", 60)
+    monkeypatch.setattr("gptclf.monitoring.collector.SECONDS_COSTLY", 60)
