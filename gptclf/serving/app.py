@@ -11,9 +11,10 @@ from pydantic import Field, model_validator
 from ray import serve
 from ray.experimental import internal_kv
 
-from gptclf.config import DEFAULT_BASE, Device, store_location
+from gptclf.choices import DEFAULT_BASE, Device
+from gptclf.config import store_location
 from gptclf.errors import InputError
-from gptclf.inference.scheduler import Limits
+from gptclf.inference.scheduler import MOST_RUNNING, Limits
 from gptclf.model.device import choose_device, describe_device
 from gptclf.pipeline import janitor
 from gptclf.pipeline.resources import use_threads
@@ -24,9 +25,6 @@ from gptclf.serving.server import Server
 from gptclf.store.store import Store
 
 logger = logging.getLogger("ray.serve")
-
-# Requests in flight on each replica that autoscaling aims for. Ray's 2 would leave batches empty.
-_TARGET_LOAD = Limits.generations
 
 
 class ServeConfig(Schema):
@@ -129,7 +127,8 @@ def _scaling(config: ServeConfig) -> dict[str, Any]:
     if config.max_replicas is None:
         return {"num_replicas": config.replicas}
     bounds = {"min_replicas": config.replicas, "max_replicas": config.max_replicas}
-    return {"autoscaling_config": bounds | {"target_ongoing_requests": _TARGET_LOAD}}
+    # One full batch in flight on each replica. Ray's default of 2 would leave batches empty.
+    return {"autoscaling_config": bounds | {"target_ongoing_requests": MOST_RUNNING}}
 
 
 def build(args: dict[str, Any]) -> serve.Application:

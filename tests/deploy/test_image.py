@@ -47,6 +47,8 @@ def buildah(tmp_path_factory):
     driver = "overlay" if "overlay" in Path("/proc/filesystems").read_text() else "vfs"
     command = ["env", "BUILDAH_ISOLATION=chroot", program("buildah"), f"--root={folder}/root"]
     command += [f"--runroot={folder}/run", f"--storage-driver={driver}"]
+    if driver == "overlay":  # which would leave a mount behind
+        command += ["--storage-opt=overlay.skip_mount_home=true"]
     debian = [program("mmdebstrap"), "--variant=minbase", "--include=python3-venv,ca-certificates"]
     try:
         output(*debian, "bookworm", folder / "base.tar")
@@ -56,7 +58,7 @@ def buildah(tmp_path_factory):
     finally:
         output(*command, "rm", "--all")
         output(*command, "rmi", "--all", "--force")
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder)
 
 
 def build_command(buildah, *arguments):

@@ -20,7 +20,7 @@ from gptclf.serving.access import KEYS_VARIABLE
 from tests.cluster.nodes import Nodes
 from tests.deploy.manifests import container, render, serve_config, spec
 from tests.processes import healthy, started
-from tests.support import ROOT, eventually, free_port, run_here
+from tests.support import ROOT, as_options, eventually, free_port, run_here
 
 pytestmark = pytest.mark.cluster
 
@@ -68,7 +68,7 @@ def probes_pass(pod, ports):
 def under_load(http):
     def ask():
         while not done.is_set():
-            http.post("/v1/completions", json={"prompt": "a", "max_tokens": 50}).raise_for_status()
+            http.post("/v1/completions", json={"prompt": "a", "max_tokens": 300}).raise_for_status()
 
     done = threading.Event()
     with ThreadPoolExecutor(40) as pool:
@@ -81,47 +81,57 @@ def under_load(http):
         one.result()
 
 
-@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
-def test_a_first_install_serves_then_trains_then_scales(overlay, two_nodes, gpt2_folder, tmp_path):
-    objects, store = render(overlay), tmp_path / "volume"
-    store.mkdir()
-    nodes, ports = two_nodes(store, gpus=2 * (overlay == "gpu"))
-    env = nodes.env
-    ray, http = (
-        client(nodes.url, env["RAY_AUTH_TOKEN"]),
-        client(f"http://127.0.0.1:{ports[8000]}", KEY),
-    )
-    exporter = container(objects, "exporter")
-    command = [*exporter["command"], "--host=127.0.0.1", f"--port={ports[9108]}"]
-    with started(command, tmp_path / "exporter.log", env=env) as running:
-        running.until(lambda: probes_pass(exporter, ports))
-
-    def replicas():
-        application = ray.get("/api/serve/applications/").json()["applications"]["gptclf"]
-        assert application["status"] != "DEPLOY_FAILED", application
-        found = application["deployments"].get("gptclf", {}).get("replicas", [])
-        return sum(replica["state"] == "RUNNING" for replica in found)
-
+def deploy(objects, nodes, ports):
+    """Through Ray's API, as KubeRay does. Gives a client of the server."""
     config = serve_config(objects)
     config["http_options"] = {"host": "127.0.0.1", "port": ports[8000]}
-    ray.put("/api/serve/applications/", json=config).raise_for_status()  # as KubeRay does
-    assert eventually(replicas, 240) == 1
+    ray = client(nodes.url, nodes.env["RAY_AUTH_TOKEN"])
+    ray.put("/api/serve/applications/", json=config).raise_for_status()
+    assert eventually(lambda: replicas(nodes), 240) == 1
     for pod in ("rayservice-head", "rayservice-replicas"):
         eventually(lambda pod=pod: probes_pass(container(objects, pod), ports))
-    assert http.get("/health").json()["classifiers"] == {}
-    assert httpx.get(f"{http.base_url}/metrics").status_code == 401
+    return client(f"http://127.0.0.1:{ports[8000]}", KEY)
 
-    command = [BIN / "ray", "job", "submit", f"--address={ray.base_url}", "--"]
-    command += shlex.split(spec(objects, "RayJob")["entrypoint"])
-    with started(command, tmp_path / "job.log", env=env) as job:
+
+def replicas(nodes):
+    application = nodes.api("GET", "serve/applications/")["applications"]["gptclf"]
+    assert application["status"] != "DEPLOY_FAILED", application
+    found = application["deployments"].get("gptclf", {}).get("replicas", [])
+    return sum(replica["state"] == "RUNNING" for replica in found)
+
+
+def submit(objects, nodes, log, *more):
+    command = [BIN / "ray", "job", "submit", f"--address={nodes.url}", "--"]
+    command += [*shlex.split(spec(objects, "RayJob")["entrypoint"]), *more]
+    with started(command, log, env=nodes.env) as job:
         eventually(lambda: not job.running(), 900)
         assert job.wait() == 0, job.output + job.progress
+
+
+def test_a_first_install_starts_empty_and_then_serves_its_job(two_nodes, gpt2_folder, tmp_path):
+    objects, store = render("cpu"), tmp_path / "volume"
+    store.mkdir()
+    nodes, ports = two_nodes(store)
+    exporter = container(objects, "exporter")
+    command = [*exporter["command"], "--host=127.0.0.1", f"--port={ports[9108]}"]
+    with started(command, tmp_path / "exporter.log", env=nodes.env) as running:
+        running.until(lambda: probes_pass(exporter, ports))
+
+    http = deploy(objects, nodes, ports)
+    assert http.get("/health").json()["classifiers"] == {}
+    assert httpx.get(f"{http.base_url}/metrics").status_code == 401
+    submit(objects, nodes, tmp_path / "job.log")
     eventually(lambda: http.post("/classify", json={"input": "Win cash"}).is_success)
     assert 'gptclf_gate_passed{classifier="spam"} 1' in http.get("/metrics").text
 
-    assert replicas() == 1
-    with under_load(http):
-        eventually(lambda: replicas() == 2, 400)
+
+def test_the_gpu_overlay_trains_and_scales_under_load_on_logical_gpus(job, two_nodes, tmp_path):
+    objects = render("gpu")
+    nodes, ports = two_nodes(job.pop("store"), gpus=2)
+    del job["name"], job["device"]  # which are the manifest's to choose
+    submit(objects, nodes, tmp_path / "job.log", *as_options(job))
+    with under_load(deploy(objects, nodes, ports)):
+        eventually(lambda: replicas(nodes) == 2, 300)
 
 
 def test_the_example_serve_config_serves_a_store(job, two_nodes, tmp_path):

@@ -6,6 +6,7 @@ from ray._common.utils import import_attr
 
 from gptclf.choices import DEFAULT_BASE
 from gptclf.errors import InputError
+from gptclf.inference.scheduler import Limits
 from gptclf.serving.app import build
 from gptclf.store.store import Store
 from tests.support import ROOT, run_here
@@ -59,3 +60,4 @@ def test_max_replicas_turns_on_autoscaling(tmp_path):
     assert (fixed.num_replicas, fixed.autoscaling_config) == (2, None)
     scaling = deployment(**args, max_replicas=5)._deployment_config.autoscaling_config
     assert (scaling.min_replicas, scaling.max_replicas) == (2, 5)
+    assert scaling.target_ongoing_requests <= Limits.generations / 2  # grow before refusing
