@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +11,7 @@ from unittest import mock
 from gptclf.errors import GptclfError, InputError
 from gptclf.pipeline.cluster import connected
 from gptclf.progress import Reporter
-from gptclf.serving.access import KEYS_VARIABLE, Access, is_loopback
+from gptclf.serving.access import KEYS_VARIABLE, Access, is_loopback, listen
 from gptclf.serving.catalog import find_default_base
 from gptclf.store.store import Store
 
@@ -41,11 +40,7 @@ def serving(
         raise InputError(
             f"others could reach {host}: set {KEYS_VARIABLE} or --api-key, or give --no-auth"
         )
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    listen(host, port).close()
     find_default_base(store, args["base"])  # a mistake is best reported before Ray starts
     reporter.say("Starting an embedded Ray")
     direct = args["replicas"] == 1 and os.environ.get(_DIRECT) != "0"
