@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint tools tools-quick check-cluster lock rules
+.PHONY: install demo test lint bench tools tools-quick check-cluster lock rules
 
 install: .venv/installed
 
@@ -20,6 +20,11 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# DATA is a folder of public data sets. `benchmarks/all.py --help` gives its layout, and the ARGS.
+bench: install
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[peers]'
+	$(BIN)/python benchmarks/all.py $(DATA) $(if $(PARTS),--parts $(PARTS)) $(ARGS)
 
 tools:
 	.ci/tools

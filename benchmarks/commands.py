@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -19,6 +19,12 @@ from gptclf.errors import RefusedError
 class Measured:
     output: dict[str, Any]
     seconds: float
+
+
+class Timed(NamedTuple):
+    printed: str
+    seconds: float
+    memory: int  # bytes, at the peak
 
 
 def gptclf_run(title: str, *options: object) -> Measured:
@@ -32,6 +38,16 @@ def peer(title: str, script: str, *arguments: object) -> Measured:
 
 
 def _measure(title: str, *arguments: object) -> Measured:
+    printed, seconds, peak = timed(*arguments)
+    result = json.loads(printed.splitlines()[-1])
+    shown = ("accuracy", "macro_f1", "calibration_error")
+    scores = ", ".join(f"{key} {result['test'][key]:.4f}" for key in shown if key in result["test"])
+    print(f"{title}: {scores}; {seconds:.1f} s; peak {peak / 1e9:.1f} GB", flush=True)
+    return Measured(result, seconds)
+
+
+def timed(*arguments: object) -> Timed:
+    """Python, with these arguments."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.monotonic(), 0
         command = subprocess.Popen(
@@ -46,11 +62,7 @@ def _measure(title: str, *arguments: object) -> Measured:
         errors.seek(0)
         if command.returncode not in (0, RefusedError.exit_code):
             sys.exit(errors.read())
-        result = json.loads(output.read().splitlines()[-1])
-    shown = ("accuracy", "macro_f1", "calibration_error")
-    scores = ", ".join(f"{key} {result['test'][key]:.4f}" for key in shown if key in result["test"])
-    print(f"{title}: {scores}; {seconds:.1f} s; peak {peak / 1e9:.1f} GB", flush=True)
-    return Measured(result, seconds)
+        return Timed(output.read(), seconds, peak)
 
 
 def _memory(pid: int) -> int:

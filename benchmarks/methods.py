@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import trainer_peer
 from peft import LoraConfig, get_peft_model
-from transformers import TrainerCallback
+from transformers import PrinterCallback, TrainerCallback
 
 from gptclf.choices import Method
 from gptclf.config import RunConfig
@@ -47,18 +47,26 @@ def ours(engine: Engine, method: Method, rows: list[Row], labels: list[str]) -> 
     settings = make_settings(config, len(rows))
     texts = [spec.encoding.encode(engine.base.tokenizer, row.text).tokens for row in rows]
     classifier = untrained(engine, spec, texts)
+    targets = as_targets(rows, labels).to(engine.device)
     started = time.monotonic()
     with ExitStack() as cleanup:
         work = frozen_work(
             engine.trunk, texts, classifier.needs, torch.arange(0), settings.epochs, cleanup, SILENT
         )
-        loop = Loop(classifier, work, as_targets(rows, labels), settings, SILENT)
+        loop = Loop(classifier, work, targets, settings, SILENT)
         ends = [time.monotonic() for loss in loop.steps() if loss is not None]
     return len(rows) / ((ends[2] - started) / 3 if method == "last-block" else ends[1] - ends[0])
 
 
-def theirs(method: Method, rows: list[Row], labels: list[str], bf16: bool) -> float:
-    model = trainer_peer.load_model(len(labels))
+def theirs(
+    method: Method,
+    rows: list[Row],
+    labels: list[str],
+    bf16: bool,
+    base: str = trainer_peer.BASE,
+    **how: bool,
+) -> float:
+    model = trainer_peer.load_model(len(labels), base=base)
     if method == "last-block":
         body = model.transformer.requires_grad_(False)
         torch.nn.ModuleList([body.h[-1], body.ln_f]).requires_grad_(True)
@@ -68,10 +76,12 @@ def theirs(method: Method, rows: list[Row], labels: list[str], bf16: bool) -> fl
             task_type="SEQ_CLS", r=RANK, target_modules=modules, fan_in_fan_out=True
         )
         model = get_peft_model(model, adapters)
-    examples = trainer_peer.examples([(r.text, list(r.labels)) for r in rows], labels, multi=False)
+    pairs = [(row.text, list(row.labels)) for row in rows]
+    examples = trainer_peer.examples(pairs, labels, multi=False, base=base)
     examples.sort(key=lambda example: len(example["input_ids"]))
-    trainer = trainer_peer.make_trainer(model, examples, 1e-4, epochs=2 if bf16 else 1, bf16=bf16)
+    trainer = trainer_peer.make_trainer(model, examples, 1e-4, 2 if bf16 else 1, bf16, base, **how)
     trainer.args.train_sampling_strategy = "sequential"
+    trainer.remove_callback(PrinterCallback)
     trainer.add_callback(clock := Clock())
     trainer.train()
     return len(rows) / (time.monotonic() - clock.started)

@@ -11,6 +11,7 @@ import json
 import random
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,12 @@ from transformers import (
     TrainingArguments,
 )
 
-TOKENIZER = AutoTokenizer.from_pretrained("gpt2", pad_token="<|endoftext|>")
+BASE = "gpt2"
+
+
+@cache
+def tokenizer(base: str) -> Any:
+    return AutoTokenizer.from_pretrained(base, pad_token="<|endoftext|>")
 
 
 def read(path: Path) -> list[tuple[str, list[str]]]:
@@ -33,8 +39,10 @@ def read(path: Path) -> list[tuple[str, list[str]]]:
         return [(row["text"], [row["label"]]) for row in csv.DictReader(file)]
 
 
-def examples(rows: list[tuple[str, list[str]]], labels: list[str], multi: bool) -> list[Any]:
-    tokens = TOKENIZER([text for text, _ in rows], truncation=True, max_length=256)["input_ids"]
+def examples(
+    rows: list[tuple[str, list[str]]], labels: list[str], multi: bool, base: str = BASE
+) -> list[Any]:
+    tokens = tokenizer(base)([text for text, _ in rows], truncation=True, max_length=256).input_ids
     return [
         {
             "input_ids": ids,
@@ -44,17 +52,26 @@ def examples(rows: list[tuple[str, list[str]]], labels: list[str], multi: bool) 
     ]
 
 
-def load_model(classes: int, multi: bool = False) -> Any:
+def load_model(classes: int, multi: bool = False, base: str = BASE) -> Any:
     return AutoModelForSequenceClassification.from_pretrained(
-        "gpt2",
+        base,
         num_labels=classes,
-        pad_token_id=TOKENIZER.pad_token_id,
+        pad_token_id=tokenizer(base).pad_token_id,
         problem_type="multi_label_classification" if multi else "single_label_classification",
         use_cache=False,
     )
 
 
-def make_trainer(model: Any, train: list[Any], lr: float, epochs: int, bf16: bool = True) -> Any:
+def make_trainer(
+    model: Any,
+    train: list[Any],
+    lr: float,
+    epochs: int,
+    bf16: bool = True,
+    base: str = BASE,
+    use_cpu: bool = True,
+    torch_compile: bool = False,
+) -> Any:
     arguments = TrainingArguments(
         output_dir=tempfile.gettempdir(),
         learning_rate=lr,
@@ -64,13 +81,14 @@ def make_trainer(model: Any, train: list[Any], lr: float, epochs: int, bf16: boo
         warmup_steps=0.06,
         train_sampling_strategy="group_by_length",
         bf16=bf16,
-        use_cpu=True,
+        use_cpu=use_cpu,
+        torch_compile=torch_compile,
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    collator = DataCollatorWithPadding(TOKENIZER)
+    collator = DataCollatorWithPadding(tokenizer(base))
     return Trainer(model, arguments, collator, train)
 
 
