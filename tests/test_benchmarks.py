@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from gptclf.model.device import CPU
 from tests.support import METHODS, ROOT, toy_rows
@@ -42,13 +43,15 @@ def test_gpu_script_runs_on_the_cpu(script, capsys):
     assert printed.count("; eager ") == 5
 
 
-def test_sorting_and_padding_do_not_change_a_peers_features(script, family_folder):
+def test_a_peers_sorted_batches_agree_with_plain_transformers(script, family_folder):
     peers = script("inference.peers")
     runtime = script("inference.body").Transformers(family_folder, torch.float32, CPU)
     peer = peers.Peer(runtime, peers.load_tokenizer(family_folder, 16), [48])
     texts = [row.text for row in toy_rows(each=4)]
-    alone = np.concatenate([peer.features([text]) for text in texts])
-    assert np.allclose(peer.features(texts), alone, atol=1e-4)  # fp32 sums in another order
+    plain = transformers.AutoModel.from_pretrained(family_folder).requires_grad_(False)
+    tokens = peers.encode(peer.tokenizer, texts)
+    alone = torch.stack([plain(torch.tensor([ids])).last_hidden_state[0, -1] for ids in tokens])
+    assert np.allclose(peer.features(texts), alone.numpy(), atol=1e-4)  # the order of sums
 
 
 def test_a_speed_counts_only_at_equal_accuracy(results):

@@ -22,7 +22,8 @@ def _causal(
     transformers' own builds a mask when it is traced or compiled, which rules out faster kernels.
     """
     groups = getattr(module, "num_key_value_groups", 1)
-    if torch.jit.is_tracing():  # the converters want as many keys as queries
+    # The converters want as many keys as queries.
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         key, value, groups = repeat_kv(key, groups), repeat_kv(value, groups), 1
     mixed = scaled_dot_product_attention(
         query, key, value, is_causal=True, scale=named.get("scaling"), enable_gqa=groups > 1
