@@ -31,7 +31,8 @@ services:
     shm_size: 2g
     ports: ["127.0.0.1:8265:8265"]
     healthcheck:
-      test: [CMD, wget, --quiet, -O-, "http://127.0.0.1:8265/api/gcs_healthz"]
+      # The agent, which starts last and without which no job is accepted.
+      test: [CMD, wget, --quiet, -O-, "http://127.0.0.1:52365/api/healthz"]
       start_period: 1m
 
   job: # docker compose run --rm job [DATA] [OPTIONS]

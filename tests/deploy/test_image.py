@@ -25,6 +25,10 @@ def output(*command):
     return done.stdout.strip()
 
 
+def succeeds(command):
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
 def passed_on(flag, *names):
     """Those of this machine's download settings, with any file or folder that one names."""
     options = []
@@ -131,11 +135,12 @@ def test_the_compose_files_commands_work_together(buildah, tmp_path):
             mode = "ro" if found[name]["volumes"][0].get("read_only") else "rw"
             return [*offline, *runner(buildah, f"--volume={store}:/store:{mode}", *options)]
 
-        for name in ("exporter", "server", "ray"):
+        # Ray first: on a shared loopback, the server's embedded one would take its agent's port.
+        for name in ("ray", "exporter", "server"):
             command = [*inside(name), *found[name]["command"]]
             running = stack.enter_context(started(command, tmp_path / f"{name}.log"))
             check = [*inside(name), *found[name]["healthcheck"]["test"][1:]]
-            running.until(lambda check=check: not subprocess.run(check).returncode)
+            running.until(lambda check=check: succeeds(check))
         job = [word.replace("//ray:", "//127.0.0.1:") for word in found["job"]["entrypoint"]]
         assert json.loads(output(*inside("job"), *job, "--json"))["promoted"]
 
