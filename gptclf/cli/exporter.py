@@ -7,9 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from gptclf.cli import options
-from gptclf.config import store_location
 from gptclf.errors import InputError
-from gptclf.store.locations import files_at
 from gptclf.terminal import terminal
 
 
@@ -30,8 +28,10 @@ def exporter(
     """Give Prometheus the gate's results and the jobs' state from the store, until Ctrl-C."""
     import uvicorn
 
+    from gptclf.config import store_location
     from gptclf.monitoring.exporter import build_exporter
     from gptclf.serving.access import Access, listen
+    from gptclf.store.locations import files_at
 
     # No user name or password, because the open metrics show it.
     if url and not re.fullmatch(r"https?://[^\s/@?#]+[^\s@?#]*", url):
