@@ -13,8 +13,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/python examples/demo.py
 
+# Two files at a time. Threads that spin while they wait would slow both several times over.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,5 +9,6 @@ USUAL_MIX = 0.05
 Method = Literal["readout", "linear", "last-block", "lora", "full"]
 OnForgetting = Literal["block", "route"]
 Device = Literal["auto", "cpu", "cuda"]
+Precision = Literal["int8", "bf16", "fp32"]  # of a classifier's products, the fastest first
 Module = Literal["qkv", "attn_out", "mlp_in", "mlp_out"]  # a block's projections
 MODULES: tuple[Module, ...] = get_args(Module)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from os import fspath
-from typing import TYPE_CHECKING, Any, Unpack, overload
+from typing import TYPE_CHECKING, Any, Unpack, get_args, overload
 
 from gptclf.api.rows import Data, located
 from gptclf.api.training import File, ReadingOptions
-from gptclf.choices import Device
+from gptclf.choices import Device, Precision
 from gptclf.config import RunConfig
 from gptclf.data.cells import CellError, plain, spelled
 from gptclf.data.reader import Labelled, read_labelled
@@ -39,6 +39,11 @@ class Predictor:
 
     def __repr__(self) -> str:
         return f"<{self._scorer.version}: {len(self.labels)} classes>"
+
+    @property
+    def precision(self) -> Precision:
+        """The one that it runs in here."""
+        return self._scorer.precision
 
     @overload
     def predict(self, texts: str) -> Label: ...  # type: ignore[overload-overlap]
@@ -130,17 +135,26 @@ def load(
     *,
     store: File | Store | None = None,
     device: Device = "auto",
+    precision: Precision = "int8",
 ) -> Predictor:
-    """The live version, or any trained one that is named, whatever the gate said of it."""
+    """The live version, or any trained one that is named, whatever the gate said of it.
+
+    It runs in the fastest precision that the gate approved, down to `precision`.
+    """
     RunConfig.checked({"device": device}, "load")
+    if precision not in get_args(Precision):
+        raise InputError(f"the precision must be one of {', '.join(get_args(Precision))}")
     opened = Store.of(store)
     found = opened.version(name, version)
     if version is not None:
-        return Predictor(Scorer(opened, found, found.manifest(found.artifact_hash()), device))
-    if (pointer := live(opened, name)) is None:
+        manifest, report = found.manifest(found.artifact_hash()), found.latest_report()
+    elif pointer := live(opened, name):
+        found = opened.version(name, pointer.version)
+        manifest, report = approved_manifest(found, pointer), found.report(pointer.report)
+    else:
         raise InputError(f"{name} has no live version: promote one, or name a version")
-    found = opened.version(name, pointer.version)
-    return Predictor(Scorer(opened, found, approved_manifest(found, pointer), device))
+    approved = report.precisions if report else [manifest.training.precision]
+    return Predictor(Scorer(opened, found, manifest, device, approved, precision))
 
 
 def _texts(given: str | Iterable[str | None]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from gptclf.choices import DEFAULT_BASE, DEFAULT_STORE, Device, OnForgetting
+from gptclf.choices import DEFAULT_BASE, DEFAULT_STORE, Device, OnForgetting, Precision
 
 FILE = "CSV, TSV, JSON, JSONL, Parquet, xlsx, fastText, a folder for each class, s3://..., or -."
 
@@ -28,6 +28,9 @@ Cases = Annotated[
     list[Path] | None, Option(metavar="FILE|DIR", help="Cases to add to the suite. Repeatable.")
 ]
 WantedDevice = Annotated[Device | None, Option(help="By default auto: CUDA, or else the CPU.")]
+Lowest = Annotated[
+    Precision, Option(help="The lowest to use, if the gate approved it and the hardware has it.")
+]
 Forgetting = Annotated[
     OnForgetting | None,
     Option(help="block refuses tuned weights that forgot. route reports it and lets them pass."),

@@ -95,6 +95,7 @@ def predict(
     ] = None,
     number: Numbered = None,
     device: options.WantedDevice = None,
+    precision: options.Lowest = "int8",
     store: options.Store = None,
     address: Annotated[
         str | None, Option(metavar="HOST:PORT|auto", help="Use Ray Data on this cluster.")
@@ -115,7 +116,7 @@ def predict(
         raise InputError("give a FILE, a pipe or --text")
     if as_json and not text and output in (None, "-"):
         raise InputError("with --json, standard output is taken: give --output, such as out.jsonl")
-    predictor = load(name, number, store=store, device=device or "auto")
+    predictor = load(name, number, store=store, device=device or "auto", precision=precision)
     values = {"name": name, "version": predictor.version}
     if text:
         answers = predictor.answers(text)
@@ -148,6 +149,7 @@ def evaluate(
     file: Annotated[str, Argument(metavar="FILE", help=options.FILE)],
     number: Numbered = None,
     device: options.WantedDevice = None,
+    precision: options.Lowest = "int8",
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
@@ -155,7 +157,7 @@ def evaluate(
     from gptclf.api.predictor import load
     from gptclf.cli.summaries import score_lines
 
-    predictor = load(name, number, store=store, device=device or "auto")
+    predictor = load(name, number, store=store, device=device or "auto", precision=precision)
     scores = predictor.evaluate(file, progress=terminal, **reading)
     subject = f"{name} version {predictor.version}"
     values = {"name": name, "version": predictor.version, **scores.model_dump()}

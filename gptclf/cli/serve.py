@@ -31,6 +31,7 @@ def serve(
         float | None, Option(min=1, help="Between runs of the suite. By default, 900.")
     ] = None,
     device: options.WantedDevice = None,
+    precision: options.Lowest = "int8",
     store: options.Store = None,
 ) -> None:
     """Serve the live classifiers beside the untouched base, until Ctrl-C."""
@@ -40,6 +41,7 @@ def serve(
     args: dict[str, object] = {
         "base": base,
         "device": device or "auto",
+        "precision": precision,
         "replicas": replicas,
         "api_key_hashes": hash_keys(api_key or []),
         "no_auth": no_auth,

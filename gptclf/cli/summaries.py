@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gptclf.gate.report import AnyReport, Category, Difference, Shown
+from gptclf.gate.report import AnyReport, Category, Difference, GateReport, Shown
 from gptclf.reports import words
 from gptclf.store.records import Manifest
 from gptclf.training.records import Interval, Scores
@@ -69,6 +69,8 @@ def gate_lines(report: AnyReport, page: str) -> Iterator[str]:
         yield from _rows(fitness.pinned_wrong)
         if fitness.comparison and fitness.comparison.status == "failed":
             yield from _rows(fitness.comparison.flipped)
+    if isinstance(report, GateReport) and report.passed:
+        yield f"  {words.of_precisions(report)}"
     for note in report.notes:
         yield f"  Note: {note}."
     if report.remedies:

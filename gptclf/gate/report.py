@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from pydantic import Field, SerializationInfo, field_serializer
 
-from gptclf.choices import OnForgetting
+from gptclf.choices import OnForgetting, Precision
 from gptclf.gate.records import BaseRef
 from gptclf.schema import Schema
 from gptclf.training.records import Epoch, Forgetting, Status
@@ -118,6 +118,18 @@ class Fitness(Schema):
     mistakes: list[Shown]  # the most confident ones
 
 
+class Trial(Schema):
+    """Of one precision, on validation rows, against the answers that training got."""
+
+    precision: Precision
+    approved: bool
+    rows: int
+    # All are None if there were too few rows.
+    loss: float | None = None  # of accuracy
+    changed: float | None = None  # the share of the answers
+    shift: float | None = None  # of the confidence, on average
+
+
 class Remedy(Schema):
     name: str
     how: str = ""  # options or a command
@@ -162,6 +174,9 @@ class GateReport(Report):
     on_forgetting: OnForgetting
     checkpoints: list[Epoch] = Field(default_factory=list)
     chosen_checkpoint: int | None = None  # from 1
+    # Those that it may be served in. A report without the field is from before int8.
+    precisions: list[Precision] = Field(default=["bf16", "fp32"])
+    trials: list[Trial] = Field(default_factory=list)
 
     @property
     def subject(self) -> str:

@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from weakref import ref
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
 
+from gptclf.choices import Precision
 from gptclf.model.checkpoint import Base
 from gptclf.model.classifier import Classifier
-from gptclf.model.device import fastest_precision
+from gptclf.model.device import DTYPES, fastest_precision
 from gptclf.model.encoding import Encoded
 from gptclf.model.freeze import freeze
 from gptclf.model.frozen import frozen_pass
@@ -18,6 +19,7 @@ from gptclf.model.generation import Generation, step
 from gptclf.model.gpt import GPT
 from gptclf.model.packing import ROWS_PER_SHARED_PASS, TOKENS_PER_PASS, Tokens, passes
 from gptclf.model.shared import Ask, Factors, shared_pass, stack_adapters
+from gptclf.model.streams import in_streams
 from gptclf.model.untouched import Linear, Readout
 from gptclf.progress import SILENT, Reporter
 
@@ -33,9 +35,22 @@ class Engine:
         self.device = device
         self.precision = precision or fastest_precision(device)
         self._stacked: tuple[list[ref[Readout]], list[Factors]] = [], []  # for the last pass
+        self._first: Engine | None = None
+        self._others: WeakValueDictionary[Precision, Engine] = WeakValueDictionary()
+
+    def at(self, precision: Precision) -> "Engine":
+        """One for the same base that classifies in that precision. Its users share its trunk."""
+        if DTYPES[precision] == self.precision:
+            return self
+        if (other := self._others.get(precision)) is None:
+            other = self._others[precision] = Engine(self.base, self.device, DTYPES[precision])
+            other._first = self
+        return other
 
     @cached_property
     def generator(self) -> GPT:
+        if self._first:
+            return self._first.generator
         return freeze(self.base.model, self.device, torch.float32, generates=True)
 
     @cached_property
@@ -80,9 +95,14 @@ class Engine:
         sizes = (
             ROWS_PER_SHARED_PASS if isinstance(classifier, Readout | Linear) else TOKENS_PER_PASS
         )
-        done = 0
-        for group in passes(texts, sizes[self.device.type]):
-            logits[group] = torch.stack(self.logits([(classifier, texts[at]) for at in group]))
+        done, groups = 0, list(passes(texts, sizes[self.device.type]))
+
+        def work(group: list[int]) -> Tensor:
+            return torch.stack(self.logits([(classifier, texts[at]) for at in group]))
+
+        self.trunk  # noqa: B018 (made once, with every core)
+        for group, found in zip(groups, in_streams(work, groups, self.device), strict=True):
+            logits[group] = found
             done += len(group)
             reporter.progress("Classifying", done, len(texts))
         return classifier.activate(logits)
@@ -93,6 +113,6 @@ class Engine:
         readouts = sorted({head for head, _ in asks if isinstance(head, Readout)}, key=id)
         held, factors = self._stacked
         if readouts and [head() for head in held] != readouts:
-            factors = stack_adapters(readouts, self.precision)
+            factors = stack_adapters(readouts, self.trunk.delicate)
             self._stacked = list(map(ref, readouts)), factors
         return shared_pass(self.trunk, asks, readouts, factors)

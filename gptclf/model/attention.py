@@ -10,12 +10,19 @@ from gptclf.model.gpt import Shape
 from gptclf.model.packing import Layout
 
 _BAND = 32
+_LINE_STEP = 16
 
 
 def causal(layout: Layout, q: Tensor, kv: Tensor) -> Tensor:
     """Whole texts. Only here do they take the shape of the grid, where padding comes last."""
-    texts, length = layout.grid.shape
-    q, kv = (x.index_select(0, layout.grid.flatten()).unflatten(0, (texts, -1)) for x in (q, kv))
+    cells, shape = layout.grid.flatten(), layout.grid.shape
+    q, kv = (x.index_select(0, cells).unflatten(0, shape) for x in (q, kv))
+    return _along(q, kv).index_select(0, layout.cells)
+
+
+def _along(q: Tensor, kv: Tensor) -> Tensor:
+    """Causal attention on a grid: q [B, L, H, D] and kv [B, L, 2, G, D] -> [B * L, H, D]."""
+    texts, length = q.shape[:2]
     q, (k, v) = q.transpose(1, 2), kv.permute(2, 0, 3, 1, 4)  # [B, H or G, L, D]
     if q.is_cpu and q.dtype == torch.bfloat16:
         future = q.new_full((length, length), -torch.inf).triu(1)
@@ -24,7 +31,7 @@ def causal(layout: Layout, q: Tensor, kv: Tensor) -> Tensor:
         attended = _by_products(grouped, k.flatten(0, 1), v.flatten(0, 1), mask).view(q.shape)
     else:
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    return attended.transpose(1, 2).flatten(0, 1).index_select(0, layout.cells)
+    return attended.transpose(1, 2).flatten(0, 1)
 
 
 def masked(visible: Tensor, q: Tensor, kv: Tensor) -> Tensor:
@@ -65,6 +72,37 @@ class InBands:
         k, v = kv.reshape(-1, size).index_select(0, self.keys).view(2, groups, -1, size)
         attended = _by_products(queries, k, v, self.mask)
         return attended.view(-1, size).index_select(0, self.back).view(q.shape)
+
+
+class InLines:
+    """Causal attention along lines of rows, which may share their beginnings.
+
+    Lines are padded to a multiple of 16 and attend in groups of one length. In fp32, a row's sums
+    then come in one order whatever else is in the batch.
+    """
+
+    def __init__(self, grid: Tensor, lengths: Tensor, rows: int) -> None:
+        """`grid` [B, L] has each line's rows, and past its length any row."""
+        padded = -(-lengths // _LINE_STEP) * _LINE_STEP
+        grid = F.pad(grid, (0, int(padded.max()) - grid.shape[1]))
+        order = padded.argsort(stable=True)
+        steps = torch.arange(grid.shape[1], device=grid.device)
+        kept = steps < padded[order, None]
+        self.cells, real = grid[order][kept], (steps < lengths[order, None])[kept]
+        sizes, counts = (part.tolist() for part in padded.unique(return_counts=True))
+        self.groups = list(zip(counts, sizes, strict=True))
+        places = real.nonzero()[:, 0]
+        self.back = places.new_zeros(rows)
+        self.back.scatter_reduce_(0, self.cells[places], places, "amin", include_self=False)
+
+    def __call__(self, q: Tensor, kv: Tensor) -> Tensor:
+        sizes = [lines * length for lines, length in self.groups]
+        queries, others = (x.index_select(0, self.cells).split(sizes) for x in (q, kv))
+        parts = [
+            _along(own.unflatten(0, group), seen.unflatten(0, group))
+            for group, own, seen in zip(self.groups, queries, others, strict=True)
+        ]
+        return (torch.cat(parts) if parts[1:] else parts[0]).index_select(0, self.back)
 
 
 def _by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Classifier(nn.Module):
     def settle(self, device: torch.device, precision: torch.dtype) -> Self:
         """From now on it only classifies, so its weights can take the form that products need."""
         for module in self.to(device).modules():
-            if isinstance(module, Adapter):
+            if isinstance(module, Adapter) and precision.is_floating_point:
                 module.to(precision)
             elif isinstance(module, Block):
                 freeze_block(module, device, precision)

@@ -1,12 +1,20 @@
 """Where the model runs, and in which precision."""
 
 import ctypes
+from collections.abc import Collection
 
 import torch
 
+from gptclf.choices import Method, Precision
 from gptclf.errors import InputError
+from gptclf.model.int8 import has_int8
 
 CPU = torch.device("cpu")
+DTYPES: dict[Precision, torch.dtype] = {
+    "int8": torch.int8,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+}
 
 
 def choose_device(wanted: str = "auto", *, strict: bool = False) -> torch.device:
@@ -31,6 +39,23 @@ def fastest_precision(device: torch.device) -> torch.dtype:
             and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         )
     return torch.bfloat16 if native else torch.float32
+
+
+def native_precisions(device: torch.device, method: Method) -> list[Precision]:
+    """The fastest first. int8 is for the heads that share the untouched trunk."""
+    found: list[Precision] = ["bf16"] if fastest_precision(device) == torch.bfloat16 else []
+    if device.type == "cpu" and method in ("readout", "linear") and has_int8():
+        found.insert(0, "int8")
+    return [*found, "fp32"]
+
+
+def choose_precision(
+    lowest: Precision, approved: Collection[Precision], device: torch.device, method: Method
+) -> Precision:
+    """The fastest that is approved, native here, and no lower than asked. fp32 always is."""
+    allowed = list(DTYPES)[list(DTYPES).index(lowest) :]
+    usable = (p for p in native_precisions(device, method) if p in approved and p in allowed)
+    return next(usable, "fp32")
 
 
 def has_onednn() -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from gptclf.choices import MODULES
 from gptclf.model.device import has_onednn
 from gptclf.model.gpt import GPT
+from gptclf.model.int8 import Int8Linear
 
 _TYPICAL_ROWS = 64  # picks the packed layout; this one is also the quickest for 1 and 1,024 rows
 
@@ -73,9 +74,12 @@ def with_weights(model: GPT, replacements: Mapping[str, Tensor]) -> GPT:
 
 
 def freeze_block(block: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    frozen = (
+        Int8Linear if dtype == torch.int8 else partial(FrozenLinear, device=device, dtype=dtype)
+    )
     for name in MODULES:
         layer = getattr(block, name)
-        setattr(block, name, FrozenLinear(layer.weight, layer.bias, device, dtype))
+        setattr(block, name, frozen(layer.weight, layer.bias))
 
 
 def freeze(model: GPT, device: torch.device, dtype: torch.dtype, *, generates: bool) -> GPT:

@@ -100,7 +100,8 @@ class Block(nn.Module):
         fused = getattr(self.mlp_in, "then_gelu", None)
         adapted = getattr(adapter, "last_rows", len(x)) if adapter else 0
         if not fused or (adapted and len(x) < adapted + _ROWS_WORTH_A_PRODUCT):
-            return F.gelu(self._project("mlp_in", x, adapter), approximate="tanh")
+            form = getattr(self.mlp_in, "gelu_form", "tanh")
+            return F.gelu(self._project("mlp_in", x, adapter), approximate=form)
         inner: Tensor = fused(x)
         if adapted:
             inner[-adapted:] = self._gelu(x[-adapted:], adapter)
@@ -132,6 +133,15 @@ class GPT(nn.Module):
     def precision(self) -> torch.dtype:
         """That of the matrix products."""
         return self.block(0).qkv.weight.dtype
+
+    @property
+    def quantized(self) -> bool:
+        return hasattr(self.block(0).qkv, "packed")
+
+    @property
+    def delicate(self) -> torch.dtype:
+        """For small sums whose order depends on the batch. int8 would blow their last bits up."""
+        return torch.float64 if self.quantized else self.precision
 
     def block(self, layer: int) -> Block:
         block = self.blocks[layer]

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from gptclf.model import attention
 from gptclf.model.adapter import Adapter
 from gptclf.model.gpt import GPT, Attend
-from gptclf.model.packing import Tokens, pack
+from gptclf.model.packing import Layout, Tokens, pack
 from gptclf.model.untouched import Linear, Readout
 
 Ask = tuple[Readout | Linear, Tokens]
@@ -56,6 +56,7 @@ class _OnLastRows:
 
     def __init__(self, counts: Sequence[int], device: torch.device) -> None:
         self.heads, self.last_rows = len(counts), sum(counts)
+        self.counts = list(counts)
         self.factors: Factors = {}
         self.spread = self.kept = None
         if len(set(counts)) > 1:  # the rows are laid on an even grid, and taken from it again
@@ -75,7 +76,12 @@ class _OnLastRows:
         y: Tensor = projection(x)
         if name in factors:
             (down, up), own, out = factors[name], x[-self.last_rows :], y[-self.last_rows :]
-            if self.last_rows == 1 and x.is_cpu:  # a call to oneDNN costs more than converting
+            if down.dtype != x.dtype:
+                own = own.to(down.dtype)
+                parts = zip(own.split(self.counts), out.split(self.counts), down, up, strict=True)
+                for rows, into, own_down, own_up in parts:
+                    into += rows @ own_down @ own_up
+            elif self.last_rows == 1 and x.is_cpu:  # a call to oneDNN costs more than converting
                 out += own.float() @ down[0].float() @ up[0].float()
             elif self.spread is None:
                 grid = self.heads, self.last_rows // self.heads, -1
@@ -113,7 +119,9 @@ def shared_pass(
     owners = torch.cat([owners, torch.arange(extra, device=device)])
     visible = within[owners] & (positions < positions[:, None])
     attend: Attend = partial(attention.masked, visible.fill_diagonal_(True))
-    if len(x) > _FEW_ROWS:
+    if trunk.quantized:
+        attend = _in_fixed_order([asks[at] for at in order], layout, visible, extra)
+    elif len(x) > _FEW_ROWS:
         attend = attention.InBands(
             visible, owners.argsort(stable=True), trunk.shape, trunk.precision
         )
@@ -134,7 +142,8 @@ def shared_pass(
         if depth == last_layer:  # only these rows are read any further
             ends = layout.last if last_layer + 1 in last_at else layout.last[:0]
             rows = torch.cat([ends, torch.arange(len(x) - extra, len(x), device=device)])
-            x, q, attend = x[rows], q[rows], partial(attention.masked, visible[rows])
+            x, q, kv = x[rows], q[rows].to(trunk.delicate), kv.to(trunk.delicate)
+            attend = partial(attention.masked, visible[rows])
         x = block.finish(x, attend(q, kv), adapter)
     x = F.layer_norm(x, x.shape[1:])
     lasts[last_layer + 1], states = x[: len(x) - extra], x[len(x) - extra :]
@@ -147,3 +156,22 @@ def shared_pass(
         state = states[part] if isinstance(head, Readout) else features[-1]
         logits += head.logits(state, torch.cat(features, 1)).cpu()
     return [logits[place] for place in sorted(range(len(order)), key=order.__getitem__)]
+
+
+def _in_fixed_order(asks: Sequence[Ask], layout: Layout, visible: Tensor, extra: int) -> Attend:
+    """Each text is a line, which ends in its first head's token. Further heads attend apart."""
+    firsts: dict[tuple[int, ...], nn.Module] = {}
+    lined = torch.tensor([firsts.setdefault(tuple(text), head) is head for head, text in asks])
+    own, start = torch.arange(extra), len(visible) - extra
+    grid, lengths = F.pad(layout.grid, (0, 1)), layout.lengths.clone()
+    grid[own, lengths[:extra]] = start + own
+    lengths[:extra] += 1
+    lines = attention.InLines(grid[lined], lengths[lined], len(visible))
+    apart = start + own[~lined[:extra]]
+
+    def attend(q: Tensor, kv: Tensor) -> Tensor:
+        attended = lines(q, kv)
+        attended[apart] = attention.masked(visible[apart], q[apart].double(), kv.double()).float()
+        return attended
+
+    return attend if len(apart) else lines

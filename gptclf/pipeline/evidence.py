@@ -41,7 +41,7 @@ def gather(
         own = engine if same else Engine(store.base(manifest.base), engine.device)
         classifier = classifier or version.classifier(manifest, own.base).to(own.device)
         for side, rows in missing.items():
-            known += _classify(own, classifier, rows, side, reporter)
+            known += classify_rows(own, classifier, rows, side, reporter)
         return known
 
     plan = version.plan()
@@ -66,13 +66,13 @@ def gather(
         evaluation=manifest.evaluation,
         predictions=answers(version, manifest, candidate),
         minimums=plan.minimums,
-        pinned=_classify(engine, candidate, pinned, "test", reporter),
+        pinned=classify_rows(engine, candidate, pinned, "test", reporter),
         rival=rival,
         texts=texts if plan.config.examples else {},
     )
 
 
-def _classify(
+def classify_rows(
     engine: Engine, classifier: Classifier, rows: Sequence[Row], side: Side, reporter: Reporter
 ) -> list[Prediction]:
     texts = [engine.encode(classifier, row.text).tokens for row in rows]

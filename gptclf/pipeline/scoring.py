@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from gptclf.choices import Device
+from gptclf.choices import Device, Precision
 from gptclf.data.dataset import labels_in, some
 from gptclf.data.profile import is_multi_label, respell, spellings
 from gptclf.data.reader import Row
@@ -44,6 +44,8 @@ class Scorer:
     version: Version
     manifest: Manifest
     device: Device
+    approved: Sequence[Precision]
+    lowest: Precision
 
     def probs(self, texts: Sequence[str], reporter: Reporter = SILENT) -> "Tensor":
         """[texts, classes]. A text that recurs is scored once, and an empty one gets NaN."""
@@ -95,13 +97,21 @@ class Scorer:
         assert scores
         return scores
 
+    @property
+    def precision(self) -> Precision:
+        """On this machine."""
+        from gptclf.model.device import choose_device, choose_precision
+
+        device, method = choose_device(self.device, strict=True), self.manifest.spec.method
+        return choose_precision(self.lowest, self.approved, device, method)
+
     @cached_property
     def _loaded(self) -> tuple["Engine", "Classifier"]:
         from gptclf.inference.engine import Engine
-        from gptclf.model.device import choose_device
+        from gptclf.model.device import DTYPES, choose_device
 
         device = choose_device(self.device, strict=True)
-        engine = Engine(self.store.base(self.manifest.base), device)
+        engine = Engine(self.store.base(self.manifest.base), device, DTYPES[self.precision])
         return engine, self.version.ready(self.manifest, engine)
 
 

@@ -17,8 +17,9 @@ from gptclf.hashing import hash_bytes, hash_json
 from gptclf.inference.engine import Engine
 from gptclf.inference.probes import record_probes
 from gptclf.model.checkpoint import hash_weights
-from gptclf.model.device import choose_device, describe_device
+from gptclf.model.device import DTYPES, choose_device, describe_device
 from gptclf.pipeline.evidence import gather
+from gptclf.pipeline.trials import try_precisions
 from gptclf.progress import SILENT, Reporter
 from gptclf.reports.page import as_page
 from gptclf.store.records import Manifest, Predictions
@@ -90,7 +91,7 @@ def gate_version(
     plan, artifact = version.plan(), version.artifact_hash()
     on_forgetting = on_forgetting or plan.config.on_forgetting
     device = choose_device(wanted or plan.config.device)
-    manifest = None
+    manifest, trials = None, []
     try:
         suite, baseline = store.suite(plan.suite), store.baseline(plan.baseline)
         engine, manifest = Engine(store.base(plan.base), device), version.manifest(artifact)
@@ -101,8 +102,11 @@ def gate_version(
     else:
         examiner = Examiner(engine, suite, baseline, reporter)
         decision = examiner.decide(candidate, on_forgetting, fitness)
+        trials = list(try_precisions(store, version, manifest, engine, candidate, dataset))
         named = f"{version.name} {version.number}"
         advice = list(remedies(decision, manifest.spec, manifest.training, named))
+    approved = {"fp32", manifest and manifest.training.precision}
+    approved.update(trial.precision for trial in trials if trial.approved)
     report = GateReport(
         **dict(decision),
         name=version.name,
@@ -116,6 +120,8 @@ def gate_version(
         device=describe_device(device),
         created=datetime.now(UTC),
         remedies=advice,
+        precisions=[precision for precision in DTYPES if precision in approved],
+        trials=trials,
         checkpoints=manifest.training.epochs if manifest else [],
         chosen_checkpoint=manifest.training.chosen_epoch if manifest else None,
     )

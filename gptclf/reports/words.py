@@ -1,6 +1,6 @@
 """Each answer in a line, for the terminal and the page alike."""
 
-from gptclf.gate.report import VERDICTS, Answer, Fitness
+from gptclf.gate.report import VERDICTS, Answer, Fitness, GateReport
 
 QUESTIONS = (
     "Did the tuned weights forget?",
@@ -37,3 +37,17 @@ def of_fitness(fitness: Fitness) -> str:
     if comparison and comparison.added:
         parts.append(f"new classes: {len(comparison.added)}")
     return "; ".join(parts) + "."
+
+
+def of_precisions(report: GateReport) -> str:
+    line = f"It may be served in {', '.join(report.precisions)}."
+    for trial in report.trials:
+        line += f" {'In' if trial.approved else 'Not in'} {trial.precision}"
+        if trial.loss is None:
+            line += ": too few validation rows to try it on."
+        else:
+            line += (
+                f", {trial.changed:.1%} of {trial.rows:,} validation answers change, accuracy by "
+                f"{0 - trial.loss * 100:+.1f} points and confidence by {trial.shift:.3f}."
+            )
+    return line

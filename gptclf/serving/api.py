@@ -96,6 +96,7 @@ def build_api(
             "status": "ok",
             "base": catalog.default_base,
             "classifiers": catalog.versions(),
+            "precisions": {name: own.precision for name, own in catalog.classifiers.items()},
             "refused": catalog.refused,
             "replayed": replay.results(),
         }

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from ray import serve
 from ray.experimental import internal_kv
 
-from gptclf.choices import DEFAULT_BASE, Device
+from gptclf.choices import DEFAULT_BASE, Device, Precision
 from gptclf.config import store_location
 from gptclf.errors import InputError
 from gptclf.inference.scheduler import MOST_RUNNING, Limits
@@ -32,6 +32,7 @@ class ServeConfig(Schema):
     base: str | None = None
     start_empty: bool = False  # before any job has run. Otherwise a mistyped store is an error
     device: Device = "auto"
+    precision: Precision = "int8"  # the lowest to use
     replicas: int = Field(default=1, gt=0)
     max_replicas: int | None = None  # autoscale between `replicas` and this
     cpus: float = Field(default=2, gt=0)  # for each replica, as are the next two
@@ -75,7 +76,7 @@ class Replica:
         device, context = choose_device(config.device, strict=True), serve.get_replica_context()
         self.server = Server(
             # Found here: what another node downloaded is not on this one.
-            Catalog(store, find_default_base(store, base), device),
+            Catalog(store, find_default_base(store, base), device, config.precision),
             Access.of(config.api_key_hashes, config.no_auth),
             Limits(config.max_queue, generations=min(config.max_queue, Limits.generations)),
             config.replay_seconds,

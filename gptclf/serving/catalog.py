@@ -11,12 +11,13 @@ from typing import TypeVar
 
 import torch
 
+from gptclf.choices import Precision
 from gptclf.errors import GptclfError, InputError
 from gptclf.gate.records import BaseRef
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import Base, checkpoint_files, load_base, read_shape
 from gptclf.model.classifier import Classifier
-from gptclf.model.device import return_free_memory
+from gptclf.model.device import choose_precision, return_free_memory
 from gptclf.model.generation import Generation
 from gptclf.model.hub import locate_base
 from gptclf.store.live import approved_manifest, history, live
@@ -49,14 +50,24 @@ class Served:
     name: str
     pointer: Pointer
     base: BaseRef
-    engine: Engine
+    generator: Engine  # the base's own
+    engine: Engine  # that of the classifier's precision
+    precision: Precision
     classifier: Classifier
 
 
 class Catalog:
     """`refresh` loads first and then swaps one reference, so requests need no lock."""
 
-    def __init__(self, store: Store, default_base: Source, device: torch.device) -> None:
+    def __init__(
+        self,
+        store: Store,
+        default_base: Source,
+        device: torch.device,
+        precision: Precision = "int8",
+    ) -> None:
+        """`precision` is the lowest that any classifier gets."""
+        self.precision = precision
         self.store = store
         self.device = device
         self.classifiers: dict[str, Served] = {}
@@ -71,7 +82,7 @@ class Catalog:
 
     def generators(self) -> dict[str, Engine]:
         """By base id."""
-        engines = {served.base.id: served.engine for served in self.classifiers.values()}
+        engines = {served.base.id: served.generator for served in self.classifiers.values()}
         return engines | {self.default_base: self._default_engine}
 
     def refresh(self) -> None:
@@ -111,12 +122,16 @@ class Catalog:
     def _read(self, name: str, pointer: Pointer) -> Served:
         version = self.store.version(name, pointer.version)
         manifest = approved_manifest(version, pointer)
-        engines = [self._default_engine, *(served.engine for served in self.classifiers.values())]
+        engines = [self._default_engine, *(own.generator for own in self.classifiers.values())]
         engine = next((e for e in engines if e.base.hash == manifest.base.hash), None)
         if engine is None:
             version.weights(manifest)  # refuse a damaged artifact before loading a base for it
             engine = self._start(self.store.base(manifest.base))
-        return Served(name, pointer, manifest.base, engine, version.ready(manifest, engine))
+        approved = version.report(pointer.report, pointer.report_hash).precisions
+        precision = choose_precision(self.precision, approved, self.device, manifest.spec.method)
+        own = engine.at(precision)
+        classifier = version.ready(manifest, own)
+        return Served(name, pointer, manifest.base, engine, own, precision, classifier)
 
     def _start(self, base: Base) -> Engine:
         engine = Engine(base, self.device)

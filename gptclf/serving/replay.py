@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from gptclf.errors import GptclfError
-from gptclf.gate.records import Baseline
 from gptclf.gate.baseline import shipped_baselines
 from gptclf.gate.questions import Examiner
+from gptclf.gate.records import Baseline
 from gptclf.gate.suite import Suite, load_suite
 from gptclf.inference.engine import Engine
 from gptclf.inference.scheduler import Scheduler
@@ -69,7 +69,7 @@ class Replay:
     def _find_evidence(self, engine: Engine) -> tuple[Suite, Baseline]:
         store = self.catalog.store
         for served in self.catalog.classifiers.values():
-            if served.engine is engine:
+            if served.generator is engine:
                 plan = store.version(served.name, served.pointer.version).plan()
                 return store.suite(plan.suite), store.baseline(plan.baseline)
         built_in = load_suite()

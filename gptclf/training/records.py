@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from gptclf.choices import OnForgetting
+from gptclf.choices import OnForgetting, Precision
 from gptclf.data.splits import Side
 from gptclf.schema import Schema
 
@@ -57,6 +57,10 @@ class Training(Schema):
     chosen_epoch: int  # from 1
     resumed_at: int  # the step that a checkpoint gave, or 0
     seconds: float
+
+    @property
+    def precision(self) -> Precision:
+        return "bf16" if "bf16" in self.device else "fp32"
 
     @property
     def held_back(self) -> bool:

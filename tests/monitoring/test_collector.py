@@ -121,7 +121,8 @@ def test_an_unforeseen_error_stays_with_its_classifier(store):
     assert (found["classifier_readable", "lora"], found["classifier_readable", "linear"]) == (0, 1)
 
 
-def test_a_store_may_be_missing_appear_be_damaged_and_vanish(store, tmp_path):
+def test_a_store_may_be_missing_appear_be_damaged_and_vanish(store, tmp_path, caplog):
+    caplog.set_level("ERROR", "gptclf.monitoring.survey")  # xdist cannot carry this name in a log
     place = tmp_path / "not \udcff yet"
     scrape = scraper(place)
     assert (scrape()[READABLE], place.exists()) == (0, False)
