@@ -1,5 +1,6 @@
 """Runs fine-tuning on Ray Train and the gate as a Ray task, on whichever Ray is connected."""
 
+import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,7 @@ from gptclf.choices import Device, OnForgetting
 from gptclf.data.dataset import Dataset
 from gptclf.errors import GptclfError, LostWorkerError, UnreachableError
 from gptclf.gate.report import GateReport
-from gptclf.pipeline import stages
+from gptclf.pipeline import janitor, stages
 from gptclf.pipeline.heartbeat import Heartbeat
 from gptclf.pipeline.relay import Relaying
 from gptclf.pipeline.rendezvous import join_team
@@ -93,7 +94,8 @@ class Workers:
             resources_per_worker=room.resources,
         )
         # Checkpoints go to the store, where any later job finds them. This folder gets none.
-        with tempfile.TemporaryDirectory(prefix="gptclf-", ignore_cleanup_errors=True) as folder:
+        within = os.environ.get(janitor.TAG)  # an embedded Ray's, which not even a kill leaves
+        with tempfile.TemporaryDirectory(dir=within, ignore_cleanup_errors=True) as folder:
             once = FailureConfig(max_failures=0, controller_failure_limit=1)
             settings = RunConfig(storage_path=folder, failure_config=once)
             trainer = _Trainer(lambda: work(), scaling_config=scaling, run_config=settings)

@@ -117,7 +117,9 @@ def test_a_resumed_team_ends_where_an_unbroken_one_does(tiny, tmp_path):
         together(2, lambda team: work(team, Killer("Epoch 2/3", 2)))
     resumed, unbroken = together(2, work), together(2, lambda team: member(tiny, team, epochs=3))
     assert resumed[0][1].resumed_at == 5
-    assert same_weights(resumed[0], unbroken[0], 1e-3)  # pool_head's rows come in another order
+    # Not pool_head's weights: its rows are drawn from the random numbers that the threads share.
+    losses = [[epoch.train_loss for epoch in run[0][1].epochs] for run in (resumed, unbroken)]
+    assert losses[0] == losses[1]
 
 
 def test_workers_at_different_steps_or_without_a_peer_stop():
