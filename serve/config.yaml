@@ -9,5 +9,5 @@ applications:
   - name: gptclf
     import_path: serve.application:build
     # Optional keys: store (else $GPTCLF_STORE), base, start_empty, device, replicas,
-    # max_replicas, no_auth, and each replica's cpus, gpus, max_queue and replay_seconds.
+    # max_replicas, no_auth, precision, and each replica's cpus, gpus, max_queue and replay_seconds.
     args: {}

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -43,17 +44,20 @@ def on_cluster(
     with connected(address, reporter):
         import ray.data
 
-        from gptclf.pipeline.resources import find_room, free_places
+        from gptclf.pipeline.resources import RESTARTS, find_room, free_places
 
         count = workers or free_places(scorer.device)
         room = find_room(scorer.device, count, None, reporter)
         reporter.say(f"Classifying on {count} workers of Ray Data")
         sent = replace(scorer, device=scorer.device if room.gpus else "cpu")
-        logging.getLogger("ray.data").disabled = True
+        for handler in logging.getLogger("ray.data").handlers:
+            if type(handler).__name__ != "SessionFileHandler":  # which writes its log file
+                handler.setLevel(logging.CRITICAL)
+        warnings.filterwarnings("ignore", "`ray_remote_args`")  # the only way to max_restarts
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
 
-        def answers(texts: Sequence[str]) -> list[Answer]:
+        def attempt(texts: Sequence[str]) -> list[Answer]:
             size = min(ROWS_IN_A_CHUNK, math.ceil(len(texts) / count / _BLOCKS_FOR_A_WORKER))
             parts = {start: texts[start : start + size] for start in range(0, len(texts), size)}
             blocks = [pa.table({"text": p, "start": [at] * len(p)}) for at, p in parts.items()]
@@ -65,6 +69,7 @@ def on_cluster(
                 compute=ray.data.ActorPoolStrategy(size=count, max_tasks_in_flight_per_actor=2),
                 num_cpus=room.cpus,
                 num_gpus=room.gpus,
+                max_restarts=0,  # which Ray warns that it may fail at, so a lot starts over
             )
             found = {}
             for row in scored.iter_rows():
@@ -72,5 +77,13 @@ def on_cluster(
                 if isinstance(found[row["start"]], str):
                     raise GptclfError(found[row["start"]])
             return [Answer(*answer) for start in parts for answer in found[start]]
+
+        def answers(texts: Sequence[str]) -> list[Answer]:
+            for _ in range(1 + RESTARTS):
+                try:
+                    return attempt(texts)
+                except ray.exceptions.RayActorError:
+                    reporter.say("A worker was lost, so its lot of texts starts over")
+            raise GptclfError("Ray Data goes on losing workers, perhaps for lack of memory")
 
         yield answers

@@ -21,7 +21,7 @@ from gptclf.pipeline import janitor, stages
 from gptclf.pipeline.heartbeat import Heartbeat
 from gptclf.pipeline.relay import Relaying
 from gptclf.pipeline.rendezvous import join_team
-from gptclf.pipeline.resources import Room, find_room, use_threads
+from gptclf.pipeline.resources import RESTARTS, Room, find_room, use_threads
 from gptclf.progress import SILENT, Reporter
 from gptclf.store.records import Manifest
 from gptclf.store.store import Store
@@ -29,7 +29,6 @@ from gptclf.store.version import Version
 
 Result = TypeVar("Result")
 
-RESTARTS = 3  # after a lost worker. A mistake or a bug would only recur, so it gets none
 _LOSSES = (
     LostWorkerError,
     UnreachableError,

@@ -16,6 +16,7 @@ from gptclf.pipeline import janitor
 from gptclf.progress import SILENT, Reporter
 
 USUAL_GPU_WAIT, CPU_WAIT = 600.0, 1800.0  # seconds
+RESTARTS = 3  # after a lost worker. A mistake or a bug would only recur, so it gets none
 _SECONDS_TO_FREE = 3.0  # for what the last stage held to show as free
 _SECONDS_TO_SETTLE = 0.3  # for nodes to report a change
 

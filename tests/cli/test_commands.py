@@ -15,7 +15,7 @@ def test_help_imports_nothing_slow():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "--method" in done.stdout and "Example:" in done.stdout  # noqa: PT018
-    assert imported.isdisjoint({"torch", "ray", "pydantic", "rich"})
+    assert imported.isdisjoint({"torch", "ray", "gptclf.config", "rich"})
 
 
 def test_the_core_imports_without_ray():

@@ -18,13 +18,14 @@ def predicting(nodes, *arguments):
 
 
 @pytest.mark.cluster
-def test_both_nodes_score_a_file_as_one_process_does(nodes, job, tmp_path):
+def test_both_nodes_score_a_file_as_one_process_does_though_a_worker_dies(nodes, job, tmp_path):
     store, version = run_here(job)
     rows, output = save_rows(tmp_path / "new.csv", toy_rows(200, seed=3)), tmp_path / "out.parquet"
     options = rows, "--output", output, "--store", store
     with predicting(nodes, *options) as command:
         command.until(lambda: all(nodes.processes("ray::MapWorker")))
-        assert (command.wait(), len(command.progress.splitlines())) == (0, 4), command.progress
+        command.until(lambda: nodes.processes("_Worker)).submit")[1])[0].kill()
+        assert (command.wait(), len(command.progress.splitlines())) == (0, 5), command.progress
     scored = pd.read_parquet(output)
     assert scored.text.tolist() == pd.read_csv(rows).text.tolist()
     here = gptclf.load("toy", store=store).answers(scored.text)
