@@ -56,7 +56,8 @@ class Cluster:
         command = f"{path} exec gptclf run --address auto --config job.yaml --json"
         with tempfile.TemporaryDirectory() as folder:
             pack(config, Path(folder), self.reporter)
-            with self._asking():
+            whole = mock.patch.dict(os.environ, RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES="")
+            with self._asking(), whole:  # even a class that is called venv
                 self.client.submit_job(
                     entrypoint=command, submission_id=job, runtime_env={"working_dir": folder}
                 )
@@ -129,8 +130,12 @@ def pack(config: RunConfig, folder: Path, reporter: Reporter) -> None:
                 "put the data on S3"
             )
         (folder / key).mkdir()  # so that each keeps its name, which can be a format or a category
-        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / key / path.name)
-        return f"{key}/{path.name}"
+        name = f"{key}/{path.resolve().name if path.name == '..' else path.name}"
+        if path.is_dir():  # without hidden files: Ray would leave out what a .gitignore lists
+            shutil.copytree(path, folder / name, ignore=shutil.ignore_patterns(".*"))
+        else:
+            shutil.copyfile(path, folder / name)
+        return name
 
     values |= {key: carried(values[key], key) for key in _FILES if key in values}
     values["cases"] = [carried(str(path), f"cases-{n}") for n, path in enumerate(config.cases)]

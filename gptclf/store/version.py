@@ -130,7 +130,7 @@ class Version:
 
     def require_kept(self) -> None:
         if self.folder.exists(f"{self.key}/pruning") or not self.prepared:
-            raise InputError(f"{self} is being pruned")
+            raise InputError(f"{self} is being pruned. If not, delete its file `pruning`")
 
     def mark_for_pruning(self) -> None:
         self.folder.create(f"{self.key}/pruning", b"")

@@ -65,6 +65,17 @@ def test_a_detached_job_that_is_refused_gives_3_to_whoever_attaches(nodes, job):
 
 
 @pytest.mark.cluster
+def test_every_file_of_a_folder_reaches_the_job(nodes, job, tmp_path):
+    for n, row in enumerate(toy_rows(20)):
+        file = tmp_path / "classes" / row.labels[0].replace("plans", "venv") / f"{n}.txt"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(row.text)
+    (tmp_path / "classes/.gitignore").write_text("1*.txt")
+    code, _, log = nodes.submit(job | {"data": tmp_path / "classes"})
+    assert (code, "classes: 60 rows" in log) == (0, True), log
+
+
+@pytest.mark.cluster
 def test_bad_input_on_the_cluster_gives_2_and_a_bug_is_not_retried(nodes, job):
     code, output, _ = nodes.submit(job | {"label_column": "absent"})
     assert (code, "absent" in output["error"]) == (2, True)
