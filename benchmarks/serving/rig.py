@@ -29,7 +29,7 @@ def sms_texts(file: str) -> list[str]:
 
 
 def add_version(store: str, name: str, **options: Any) -> None:
-    """Trained on the built-in sample, and live whatever it scores: only its cost matters here."""
+    """By default on the built-in sample, and live whatever it scores: only its cost matters."""
     opened, version, dataset = prepare(RunConfig(store=store, name=name, epochs=3, **options))
     finetune_version(opened, version, dataset)
     gate_version(opened, version, "route", dataset)

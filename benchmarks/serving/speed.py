@@ -119,12 +119,13 @@ async def time_generating(server: Running, texts: Sequence[str]) -> None:
 async def main(file: str) -> None:
     texts = sms_texts(file)
     with TemporaryDirectory() as store:
-        add_version(store, "head-0")
+        add_version(store, "head-0", data=file)
         started = time.perf_counter()
         with running("-m", "gptclf", "serve", "--store", store, "--port") as server:
             print(f"Start to first answer: {time.perf_counter() - started:.0f} s")
             while not server.health()["replayed"]:
                 await asyncio.sleep(0.5)
+            print(f"Served in {server.health()['precisions']['head-0']}")
             await time_generating(server, texts)
             await time_beside_peer(server, texts)
             await time_sharing(server, store, texts)

@@ -3,9 +3,8 @@
 One pass on all the cores has them wait for each other after every small operation, and for Python.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -32,14 +31,9 @@ def in_streams(
         torch.get_num_threads()  # a thread's first call takes the global setting, so it comes first
         torch.set_num_threads(threads // streams)
 
-    pool, pending = ThreadPoolExecutor(streams, initializer=confine), deque[Future[Result]]()
+    pool = ThreadPoolExecutor(streams, initializer=confine)
     try:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2 * streams:  # results can be large
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        yield from pool.map(work, items)
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)  # for threads that are yet to start

@@ -20,9 +20,9 @@ from gptclf.model.tokenizer import load_tokenizer
 from gptclf.training.methods import make_encoding, make_settings
 
 _SAMPLE = 5000  # texts
-_FIXED_SECONDS = 25.0  # start-up, Ray and the gate
+_FIXED_SECONDS = 35.0  # start-up, Ray and the gate
 # What passing a token costs, in bare products with the base's weights. See docs/performance.md.
-_FROZEN, _READOUT_STEP = 1.2, 5.0
+_FROZEN, _READOUT_STEP = 1.6, 8.0
 _TRAINED = {"last-block": 0.2, "lora": 2.3, "full": 3.8}
 
 

@@ -14,7 +14,6 @@ from torch import Tensor
 from gptclf.model.frozen import Frozen, Needs, frozen_pass
 from gptclf.model.gpt import GPT
 from gptclf.model.packing import TOKENS_PER_PASS, Layout, Tokens, passes
-from gptclf.model.streams import in_streams
 from gptclf.progress import Reporter
 from gptclf.training.shelves import InMemory, OnDisk, Shelf
 from gptclf.training.team import ALONE, Team
@@ -94,10 +93,8 @@ class KeptWork(FrozenWork):
         self.lines = torch.empty(total, dtype=torch.long)
         self.starts, self.places = torch.empty_like(self.lengths), torch.empty_like(self.lengths)
         done = stored = texts = 0
-        groups = self.groups(self.own)
-        parts = in_streams(super().take, groups, self.trunk.device)
-        for group, part in zip(groups, parts, strict=True):
-            lengths = self.lengths[group]
+        for group in self.groups(self.own):
+            part, lengths = super().take(group), self.lengths[group]
             self.kv.append(part.kv)
             self.hidden.append(part.hidden)
             self.features.append(part.pooled)
