@@ -34,7 +34,10 @@ def client(*, patient: bool = True) -> Any:
         read_timeout=60 if patient else 2,
         max_pool_connections=16,
     )
-    return boto3.Session().client("s3", config=settings)
+    try:
+        return boto3.Session().client("s3", config=settings)
+    except ValueError as error:
+        raise InputError(f"the settings for S3 are wrong: {error}") from None
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Commands that look at a file, or score it, without training."""
 
+import os
+import re
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -108,7 +110,9 @@ def predict(
     """Add a label and a confidence to each row of a file or a pipe, or classify a text."""
     from gptclf.api.predictor import load
 
-    if file and " " in file and not text and _is_no_file(file):
+    if file and file != "-" and not (text or "://" in file or os.path.lexists(file)):
+        if " " not in file or re.search(r"^[./~]|\.[A-Za-z]\w{1,6}$", file):
+            raise InputError(f"cannot read {file}: there is no such file. For a text, give --text")
         text, file = [file], None
     if text and (file or output or address):
         raise InputError("a text takes no FILE, --output or --address")
@@ -128,14 +132,6 @@ def predict(
     if output not in (None, "-"):
         line = f"Wrote {rows:,} rows to {output}, scored by {name} version {predictor.version}."
         terminal.result([line], values | {"rows": rows, "output": output}, as_json)
-
-
-def _is_no_file(given: str) -> bool:
-    """Words that name no file, and do not end as a file's name does, are a text."""
-    import os.path
-    import re
-
-    return not (os.path.lexists(given) or re.search(r"^(\w+://|[./~])|\.[A-Za-z]\w{1,6}$", given))
 
 
 def _shown(label: str | list[str] | None) -> str:

@@ -47,6 +47,7 @@ def test_predict_and_evaluate_take_a_text_or_a_file(gptclf, job, monkeypatch, tm
     assert (scores["rows"], min(scores["accuracy"], scores["macro_f1"]) > 0.9) == (180, True)
     for arguments, words in [
         (["new tickets.csv"], "cannot read"),
+        (["hello"], "give --text"),
         ([job["data"], "--json"], "give --output"),
         ([job["data"], "--text=home"], "takes no FILE"),
         ([job["data"], "--output=o.pdf"], "must name a format"),

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from gptclf.config import RunConfig
-from gptclf.errors import GptclfError, InputError, NotComparedError
+from gptclf.errors import GptclfError, InputError, LostWorkerError, NotComparedError
 from gptclf.model.device import CPU
 from gptclf.pipeline import heartbeat, run
+from gptclf.pipeline.remote import Workers
 from gptclf.pipeline.stages import gate_version
 from gptclf.progress import SILENT
 from gptclf.serving.catalog import Catalog, find_default_base
@@ -20,7 +21,7 @@ from gptclf.store import jobs
 from gptclf.store.folder import Folder
 from gptclf.store.live import history, live, promote
 from gptclf.store.store import Store
-from tests.support import eventually, run_here
+from tests.support import Listener, eventually, run_here
 
 
 def whole(store):
@@ -146,3 +147,14 @@ def test_only_the_last_jobs_are_kept_and_a_mistake_creates_no_store(job, monkeyp
 def test_more_workers_than_rows_in_a_batch_are_refused(job):
     with pytest.raises(InputError, match="4 rows, too few for 5 workers"):
         run.run(RunConfig(**job, batch_size=4, workers=5))
+
+
+def test_training_that_always_loses_a_worker_gives_up():
+    def lose(_):
+        raise LostWorkerError("gone")
+
+    listener = Listener()
+    workers = SimpleNamespace(version=SimpleNamespace(trained=False), job=listener, _train=lose)
+    with pytest.raises(GptclfError, match="lost a worker 4 times"):
+        Workers.finetune(workers, None)
+    assert listener.said.count("Restarting") == 3

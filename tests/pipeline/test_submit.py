@@ -1,9 +1,11 @@
 """What a submitted job is sent. tests/cluster submits real ones."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from gptclf.config import RunConfig, load_config
-from gptclf.errors import InputError
+from gptclf.errors import GptclfError, InputError, UnreachableError
 from gptclf.pipeline import submit
 from gptclf.progress import SILENT
 from tests.support import ROOT, Listener
@@ -34,3 +36,18 @@ def test_a_pipe_or_too_large_a_file_is_refused(job, tmp_path, monkeypatch):
 @pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.name)
 def test_an_example_job_file_is_valid(file):
     assert load_config(file, {}).name
+
+
+def test_a_cluster_without_gptclf_or_that_stays_silent_is_named(monkeypatch):
+    info = SimpleNamespace(status="FAILED", driver_exit_code=127, message="not found")
+    with pytest.raises(GptclfError, match="Is gptclf installed"):
+        submit._exit_code("job", info)
+
+    def silent(job):
+        raise ConnectionError("refused")
+
+    cluster = object.__new__(submit.Cluster)
+    cluster.address, cluster.client = "http://ray", SimpleNamespace(get_job_info=silent)
+    monkeypatch.setattr(submit, "SECONDS_OF_PATIENCE", 0)
+    with pytest.raises(UnreachableError, match="may still be running"):
+        cluster.follow("job")

@@ -101,7 +101,11 @@ def test_a_server_that_would_overwrite_is_refused(bucket):
         events.unregister(event, drop)
 
 
-def test_wrong_places_are_named(s3, tmp_path):
+def test_wrong_places_are_named(s3, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", "no url")
+        with pytest.raises(InputError, match="settings for S3"):
+            client.__wrapped__()
     assert split_uri("s3://bucket/a/b/") == ("bucket", "a/b")
     with pytest.raises(InputError, match="bucket of s3://absent/store/log does not exist"):
         Bucket("s3://absent/store").read("log")
