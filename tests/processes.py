@@ -1,6 +1,7 @@
 """Commands as users run them, and a way to see every process that they start."""
 
 import json
+import signal
 import subprocess
 from contextlib import contextmanager, suppress
 
@@ -20,6 +21,8 @@ class Command:
                 stdout=output,
                 stderr=errors,
                 start_new_session=True,
+                # A shell starts background work with Ctrl-C ignored, and children inherit that.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 **options,
             )
 
