@@ -2,13 +2,13 @@
 
 import io
 import json
-import signal
 import sys
 from collections.abc import Sequence
 
 import typer
 
 from gptclf.cli import exporter, gate, job, manage, rows, serve, submit
+from gptclf.cli.interrupts import interruptible
 from gptclf.errors import GptclfError
 from gptclf.terminal import terminal
 
@@ -48,11 +48,11 @@ for name, command, example in (
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 if done, 2 for bad input, 3 if the gate refused, 130 if stopped, or else 1."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # the same clean-up as Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not fail a finished run
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="gptclf")
+        with interruptible():
+            app(arguments, prog_name="gptclf")
     except (GptclfError, OSError) as error:
         terminal.say(f"gptclf: {error}")
         if "--json" in arguments:
