@@ -61,6 +61,7 @@ class RunConfig(Reading):
     batch_size: int | None = Field(default=None, gt=0)
     max_tokens: int | None = Field(default=None, gt=0)
     target_precision: float | None = Field(default=None, gt=0, le=1)
+    early_exit: bool = True
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: Device = "auto"
     gpu_wait: float | None = Field(default=None, ge=0, le=86_400)  # seconds

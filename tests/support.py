@@ -22,6 +22,8 @@ from gptclf.gate.replies import Reply
 from gptclf.gate.suite import Case
 from gptclf.inference.engine import Engine
 from gptclf.model.device import CPU
+from gptclf.model.frozen import frozen_pass
+from gptclf.model.spec import EarlyExit
 from gptclf.pipeline.prepare import prepare
 from gptclf.pipeline.stages import finetune_version, gate_version
 from gptclf.progress import SILENT, Reporter
@@ -155,6 +157,21 @@ def random_classifier(base, method, noise=0.1, **options):
     for parameter in classifier.parameters():
         parameter.data += torch.randn_like(parameter) * noise
     return classifier.eval()
+
+
+def with_exits(engine, classifier, depths=(0, 1, 2)):
+    """Random ones, which about a third of all texts take."""
+    pick = random.Random(0)
+    texts = [[0, *pick.choices(range(1, 600), k=pick.randint(1, 40))] for _ in range(60)]
+    frozen = frozen_pass(engine.trunk, texts, classifier.needs)
+    found, added = classifier.exit_features(engine.trunk, frozen, depths), []
+    for depth, features in zip(depths, found, strict=True):
+        own = classifier.exits[str(depth)] = classifier.new_exit(depth, 0)
+        own.head.weight *= 10
+        own.needed = float(own.lead(own.head(features.detach())).quantile(0.6))
+        added.append(EarlyExit(depth=depth, lead=own.needed, leaving=1 / 3))
+    classifier.spec = classifier.spec.model_copy(update={"exits": tuple(added)})
+    return classifier
 
 
 def run_here(job, *, gated=True, promoted=True, **changes):

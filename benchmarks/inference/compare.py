@@ -72,7 +72,7 @@ def compare(given: Namespace) -> Results:
                 accuracy=sum(map(eq, bulk[name].labels, (row.labels[0] for row in rows))) / count,
                 agreement=sum(map(eq, bulk[name].labels, bulk[exact].labels)) / count,
                 bulk=rate,
-                single=1 / statistics.median(alone[name].seconds),
+                single=1 / statistics.mean(alone[name].seconds),
                 share_of_peak=peak and rate * mean_tokens * per_token / peak,
                 cold_start=worker.cold_start,
                 memory=worker.finish(),

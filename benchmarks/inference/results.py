@@ -24,7 +24,7 @@ class Figures(BaseModel):
     accuracy: float
     agreement: float  # with the most precise engine that has the same head
     bulk: float  # texts a second
-    single: float  # texts a second, at the median latency
+    single: float  # texts a second, at the mean latency: early exits would flatter the median
     share_of_peak: float | None
     cold_start: float
     memory: int

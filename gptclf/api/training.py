@@ -46,6 +46,7 @@ class Settings(ReadingOptions, total=False):
     batch_size: int
     max_tokens: int
     target_precision: float
+    early_exit: bool
     seed: int
     device: Device
     gpu_wait: float

@@ -40,6 +40,9 @@ def _settings(
     target_precision: Annotated[
         float | None, Option(help="Abstain often enough for this share of answers to be right.")
     ] = None,
+    no_early_exit: Annotated[
+        bool, Option("--no-early-exit", help="Send even the clearest texts through every block.")
+    ] = False,
     seed: Annotated[int | None, Option(help="For the split and for training.")] = None,
     device: options.WantedDevice = None,
     gpu_wait: Annotated[
@@ -70,6 +73,7 @@ def _settings(
 
     given = {key: value for key, value in typed.items() if key in RunConfig.model_fields}
     switches = {"promote": no_promote, "inherit": no_inherit, "examples": no_examples}
+    switches["early_exit"] = no_early_exit
     given |= {key: False for key, off in switches.items() if off}
     given["minimums"] = dict(map(_minimum, minimum)) if minimum else None
     return load_config(config, given)

@@ -15,6 +15,9 @@ def training_lines(manifest: Manifest) -> Iterator[str]:
     training, scores = manifest.training, manifest.evaluation
     why = ", because those that do better on validation forgot" if training.held_back else ""
     yield f"Kept epoch {training.chosen_epoch} of {len(training.epochs)}{why}."
+    if exits := manifest.spec.exits:
+        shares = ", ".join(f"{one.leaving:.0%} after {one.depth}" for one in exits)
+        yield f"Validation texts that need fewer than {manifest.spec.depth} blocks: {shares}."
     test, unseen = scores.test, scores.test_unseen
     if test is None:
         yield "Test: no rows, so the accuracy is unknown."

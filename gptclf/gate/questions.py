@@ -115,7 +115,7 @@ class Examiner:
 
         def interleaved(running: Sequence[Generation]) -> None:
             if beside:
-                engine.classify(beside, [engine.encode(beside, next(probes)).tokens])
+                engine.logits([(beside, engine.encode(beside, next(probes)).tokens)], whole=True)
             engine.step(running)
 
         replies = self.replies_as_served()

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from weakref import WeakValueDictionary, ref
+from typing import cast
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -11,17 +12,24 @@ from torch import Tensor
 from gptclf.choices import Precision
 from gptclf.model.checkpoint import Base
 from gptclf.model.classifier import Classifier
-from gptclf.model.device import DTYPES, fastest_precision
+from gptclf.model.decoding import Decoder
+from gptclf.model.device import DTYPES, fastest_precision, tuned
 from gptclf.model.encoding import Encoded
+from gptclf.model.exits import Pending, answer
 from gptclf.model.freeze import freeze
-from gptclf.model.frozen import frozen_pass
+from gptclf.model.frozen import EMBEDDINGS, frozen_pass
 from gptclf.model.generation import Generation, step
 from gptclf.model.gpt import GPT
 from gptclf.model.packing import ROWS_PER_SHARED_PASS, TOKENS_PER_PASS, Tokens, passes
-from gptclf.model.shared import Ask, Factors, shared_pass, stack_adapters
+from gptclf.model.shared import SharedPass
 from gptclf.model.streams import in_streams
-from gptclf.model.untouched import Linear, Readout
+from gptclf.model.untouched import Readout, Untouched
 from gptclf.progress import SILENT, Reporter
+
+Ask = tuple[Classifier, Tokens]
+Text = Pending[Classifier]
+
+_MOST_KEPT_STACKED = 16  # heads
 
 
 class Engine:
@@ -34,7 +42,8 @@ class Engine:
         self.base = base
         self.device = device
         self.precision = precision or fastest_precision(device)
-        self._stacked: tuple[list[ref[Readout]], list[Factors]] = [], []  # for the last pass
+        self._own_passes: WeakKeyDictionary[Readout, SharedPass] = WeakKeyDictionary()
+        self._joint_pass: SharedPass | None = None
         self._first: Engine | None = None
         self._others: WeakValueDictionary[Precision, Engine] = WeakValueDictionary()
 
@@ -65,54 +74,94 @@ class Engine:
         most: int | None = None,
         pause: Callable[[], None] = lambda: None,
     ) -> None:
-        step(self.generator, running, most, pause)
+        if tuned(self.device) and self._decoder.step(running):
+            pause()
+        else:
+            step(self.generator, running, most, pause)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.generator)
 
     def encode(self, classifier: Classifier, text: str) -> Encoded:
         return classifier.spec.encoding.encode(self.base.tokenizer, text)
 
     @torch.inference_mode()
-    def logits(self, asks: Sequence[tuple[Classifier, Tokens]]) -> list[Tensor]:
-        """For one batch, on the CPU. All its `readout` and `linear` heads share one pass."""
-        shared: dict[int, Ask] = {}
-        apart: dict[Classifier, list[int]] = defaultdict(list)
-        for at, (classifier, tokens) in enumerate(asks):
-            assert not classifier.training
-            if isinstance(classifier, Readout | Linear):
-                shared[at] = classifier, tokens
-            else:
-                apart[classifier].append(at)
-        found = dict(zip(shared, self._share(list(shared.values())), strict=True))
-        for classifier, places in apart.items():
-            frozen = frozen_pass(self.trunk, [asks[at][1] for at in places], classifier.needs)
-            found |= zip(places, classifier(self.trunk, frozen).cpu(), strict=True)
-        return [found[at] for at in range(len(asks))]
+    def logits(self, asks: Sequence[Ask], *, whole: bool = False) -> list[Tensor]:
+        """For one batch, on the CPU. All its `readout` and `linear` heads share one pass.
+
+        If `whole`, no text takes an early exit.
+        """
+        texts = [Pending(*ask) for ask in asks]
+        self._through_blocks(texts if whole else self._past_first_exits(texts), whole)
+        return _logits_of(texts)
 
     def classify(
         self, classifier: Classifier, texts: Sequence[Tokens], reporter: Reporter = SILENT
     ) -> Tensor:
         """Probabilities [texts, classes], for any number of texts."""
-        logits = torch.empty(len(texts), len(classifier.spec.labels))
-        sizes = (
-            ROWS_PER_SHARED_PASS if isinstance(classifier, Readout | Linear) else TOKENS_PER_PASS
-        )
-        done, groups = 0, list(passes(texts, sizes[self.device.type]))
-
-        def work(group: list[int]) -> Tensor:
-            return torch.stack(self.logits([(classifier, texts[at]) for at in group]))
-
+        if not texts:
+            return torch.empty(0, len(classifier.spec.labels))
+        every = [Pending(classifier, text) for text in texts]
+        left = self._past_first_exits(every)
+        sizes = ROWS_PER_SHARED_PASS if isinstance(classifier, Untouched) else TOKENS_PER_PASS
+        groups = _in_passes(left, sizes[self.device.type])
         self.trunk  # noqa: B018 (made once, with every core)
-        for group, found in zip(groups, in_streams(work, groups, self.device), strict=True):
-            logits[group] = found
-            done += len(group)
-            reporter.progress("Classifying", done, len(texts))
-        return classifier.activate(logits)
+        done = len(every) - len(left)
+        for count in in_streams(self._through_blocks, groups, self.device):
+            reporter.progress("Classifying", done := done + count, len(texts))
+        return classifier.activate(torch.stack(_logits_of(every)))
 
-    def _share(self, asks: Sequence[Ask]) -> list[Tensor]:
-        if not asks:
-            return []
-        readouts = sorted({head for head, _ in asks if isinstance(head, Readout)}, key=id)
-        held, factors = self._stacked
-        if readouts and [head() for head in held] != readouts:
-            factors = stack_adapters(readouts, self.trunk.delicate)
-            self._stacked = list(map(ref, readouts)), factors
-        return shared_pass(self.trunk, asks, readouts, factors)
+    @torch.inference_mode()
+    def _past_first_exits(self, texts: Sequence[Text]) -> list[Text]:
+        """Those that their embeddings alone do not settle."""
+        for head, own in _by_head(texts).items():
+            if isinstance(head, Untouched) and "0" in head.exits:
+                for group in _in_passes(own, TOKENS_PER_PASS[self.device.type]):
+                    frozen = frozen_pass(self.trunk, [text.tokens for text in group], EMBEDDINGS)
+                    answer(group, *head.exits["0"](frozen.pooled))
+        return [text for text in texts if text.open]
+
+    @torch.inference_mode()
+    def _through_blocks(self, texts: Sequence[Text], whole: bool = False) -> int:
+        """Gives their number."""
+        by_head, shared = _by_head(texts), []
+        for head, own in by_head.items():
+            assert not head.training
+            if isinstance(head, Untouched):
+                shared += cast(list[Pending[Untouched]], own)
+            else:
+                frozen = frozen_pass(self.trunk, [text.tokens for text in own], head.needs)
+                answer(own, head(self.trunk, frozen))
+        if shared:
+            self._pass_for({head for head in by_head if isinstance(head, Readout)})(shared, whole)
+        return len(texts)
+
+    def _pass_for(self, heads: set[Readout]) -> SharedPass:
+        """Several heads' adapters are copied into a stack, so the last stack is kept and reused."""
+        if len(heads) == 1:
+            (head,) = heads
+            if head not in self._own_passes:
+                self._own_passes[head] = SharedPass(self.trunk, [head])
+            return self._own_passes[head]
+        joint = self._joint_pass
+        held = set(joint.places) if joint else set()
+        if joint is None or not heads <= held:
+            wanted = heads | held if len(heads | held) <= _MOST_KEPT_STACKED else heads
+            joint = self._joint_pass = SharedPass(self.trunk, list(wanted))
+        return joint
+
+
+def _by_head(texts: Sequence[Text]) -> dict[Classifier, list[Text]]:
+    found = defaultdict(list)
+    for text in texts:
+        found[text.head].append(text)
+    return found
+
+
+def _in_passes(texts: Sequence[Text], most: int) -> list[list[Text]]:
+    return [[texts[at] for at in group] for group in passes([t.tokens for t in texts], most)]
+
+
+def _logits_of(texts: Sequence[Text]) -> list[Tensor]:
+    return cast(list[Tensor], [text.logits for text in texts])

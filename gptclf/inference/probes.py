@@ -33,4 +33,4 @@ def reproduces(engine: Engine, classifier: Classifier, probes: Sequence[Probe]) 
 
 def _logits(engine: Engine, classifier: Classifier, texts: Sequence[str]) -> torch.Tensor:
     asks = [(classifier, engine.encode(classifier, text).tokens) for text in texts]
-    return torch.stack(engine.logits(asks))
+    return torch.stack(engine.logits(asks, whole=True))

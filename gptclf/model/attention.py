@@ -1,15 +1,17 @@
 """The ways in which a block can attend. No text ever sees another's tokens."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptclf.model.gpt import Shape
+from gptclf.model.device import tuned, upload
 from gptclf.model.packing import Layout
 
-_BAND = 32
 _LINE_STEP = 16
 
 
@@ -40,69 +42,55 @@ def masked(visible: Tensor, q: Tensor, kv: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
 
 
-class InBands:
-    """Does what `masked` does, for many rows that each see few others.
-
-    The queries are cut into bands, in an `order` that keeps a text's rows together. Each band is
-    given only the keys that it sees.
-    """
-
-    def __init__(self, visible: Tensor, order: Tensor, shape: Shape, dtype: torch.dtype) -> None:
-        rows = torch.cat([order, order[-1].repeat(-len(order) % _BAND)]).view(-1, _BAND)
-        seen = visible[rows]
-        wanted = seen.any(1)
-        width = min(-(-int(wanted.sum(1).max()) // 16) * 16, len(visible))  # few shapes to compile
-        keys = wanted.byte().topk(width).indices  # [bands, width]
-        seen = seen.gather(2, keys[:, None].expand(-1, _BAND, -1))
-        mask = torch.where(seen, 0.0, -torch.inf).to(dtype)[:, None]
-        self.mask = mask.expand(-1, shape.heads, -1, -1).reshape(
-            len(rows) * shape.kv_heads, -1, width
-        )
-        # Indexes of single heads' vectors, so that one gather also puts the heads first.
-        heads = torch.arange(shape.heads, device=order.device)
-        kv_heads = torch.arange(2 * shape.kv_heads, device=order.device).view(2, 1, -1, 1)
-        self.queries = (rows[:, None] * shape.heads + heads[:, None]).flatten()
-        self.keys = (keys[:, None] * 2 * shape.kv_heads + kv_heads).flatten()
-        place = order.argsort()[:, None]
-        self.back = ((place // _BAND * shape.heads + heads) * _BAND + place % _BAND).flatten()
-
-    def __call__(self, q: Tensor, kv: Tensor) -> Tensor:
-        groups, size = len(self.mask), q.shape[-1]
-        queries = q.reshape(-1, size).index_select(0, self.queries).view(groups, -1, size)
-        k, v = kv.reshape(-1, size).index_select(0, self.keys).view(2, groups, -1, size)
-        attended = _by_products(queries, k, v, self.mask)
-        return attended.view(-1, size).index_select(0, self.back).view(q.shape)
-
-
-class InLines:
+class Lines(NamedTuple):
     """Causal attention along lines of rows, which may share their beginnings.
 
     Lines are padded to a multiple of 16 and attend in groups of one length. In fp32, a row's sums
     then come in one order whatever else is in the batch.
     """
 
-    def __init__(self, grid: Tensor, lengths: Tensor, rows: int) -> None:
-        """`grid` [B, L] has each line's rows, and past its length any row."""
-        padded = -(-lengths // _LINE_STEP) * _LINE_STEP
-        grid = F.pad(grid, (0, int(padded.max()) - grid.shape[1]))
-        order = padded.argsort(stable=True)
-        steps = torch.arange(grid.shape[1], device=grid.device)
-        kept = steps < padded[order, None]
-        self.cells, real = grid[order][kept], (steps < lengths[order, None])[kept]
-        sizes, counts = (part.tolist() for part in padded.unique(return_counts=True))
-        self.groups = list(zip(counts, sizes, strict=True))
-        places = real.nonzero()[:, 0]
-        self.back = places.new_zeros(rows)
-        self.back.scatter_reduce_(0, self.cells[places], places, "amin", include_self=False)
+    cells: Tensor  # the lines' rows, end to end
+    back: Tensor  # for each row, one of its cells
+    groups: tuple[tuple[int, int], ...]  # so many lines of such a length, the shortest first
+    starts: Tensor | None  # of the lines, and the last one's end, if one kernel can take them all
 
-    def __call__(self, q: Tensor, kv: Tensor) -> Tensor:
-        sizes = [lines * length for lines, length in self.groups]
-        queries, others = (x.index_select(0, self.cells).split(sizes) for x in (q, kv))
-        parts = [
-            _along(own.unflatten(0, group), seen.unflatten(0, group))
-            for group, own, seen in zip(self.groups, queries, others, strict=True)
-        ]
-        return (torch.cat(parts) if parts[1:] else parts[0]).index_select(0, self.back)
+    @classmethod
+    def of(cls, lines: Sequence[list[int]], rows: int, device: torch.device) -> "Lines":
+        cells: list[int] = []
+        back, starts = [0] * rows, [0]
+        for line in sorted(lines, key=len):
+            for cell, row in enumerate(line, len(cells)):
+                back[row] = cell
+            cells += line + [0] * (-len(line) % _LINE_STEP)
+            starts.append(len(cells))
+        lengths = Counter(end - start for start, end in pairwise(starts))
+        groups = tuple((count, length) for length, count in lengths.items())
+        ragged = upload(torch.tensor(starts, dtype=torch.int32), device) if tuned(device) else None
+        return cls(upload(cells, device), upload(back, device), groups, ragged)
+
+    def attend(self, q: Tensor, kv: Tensor) -> Tensor:
+        q, kv = q.index_select(0, self.cells), kv.index_select(0, self.cells)
+        if len(self.groups) == 1:
+            attended = _along(q.unflatten(0, self.groups[0]), kv.unflatten(0, self.groups[0]))
+        elif self.starts is not None and q.dtype == torch.bfloat16:
+            attended = _ragged(q, kv, self.starts, self.groups[-1][1])
+        else:
+            sizes = [lines * length for lines, length in self.groups]
+            parts = zip(self.groups, q.split(sizes), kv.split(sizes), strict=True)
+            attended = torch.cat(
+                [_along(a.unflatten(0, n), b.unflatten(0, n)) for n, a, b in parts]
+            )
+        return attended.index_select(0, self.back)
+
+
+def _ragged(q: Tensor, kv: Tensor, starts: Tensor, longest: int) -> Tensor:
+    """Flash attention over lines of any lengths. Without the window it would also look ahead."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    k, v = kv.repeat_interleave(q.shape[1] // kv.shape[2], 2).unbind(1)
+    attended = varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(-1, 0))
+    assert isinstance(attended, Tensor)
+    return attended
 
 
 def _by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gptclf.model.adapter import Adapter
+from gptclf.model.device import adapter_precision
 from gptclf.model.freeze import freeze_block
 from gptclf.model.frozen import Frozen, Needs
 from gptclf.model.gpt import GPT, Block
@@ -50,8 +51,8 @@ class Classifier(nn.Module):
     def settle(self, device: torch.device, precision: torch.dtype) -> Self:
         """From now on it only classifies, so its weights can take the form that products need."""
         for module in self.to(device).modules():
-            if isinstance(module, Adapter) and precision.is_floating_point:
-                module.to(precision)
+            if isinstance(module, Adapter):
+                module.to(adapter_precision(precision))
             elif isinstance(module, Block):
                 freeze_block(module, device, precision)
         return self

@@ -1,14 +1,17 @@
 """Where the model runs, and in which precision."""
 
 import ctypes
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Sequence
 
 import torch
+from torch import Tensor
 
 from gptclf.choices import Method, Precision
 from gptclf.errors import InputError
 from gptclf.model.int8 import has_int8
 
+TUNED_CUDA, TUNABLE = "GPTCLF_TUNED_CUDA", "cuda"
 CPU = torch.device("cpu")
 DTYPES: dict[Precision, torch.dtype] = {
     "int8": torch.int8,
@@ -39,6 +42,23 @@ def fastest_precision(device: torch.device) -> torch.dtype:
             and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         )
     return torch.bfloat16 if native else torch.float32
+
+
+def adapter_precision(products: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if products == torch.int8 else products
+
+
+def tuned(device: torch.device) -> bool:
+    """Whether to use CUDA graphs and variable-length attention, which have never run on a GPU."""
+    return device.type == TUNABLE and os.environ.get(TUNED_CUDA) == "1"
+
+
+def upload(values: Tensor | Sequence[object], device: torch.device) -> Tensor:
+    """A tensor, or whole numbers, onto the device. A plain copy would wait for its queued work."""
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.long)
+    if device.type == "cuda" and tensor.is_cpu and tensor.numel():
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=device.type != "cpu")
 
 
 def native_precisions(device: torch.device, method: Method) -> list[Precision]:

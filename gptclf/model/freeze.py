@@ -49,7 +49,8 @@ class FrozenLinear(nn.Module):
         return F.gelu(self(x), approximate="tanh")
 
     def product(self, x: Tensor, then: str = "none", variant: str = "") -> Tensor:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, then, [], variant)
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        y: Tensor = multiply(x, self.weight, self.bias, then, [], variant)
         return y
 
 

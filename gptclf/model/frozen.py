@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from gptclf.model import attention
 from gptclf.model.gpt import GPT
+from gptclf.model.graphs import bucket
 from gptclf.model.packing import Layout, Tokens, pack
 
 
@@ -27,6 +28,9 @@ class Needs:
         return max((self.kv_depth - 1, self.hidden_at or 0, *self.mean_at, *self.last_at))
 
 
+EMBEDDINGS = Needs(mean_at=(0,))  # all that the first early exit reads
+
+
 @dataclass(frozen=True)
 class Frozen:
     """Frozen work for B texts. What was not needed has a size of 0 on its second axis."""
@@ -36,6 +40,14 @@ class Frozen:
     kv: Tensor  # [T, kv_depth, 2, G, D], in the trunk's precision
     hidden: Tensor  # [T, W]
     pooled: Tensor  # [B, W for each of mean_at, then of last_at]
+
+    def in_buckets(self) -> tuple[Tensor, ...]:
+        """For a CUDA graph: the fields in order, padded with rows and cells that nothing reads."""
+        grid, spare = self.layout.grid, bucket(self.layout.rows) - self.layout.rows
+        beyond = grid[:, -1:].expand(-1, bucket(grid.shape[1]) - grid.shape[1])
+        by_row = self.tokens, self.kv, self.hidden
+        padded = [torch.cat([part, part.new_zeros(spare, *part.shape[1:])]) for part in by_row]
+        return torch.cat([grid, beyond], 1), self.layout.lengths, *padded, self.pooled
 
 
 @torch.no_grad()
@@ -47,16 +59,12 @@ def frozen_pass(trunk: GPT, texts: Sequence[Tokens], needs: Needs) -> Frozen:
     per_token = (needs.kv_depth, 2, trunk.shape.kv_heads, trunk.shape.head_size)
     kept = x.new_empty(len(x), *per_token, dtype=trunk.precision)
     hidden = x[:, :0]
-    # Means leave out the first token: it is the same in every text, and dwarfs the others.
-    shares = layout.inside[:, 1:] / (layout.lengths[:, None] - 1)
     means, lasts = [], []
     for depth in range(needs.depth + 1):
         if depth == needs.hidden_at:
             hidden = x
         if depth in needs.mean_at:
-            normed = F.layer_norm(x, x.shape[1:])
-            rows = layout.grid[:, 1:]
-            means.append(F.embedding_bag(rows, normed, mode="sum", per_sample_weights=shares))
+            means.append(layout.mean(F.layer_norm(x, x.shape[1:])))
         if depth in needs.last_at:
             lasts.append(F.layer_norm(x[layout.last], x.shape[1:]))
         if depth < max(needs.depth, needs.kv_depth):

@@ -9,6 +9,7 @@ one set of weights generate for one caller and classify for another.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -131,17 +132,13 @@ class GPT(nn.Module):
 
     @property
     def precision(self) -> torch.dtype:
-        """That of the matrix products."""
+        """That of the projections' inputs and outputs."""
         return self.block(0).qkv.weight.dtype
 
     @property
-    def quantized(self) -> bool:
-        return hasattr(self.block(0).qkv, "packed")
-
-    @property
-    def delicate(self) -> torch.dtype:
-        """For small sums whose order depends on the batch. int8 would blow their last bits up."""
-        return torch.float64 if self.quantized else self.precision
+    def products(self) -> torch.dtype:
+        """The same as `precision`, except for int8, which takes and gives fp32."""
+        return torch.int8 if hasattr(self.block(0).qkv, "packed") else self.precision
 
     def block(self, layer: int) -> Block:
         block = self.blocks[layer]
@@ -155,8 +152,7 @@ class GPT(nn.Module):
     def rotation(self, positions: Tensor) -> Rotation:
         if not self.shape.llama:
             return None
-        frequencies = torch.tensor(self.shape.frequencies, device=positions.device)
-        angles = positions[:, None, None] * frequencies
+        angles = positions[:, None, None] * _on_device(self.shape.frequencies, positions.device)
         cos, sin = angles.cos(), angles.sin()
         return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
 
@@ -176,6 +172,11 @@ class GPT(nn.Module):
         x = self.block(last).finish(x[rows], attended[rows])  # no later block reads the others
         logits: Tensor = self.out_head(self.final_norm(x))
         return logits
+
+
+@cache
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, device=device)
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:

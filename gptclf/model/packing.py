@@ -7,12 +7,15 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+
+from gptclf.model.device import upload
 
 Tokens = Sequence[int]
 
 # Enough rows for the products to reach their peak rate, and few enough to stay in a CPU's cache.
 TOKENS_PER_PASS = {"cpu": 2048, "cuda": 16384}
-# A served pass is smaller: its mask grows with the square of its rows, and its answers wait for it.
+# A served pass is smaller, because its answers wait for it.
 ROWS_PER_SHARED_PASS = {"cpu": 512, "cuda": 4096}
 
 
@@ -29,9 +32,9 @@ class Layout:
 
     @cached_property
     def cells(self) -> Tensor:
-        """[T]: for each row, its first place in the flattened grid."""
+        """[T]: for each row, its first place in the flattened grid. A spare row gets 0."""
         places = torch.arange(self.grid.numel(), device=self.grid.device)
-        first = places.new_empty(self.rows)
+        first = places.new_zeros(self.rows)
         return first.scatter_reduce_(0, self.grid.flatten(), places, "amin", include_self=False)
 
     @cached_property
@@ -49,19 +52,35 @@ class Layout:
         """[B]: the row of each text's last token."""
         return self.grid[:, -1]
 
+    def mean(self, x: Tensor) -> Tensor:
+        """[T, W] -> [B, W]. The first token is left out: all texts share it, and it is huge."""
+        return F.embedding_bag(self.grid[:, 1:], x, mode="sum", per_sample_weights=self._shares)
+
+    @cached_property
+    def _shares(self) -> Tensor:
+        return self.inside[:, 1:] / (self.lengths[:, None] - 1)
+
 
 def pack(texts: Sequence[Tokens], device: torch.device) -> tuple[Tensor, Layout]:
     """Token ids [T], and their layout."""
+    tokens, paths = trie(texts)
+    lengths = [len(text) for text in texts]
+    grid = upload(as_grid(paths, max(lengths)), device)
+    return upload(tokens, device), Layout(grid, upload(lengths, device), len(tokens))
+
+
+def trie(texts: Sequence[Tokens]) -> tuple[list[int], list[list[int]]]:
+    """Each row's token, and each text's rows."""
     rows: dict[tuple[int, int], int] = {}  # (the row before, a token) -> its row
-    longest = max(map(len, texts))
-    grid = []
+    paths = []
     for text in texts:
         row = -1
-        line = [row := rows.setdefault((row, token), len(rows)) for token in text]
-        grid.append(line + [row] * (longest - len(text)))
-    tokens = torch.tensor([token for _, token in rows], device=device)
-    lengths = torch.tensor([len(text) for text in texts], device=device)
-    return tokens, Layout(torch.tensor(grid, device=device), lengths, len(rows))
+        paths.append([row := rows.setdefault((row, token), len(rows)) for token in text])
+    return [token for _, token in rows], paths
+
+
+def as_grid(paths: Sequence[list[int]], width: int) -> list[list[int]]:
+    return [path + path[-1:] * (width - len(path)) for path in paths]
 
 
 def passes(texts: Sequence[Tokens], most: float) -> Iterator[list[int]]:

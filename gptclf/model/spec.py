@@ -9,6 +9,12 @@ from gptclf.model.encoding import Encoding
 from gptclf.schema import Schema
 
 
+class EarlyExit(Schema):
+    depth: int = Field(ge=0)  # blocks passed
+    lead: float  # the log odds at which it gives half of a text's answer
+    leaving: float  # the share of the validation rows that ended there
+
+
 class Spec(Schema):
     method: Method
     labels: list[str] = Field(min_length=2)  # in class order
@@ -24,6 +30,7 @@ class Spec(Schema):
     # Depths of the frozen features under `pool_head`. With none, there is no such head.
     mean_at: tuple[int, ...] = ()
     last_at: tuple[int, ...] = ()
+    exits: tuple[EarlyExit, ...] = ()  # by depth
 
     def choose(self, probs: Sequence[float]) -> list[str]:
         """The labels that a text gets, likeliest first. A classifier that abstains gives none."""

@@ -51,7 +51,7 @@ def finetune_version(
     general = [row.whole(base.tokenizer, base.model.shape.context) for row in dataset.general]
     # Named by all that decides the run's course, so that the same command finds it again.
     course: list[object] = [__version__, device.type, plan.base.hash, plan.spec.model_dump()]
-    course += [dataset.sides, settings.model_dump(exclude={"target_precision"})]
+    course += [dataset.sides, settings.model_dump(exclude={"target_precision", "early_exit"})]
     course += [general, plan.suite, team.size]
     checkpoints = Checkpoints(
         store.folder, f"scratch/{version.name}-{hash_json(course)[:32]}", reporter

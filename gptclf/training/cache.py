@@ -11,6 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from gptclf.model.device import upload
 from gptclf.model.frozen import Frozen, Needs, frozen_pass
 from gptclf.model.gpt import GPT
 from gptclf.model.packing import TOKENS_PER_PASS, Layout, Tokens, passes
@@ -46,9 +47,10 @@ class FrozenWork:
 
     def take(self, rows: Tensor) -> Frozen:
         frozen = frozen_pass(self.trunk, [self.texts[row] for row in rows.tolist()], self.needs)
-        slots = self._slots[rows]
-        self._pooled[slots[slots >= 0]] = frozen.pooled[slots >= 0].half()
-        self._seen[slots[slots >= 0]] = True
+        places = (self._slots[rows] >= 0).nonzero()[:, 0]
+        slots, device = self._slots[rows[places]], self.trunk.device
+        self._pooled[upload(slots, device)] = frozen.pooled[upload(places, device)].half()
+        self._seen[slots] = True
         return frozen
 
     def pooled(self, rows: Tensor) -> Tensor:
@@ -111,8 +113,8 @@ class KeptWork(FrozenWork):
         steps = torch.arange(int(lengths.max())).minimum(lengths[:, None] - 1)
         wanted, grid = self.lines[self.starts[rows, None] + steps].unique(return_inverse=True)
         return Frozen(
-            layout=Layout(grid.to(device), lengths.to(device), len(wanted)),
-            tokens=self.tokens[wanted].to(device),
+            layout=Layout(upload(grid, device), upload(lengths, device), len(wanted)),
+            tokens=upload(self.tokens[wanted], device),
             kv=self.kv.read(wanted),
             hidden=self.hidden.read(wanted),
             pooled=self.features.read(self.places[rows]),

@@ -18,11 +18,13 @@ from gptclf.model.packing import Tokens
 from gptclf.model.spec import Spec
 from gptclf.model.swap import swap_head
 from gptclf.model.tuned import Full, Tuned
+from gptclf.model.untouched import Untouched
 from gptclf.progress import SILENT, Reporter
 from gptclf.training.cache import frozen_work
 from gptclf.training.checkpoints import Checkpoints
 from gptclf.training.convex import Judged, fit_pool_head, fold_bias
 from gptclf.training.evaluation import evaluate
+from gptclf.training.exits import ExitFitter
 from gptclf.training.loop import Loop
 from gptclf.training.mix import Mix
 from gptclf.training.records import Epoch, Evaluation, Forgetting, Prediction, Settings, Training
@@ -115,6 +117,9 @@ def finetune(
             some = pooling[0][:ROWS_TO_FOLD_BIAS].sort().values
             fold_bias(classifier.out_head, work.map(partial(classifier.state, work.trunk), some))
             logits = work.map(partial(classifier, work.trunk), rows[1]) if validation else logits
+        elif isinstance(classifier, Untouched) and settings.early_exit and not spec.multi_label:
+            fitter = ExitFitter(classifier, work, targets, logits)
+            logits = fitter.fit(pooling[0]) if validation else logits
 
     probs = classifier.activate(logits).cpu()
     thresholds = _thresholds(spec, settings, probs, selection.targets.cpu())

@@ -9,7 +9,10 @@ from torch import Tensor, nn
 
 from gptclf.errors import GptclfError
 from gptclf.model.classifier import Classifier
-from gptclf.model.packing import TOKENS_PER_PASS
+from gptclf.model.device import tuned, upload
+from gptclf.model.frozen import Frozen
+from gptclf.model.graphs import Graphs
+from gptclf.model.packing import TOKENS_PER_PASS, Layout
 from gptclf.model.tuned import Tuned
 from gptclf.progress import Reporter
 from gptclf.training.cache import FrozenWork
@@ -55,6 +58,9 @@ class Loop:
         # block has activations that outgrow the memory budget.
         deep = classifier.needs.hidden_at == 0
         self.most_tokens = TOKENS_PER_PASS[work.trunk.device.type] if deep else math.inf
+        # A graph adds to gradients that stay in place, and a team would replace them.
+        graphed = tuned(work.trunk.device) and self.team.size == 1
+        self._graphs = Graphs(self._padded_backward) if graphed else None
 
     def steps(self) -> Iterator[float | None]:
         """Yields after each step: the epoch's mean loss if it has just ended, and else None."""
@@ -122,7 +128,7 @@ class Loop:
                         "the GPU has no memory for even one text: lower --max-tokens, or choose "
                         "a smaller base or method"
                     ) from None
-            self.optimizer.zero_grad()
+            self.optimizer.zero_grad(set_to_none=self._graphs is None)
             self._halve(groups)
         loss = self.team.add_up(loss, self.trainable)
         nn.utils.clip_grad_norm_(self.trainable, LARGEST_GRADIENT, foreach=True)
@@ -133,14 +139,25 @@ class Loop:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * share
         self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=self._graphs is None)
         self.done += 1
         return loss
 
     def _backward(self, rows: Tensor) -> Tensor:
-        logits = self.classifier(self.work.trunk, self.work.take(rows)) + self.prior
+        frozen, targets = self.work.take(rows), self.targets[upload(rows, self.targets.device)]
+        if self._graphs:
+            return self._graphs(targets, *frozen.in_buckets())
+        return self._plain_backward(targets, frozen)
+
+    def _padded_backward(self, targets: Tensor, *fields: Tensor) -> Tensor:
+        grid, lengths, tokens, *rest = fields
+        layout = Layout(grid, lengths, len(tokens))
+        return self._plain_backward(targets, Frozen(layout, tokens, *rest))
+
+    def _plain_backward(self, targets: Tensor, frozen: Frozen) -> Tensor:
+        logits = self.classifier(self.work.trunk, frozen) + self.prior
         multi_label = self.classifier.spec.multi_label
-        loss = total_loss(logits, self.targets[rows], multi_label, LABEL_SMOOTHING)
+        loss = total_loss(logits, targets, multi_label, LABEL_SMOOTHING)
         (loss * self.batches / len(self.targets)).backward()  # over the rows of a mean batch
         return loss.detach()
 

@@ -78,4 +78,5 @@ def make_settings(config: RunConfig, rows: int) -> Settings:
         target_precision=config.target_precision,
         mix=config.mix or (USUAL_MIX if config.mix_data else 0),
         on_forgetting=config.on_forgetting,
+        early_exit=config.early_exit,
     )

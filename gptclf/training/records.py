@@ -21,6 +21,7 @@ class Settings(Schema):
     target_precision: float | None = None
     mix: float = 0
     on_forgetting: OnForgetting = "block"
+    early_exit: bool = False
 
 
 class Forgetting(Schema):

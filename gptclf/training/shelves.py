@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gptclf.errors import GptclfError
+from gptclf.model.device import upload
 
 
 class InMemory:
@@ -20,7 +21,7 @@ class InMemory:
         self.filled += len(part)
 
     def read(self, rows: Tensor) -> Tensor:
-        return self.whole.index_select(0, rows.to(self.whole.device))
+        return self.whole.index_select(0, upload(rows, self.whole.device))
 
 
 class OnDisk:
@@ -49,7 +50,7 @@ class OnDisk:
             firsts = [0, *((rows.diff() != 1).nonzero()[:, 0] + 1).tolist()]
             for row, run in zip(rows[firsts].tolist(), found.tensor_split(firsts[1:]), strict=True):
                 os.preadv(self.file.fileno(), [_bytes(run)], row * self.row_bytes)
-        return found.to(self.like.device)
+        return upload(found, self.like.device)
 
 
 Shelf = InMemory | OnDisk

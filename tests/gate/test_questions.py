@@ -175,10 +175,10 @@ def test_a_suite_that_guards_nothing_does_not_pass_tuned_weights(engine):
 
 def test_an_adapter_that_leaks_into_generation_is_caught_even_when_routing(tiny, suite, baseline):
     class Leaky(Engine):
-        def classify(self, classifier, texts):
+        def logits(self, asks, *, whole):
             block = self.generator.block(0)
-            block.forward = partial(type(block).forward, block, adapter=classifier.adapters[0])
-            return super().classify(classifier, texts)
+            block.forward = partial(type(block).forward, block, adapter=asks[0][0].adapters[0])
+            return super().logits(asks, whole=whole)
 
     candidate = random_classifier(tiny, "readout", noise=0.3)
     decision = decide(Leaky(tiny, CPU), candidate, suite, baseline, "route")

@@ -14,7 +14,7 @@ from gptclf.model.classifier import Classifier
 from gptclf.model.device import CPU
 from gptclf.progress import SILENT
 from gptclf.store.folder import Folder
-from gptclf.training import cache, finetune
+from gptclf.training import cache, exits, finetune
 from gptclf.training.checkpoints import Checkpoints
 from gptclf.training.records import Forgetting
 from gptclf.training.team import ALONE, Team
@@ -127,3 +127,13 @@ def test_workers_at_different_steps_or_without_a_peer_stop():
         together(2, lambda team: team.require_same(team.rank))
     with pytest.raises(LostWorkerError, match="stopped answering"):
         together(2, lambda team: team.leads and team.require_same(0))
+
+
+@pytest.mark.parametrize("enough", [0.5, 2])  # with 2, the later exits are tried too
+def test_every_worker_ends_with_the_leaders_exits(tiny, monkeypatch, enough):
+    monkeypatch.setattr(exits, "ENOUGH_LEAVING", enough)
+    rows = toy_rows(each=400)
+    dataset = dataset_of(rows[::2], validation=rows[1::2][100:], test=rows[1::2][:100])
+    leader, other = together(2, lambda team: member(tiny, team, dataset))
+    assert leader[0].spec.exits == other[0].spec.exits != ()
+    assert same_weights(leader, other)

@@ -1,0 +1,137 @@
+"""Gives a trained classifier those early exits at which validation rows lose nothing."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gptclf.model.exits import Exit
+from gptclf.model.frozen import EMBEDDINGS, Frozen
+from gptclf.model.spec import EarlyExit
+from gptclf.model.untouched import Untouched
+from gptclf.training.cache import FrozenWork
+from gptclf.training.convex import Judged, blend, fit_pool_head
+from gptclf.training.targets import prior_logits, rare_class_lift
+
+MOST_CHANGED = 0.003  # of all answers, by one exit
+LEAST_LEAD = 2.0  # 88% sure, so that the doubtful texts get the best probabilities
+LEAST_LEAVING = 0.25  # of the texts that reach an exit. With fewer, it does not suit the task
+ENOUGH_LEAVING = 0.5  # at the first exit. Later ones would then save little
+JUDGES_WANTED = 700
+MOST_ROWS_FOR_LATER_EXITS = 4000  # their features take a pass
+
+
+class ExitFitter:
+    """`targets` has the training rows of `work` and then its validation rows.
+
+    Every worker of the team takes part, and ends with the leader's exits.
+    """
+
+    def __init__(
+        self, classifier: Untouched, work: FrozenWork, targets: Tensor, logits: Tensor
+    ) -> None:
+        """`logits` are the whole classifier's, for the validation rows."""
+        self.classifier, self.work, self.targets = classifier, work, targets
+        self.final = logits
+        self.trained = len(targets) - len(logits)
+        self.validation = torch.arange(self.trained, len(targets))
+        self.open = torch.ones_like(logits[:, 0])  # the share of each answer that no exit has given
+        self.given = torch.zeros_like(logits)
+
+    def fit(self, rows: Tensor) -> Tensor:
+        """To these training rows, in random order. Gives the validation rows' logits as served."""
+        work, layers = self.work, self.classifier.spec.depth
+        borrowed = self._borrowed(rows)
+        if _allowed_changes(len(borrowed) + len(self.validation)) < 0:
+            return self.final
+        embedded = FrozenWork(work.trunk, work.texts, EMBEDDINGS, rows[:0], work.team)
+        fitted = rows[~torch.isin(rows, borrowed)].sort().values
+        both = torch.cat([fitted, borrowed, self.validation])
+        order = both.argsort()
+        features = embedded.map(lambda frozen: frozen.pooled, both[order])[order.argsort()]
+        self._try(0, features, fitted, borrowed)
+
+        depths = sorted({layers // 2, layers * 2 // 3} - {0})
+        left = sum(one.leaving for one in self.classifier.spec.exits)
+        if depths and left < ENOUGH_LEAVING and _allowed_changes(len(self.validation)) >= 0:
+            fitted = rows[:MOST_ROWS_FOR_LATER_EXITS].sort().values
+            sizes = [self.classifier.new_exit(depth, 0).head.in_features for depth in depths]
+
+            def read(frozen: Frozen) -> Tensor:
+                return torch.cat(self.classifier.exit_features(work.trunk, frozen, depths), 1)
+
+            features = work.map(read, torch.cat([fitted, self.validation]))
+            for depth, own in zip(depths, features.split(sizes, 1), strict=True):
+                self._try(depth, own, fitted, rows[:0])
+        return self.given + self.open[:, None] * self.final
+
+    def _borrowed(self, rows: Tensor) -> Tensor:
+        """Where validation rows are few, some training rows judge the first exit too.
+
+        That exit has not seen them, and it must match their labels, which is the stricter test.
+        """
+        wanted = min(max(JUDGES_WANTED - len(self.validation), 0), len(rows) // 3)
+        texts = [tuple(text) for text in self.work.texts[: self.trained]] if wanted else []
+        counts = Counter(texts)
+        single = [row for row in rows.tolist() if wanted and counts[texts[row]] == 1]
+        return rows.new_tensor(single[:wanted])
+
+    def _try(self, depth: int, features: Tensor, fitted: Tensor, borrowed: Tensor) -> None:
+        """`features` are those of the fitted rows, the borrowed ones, and the validation rows."""
+        judges = torch.cat([borrowed, self.validation])
+        classifier, team = self.classifier, self.work.team
+        own = classifier.new_exit(depth, 0).to(features.device)
+        train, held_out = features.split([len(fitted), len(judges)])
+        truth, needed = self.targets[judges], features.new_full([1], torch.inf)
+        if team.leads:
+            self._fit_head(own, Judged(train, self.targets[fitted]), Judged(held_out, truth))
+            final = torch.cat([self.targets[borrowed].float(), self.final]).argmax(1)
+            reaching = torch.cat([self.open.new_ones(len(borrowed)), self.open]) > 0
+            logits = own.head(held_out)[reaching]
+            answers = logits.argmax(1), final[reaching]
+            needed[0] = needed_lead(own.lead(logits), answers, truth[reaching], len(judges))
+        team.follow([needed, *own.state_dict().values()])
+        if needed.isinf():
+            return
+        own.needed = float(needed)
+        logits, shares = own(held_out[len(borrowed) :])
+        team.follow([logits, shares])
+        leaving = ((self.open > 0) & (shares == 1)).float().mean()
+        self.given += (self.open * shares)[:, None] * logits
+        self.open *= 1 - shares
+        classifier.exits[str(depth)] = own.eval()
+        added = EarlyExit(depth=depth, lead=own.needed, leaving=float(leaving))
+        exits = (*classifier.spec.exits, added)
+        classifier.spec = classifier.spec.model_copy(update={"exits": exits})
+
+    def _fit_head(self, own: Exit, train: Judged, judges: Judged) -> None:
+        """As `pool_head` is fitted, calibrated and lifted."""
+        targets = self.targets[: self.trained]
+        prior = prior_logits(targets, multi_label=False)
+        copies = (Judged(side.values.clone(), side.targets) for side in (train, judges))
+        fit_pool_head(own.head, next(copies), next(copies), prior, False, self.work.trunk.precision)
+        found = blend(Judged(own.head(judges.values)[:, None], judges.targets), prior, False)
+        own.head.weight *= found.weights
+        own.head.bias.mul_(found.weights).add_(found.bias + rare_class_lift(targets))
+        own.lift = -(targets.float().mean(0) * targets.shape[1]).clamp(1e-6, 1).log()
+
+
+def needed_lead(leads: Tensor, answers: Sequence[Tensor], truth: Tensor, rows: int) -> float:
+    """The lowest at which few answers change and no fewer are right. Infinite if too few leave.
+
+    `answers` are the exit's and the whole classifier's, for those of the `rows` that reach it.
+    """
+    leads, order = leads.sort(descending=True)
+    early, final = (own[order] for own in answers)
+    lost = truth[order, final].long() - truth[order, early].long()
+    few = (early != final).cumsum(0) <= _allowed_changes(rows)
+    leaving = (few & (lost.cumsum(0) <= 0) & (leads >= LEAST_LEAD)).nonzero()
+    if not len(leaving) or leaving[-1] + 1 < LEAST_LEAVING * len(leads):
+        return torch.inf
+    return float(leads[leaving[-1]])
+
+
+def _allowed_changes(rows: int) -> float:
+    """One more is taken to change, which makes the share hold for new texts of the same kind."""
+    return MOST_CHANGED * (rows + 1) - 1
