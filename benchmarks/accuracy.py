@@ -19,6 +19,7 @@ def main() -> None:
     for key in ("accuracy", "macro_f1"):
         print("  {} interval: {:.4f} to {:.4f}".format(key, *test[f"{key}_interval"]))
     print(f"  {ours.output['training']['truncated']} texts cut; abstention: {test['abstention']}")
+    print(f"  early exits: {ours.output['exits']}")
     if given.peer_lr:
         theirs = peer("Trainer", "trainer_peer.py", given.train, given.test, given.peer_lr)
         print(f"gptclf is {theirs.seconds / ours.seconds:.1f} times as fast")

@@ -28,9 +28,9 @@ class Timed(NamedTuple):
 
 
 def gptclf_run(title: str, *options: object) -> Measured:
-    """Into a new store, so that copying the base is timed too."""
+    """Unless the options name one, into a new store, so that copying the base is timed too."""
     with tempfile.TemporaryDirectory() as store:
-        return _measure(title, "-m", "gptclf", "run", *options, "--store", store, "--json")
+        return _measure(title, "-m", "gptclf", "run", "--store", store, *options, "--json")
 
 
 def peer(title: str, script: str, *arguments: object) -> Measured:

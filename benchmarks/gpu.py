@@ -1,21 +1,26 @@
 """Checks CUDA against the CPU, then times it beside transformers. It needs no Ray and no download.
 
-python benchmarks/gpu.py [--device cpu --tiny] [--peers eager compiled] [--only checks|speed]
+python benchmarks/gpu.py [--device cpu --tiny] [--plain] [--peers eager compiled] [--only checks|speed]
 
 The base has GPT-2's shape and random weights, and the texts are random, so no accuracy means
 anything. The peer runs in bf16 with SDPA, on sorted batches. Nobody is charged for a first pass,
 which compiles. The peer's default training is three epochs of `full` at its steady rate, and
-gptclf's is all of `finetune`. It exits with 1 if a check fails.
+gptclf's is all of `finetune`. There are no early exits, which such texts would all take.
+
+It runs the tuned path, unless given `--plain`. It exits with 1 if a check fails.
 
 This file cannot be called cuda.py: torch imports a package of that name.
 """
 
 import argparse
+import os
 import random
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -37,7 +42,7 @@ from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import load_base
 from gptclf.model.classifier import Classifier
-from gptclf.model.device import CPU, choose_device, describe_device
+from gptclf.model.device import CPU, TUNED_CUDA, choose_device, describe_device
 from gptclf.model.generation import Generation
 from gptclf.model.swap import swap_head
 from gptclf.training.finetune import Trained, finetune
@@ -80,7 +85,7 @@ def train(engine: Engine, rows: list[Row], config: RunConfig) -> Trained:
     held_out = len(rows) // 10
     sides = {"train": rows[held_out:], "validation": rows[:held_out], "test": []}
     dataset = Dataset(LABELS, False, sides, [])  # type: ignore[arg-type]
-    settings = make_settings(config, len(rows) - held_out)
+    settings = make_settings(config.model_copy(update={"early_exit": False}), len(rows) - held_out)
     return finetune(engine, make_spec(config, engine.base, dataset), dataset, settings)
 
 
@@ -99,7 +104,9 @@ def checks(fast: Engine, rows: list[Row]) -> Iterator[Check]:
     def logits(trained: Trained, engine: Engine) -> Tensor:
         classifier = loaded(trained, engine)
         asks = [(classifier, engine.encode(classifier, text).tokens) for text in texts]
-        return torch.stack(engine.logits(asks)).float()
+        # Together, and then one at a time, which is often enough for graphs to be replayed.
+        alone = [engine.logits([ask])[0] for ask in asks * 2]
+        return torch.stack([*engine.logits(asks), *alone]).float()
 
     def apart(trained: Trained, engine: Engine) -> float:
         expected = logits(trained, cpu)
@@ -107,6 +114,8 @@ def checks(fast: Engine, rows: list[Row]) -> Iterator[Check]:
 
     for method in METHODS:
         config = RunConfig(method=method, epochs=1)
+        if fast.device.type == "cuda":
+            yield f"{method}: waits for the GPU in a step", waits(fast, method, rows), 0
         here, there = train(cpu, rows, config), train(fast, rows, config)
         ours, theirs = (one.training.epochs[-1].train_loss for one in (here, there))
         yield f"{method}: training loss", abs(theirs / ours - 1), SAME_LOSS
@@ -115,6 +124,20 @@ def checks(fast: Engine, rows: list[Row]) -> Iterator[Check]:
         yield f"{method}: trained on the device, logits on the CPU", apart(there, fast), ROUNDED
     differ = sum(a != b for a, b in zip(greedy(cpu, texts), greedy(fast, texts), strict=True))
     yield "greedy replies that differ", differ, 0
+
+
+def waits(engine: Engine, method: Method, rows: list[Row]) -> int:
+    """The fewest in any step, because recording a graph and ending an epoch do wait."""
+    counts = []
+    with ExitStack() as cleanup, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loop = methods.new_loop(engine, method, rows, LABELS, cleanup)
+        torch.cuda.set_sync_debug_mode("warn")
+        cleanup.callback(torch.cuda.set_sync_debug_mode, "default")
+        for _ in loop.steps():
+            counts.append(sum("synchroniz" in str(one.message) for one in caught))
+            caught.clear()
+    return min(counts)
 
 
 def greedy(engine: Engine, prompts: Sequence[str]) -> list[list[int]]:
@@ -194,6 +217,7 @@ def main(arguments: Sequence[str]) -> int:
     add = parser.add_argument
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--tiny", action="store_true", help="A toy base and few rows, to try the script itself.")
+    add("--plain", action="store_true", help="What a GPU gets by default.")
     add("--peers", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
     add("--only", choices=["checks", "speed"])
     given = parser.parse_args(arguments)
@@ -201,6 +225,8 @@ def main(arguments: Sequence[str]) -> int:
         device = choose_device(given.device, strict=True)
     except InputError as error:
         parser.error(str(error))
+    if device.type == "cuda":
+        os.environ[TUNED_CUDA] = "0" if given.plain else "1"
     print(describe_device(device))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -209,7 +235,7 @@ def main(arguments: Sequence[str]) -> int:
         save_random_base(folder := Path(name), given.tiny)
         engine = Engine(load_base(folder), device)
         if given.only != "speed":
-            for what, apart, most in checks(engine, random_rows(72, seed=0)):
+            for what, apart, most in checks(engine, random_rows(72 if given.tiny else 640, seed=0)):
                 failed |= not (passed := apart <= most)
                 print(f"{'ok' if passed else 'FAILED':6} {what}: {apart:.2g} (at most {most:g})")
         if given.only != "checks":

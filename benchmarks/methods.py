@@ -41,20 +41,25 @@ class Clock(TrainerCallback):
         self.started = time.monotonic()
 
 
-def ours(engine: Engine, method: Method, rows: list[Row], labels: list[str]) -> float:
+def new_loop(
+    engine: Engine, method: Method, rows: list[Row], labels: list[str], cleanup: ExitStack
+) -> Loop:
     config = RunConfig(method=method, epochs=3 if method == "last-block" else 2)
     spec = make_spec(config, engine.base, Dataset(labels, False, {}, []))
     settings = make_settings(config, len(rows))
     texts = [spec.encoding.encode(engine.base.tokenizer, row.text).tokens for row in rows]
     classifier = untrained(engine, spec, texts)
-    targets = as_targets(rows, labels).to(engine.device)
+    work = frozen_work(
+        engine.trunk, texts, classifier.needs, torch.arange(0), settings.epochs, cleanup, SILENT
+    )
+    return Loop(classifier, work, as_targets(rows, labels).to(engine.device), settings, SILENT)
+
+
+def ours(engine: Engine, method: Method, rows: list[Row], labels: list[str]) -> float:
     started = time.monotonic()
     with ExitStack() as cleanup:
-        work = frozen_work(
-            engine.trunk, texts, classifier.needs, torch.arange(0), settings.epochs, cleanup, SILENT
-        )
-        loop = Loop(classifier, work, targets, settings, SILENT)
-        ends = [time.monotonic() for loss in loop.steps() if loss is not None]
+        steps = new_loop(engine, method, rows, labels, cleanup).steps()
+        ends = [time.monotonic() for loss in steps if loss is not None]
     return len(rows) / ((ends[2] - started) / 3 if method == "last-block" else ends[1] - ends[0])
 
 

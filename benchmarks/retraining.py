@@ -66,7 +66,9 @@ def main(train: Path, test: Path) -> None:
         cleanup.enter_context(patch.object(finetune, "frozen_work", lambda *_: engine.work))
 
         def run(seed: int, data: Dataset) -> Evidence:
-            settings = make_settings(RunConfig(seed=seed), len(data.sides["train"]))
+            settings = make_settings(
+                RunConfig(seed=seed, early_exit=False), len(data.sides["train"])
+            )
             trained = finetune.finetune(engine, plan.spec, data, settings)
             return Evidence(trained.classifier.spec, trained.evaluation, trained.predictions)
 

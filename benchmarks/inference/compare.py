@@ -47,7 +47,7 @@ def compare(given: Namespace) -> Results:
     for_head, rows = rows[:fitted], _third(rows[fitted:], length, given.lengths)[: given.texts]
     texts = [row.text for row in rows]
     engines = _engines(given, base.files[0].parent, for_head, spec.encoding.max_tokens, threads)
-    # Of the whole network, so an engine that skips some of it can pass 100% of the peak.
+    # Of the whole network, so early exits can pass 100% of the peak.
     per_token = 2 * sum(p.numel() for p in base.model.blocks.parameters() if p.dim() == 2)
     del base
 

@@ -2,7 +2,8 @@
 
 python benchmarks/serving/speed.py SMSSpamCollection
 
-Figures are taken after a warm-up on other texts. Neither server caches answers.
+Figures are taken after a warm-up on other texts. Neither server caches answers. Except in the last
+lines, the classifier has no early exit, so every text passes every block.
 """
 
 import asyncio
@@ -19,6 +20,9 @@ from typing import Any
 import aiohttp
 from rig import Running, Timed, add_version, load, running, session, sms_texts
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from gptclf.data.splits import row_hash
+from gptclf.store.store import Store
 
 NEW_TOKENS = 128
 BASE_BYTES = 124_439_808 * 4  # GPT-2's weights in fp32
@@ -95,6 +99,19 @@ async def time_sharing(server: Running, store: str, texts: Sequence[str]) -> Non
             )
 
 
+async def time_early_exits(server: Running, store: str, file: str) -> None:
+    """On texts that it was not trained on, since those that it was would leave more readily."""
+    add_version(store, "usual", data=file)
+    trained = set(Store.of(store).version("usual").assignments().rows["train"])
+    texts = [text for text in sms_texts(file) if row_hash(text) not in trained]
+    while "usual" not in server.health()["classifiers"]:
+        await asyncio.sleep(0.5)
+    async with session(server) as client:
+        for connections in (1, 32):
+            timed = await load(partial(post, client, model="usual"), texts, connections)
+            print(f"With early exits, {connections} connections: {timed}")
+
+
 async def time_generating(server: Running, texts: Sequence[str]) -> None:
     tokenizer = AutoTokenizer.from_pretrained(
         "gpt2", pad_token="<|endoftext|>", padding_side="left"
@@ -119,7 +136,7 @@ async def time_generating(server: Running, texts: Sequence[str]) -> None:
 async def main(file: str) -> None:
     texts = sms_texts(file)
     with TemporaryDirectory() as store:
-        add_version(store, "head-0", data=file)
+        add_version(store, "head-0", data=file, early_exit=False)
         started = time.perf_counter()
         with running("-m", "gptclf", "serve", "--store", store, "--port") as server:
             print(f"Start to first answer: {time.perf_counter() - started:.0f} s")
@@ -129,6 +146,7 @@ async def main(file: str) -> None:
             await time_generating(server, texts)
             await time_beside_peer(server, texts)
             await time_sharing(server, store, texts)
+            await time_early_exits(server, store, file)
 
 
 if __name__ == "__main__":

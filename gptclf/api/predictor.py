@@ -18,7 +18,7 @@ from gptclf.data.writers import writing
 from gptclf.errors import InputError
 from gptclf.pipeline.scoring import Answer, Label, Scorer, in_chunks
 from gptclf.progress import Reporter, reporter_for
-from gptclf.store.live import approved_manifest, live
+from gptclf.store.live import approved, live
 from gptclf.store.store import Store
 from gptclf.training.records import Scores
 
@@ -150,11 +150,11 @@ def load(
         manifest, report = found.manifest(found.artifact_hash()), found.latest_report()
     elif pointer := live(opened, name):
         found = opened.version(name, pointer.version)
-        manifest, report = approved_manifest(found, pointer), found.report(pointer.report)
+        manifest, report = approved(found, pointer)
     else:
         raise InputError(f"{name} has no live version: promote one, or name a version")
-    approved = report.precisions if report else [manifest.training.precision]
-    return Predictor(Scorer(opened, found, manifest, device, approved, precision))
+    usable = report.precisions if report else [manifest.training.precision]
+    return Predictor(Scorer(opened, found, manifest, device, usable, precision))
 
 
 def _texts(given: str | Iterable[str | None]) -> list[str]:

@@ -49,6 +49,7 @@ def run(
         "promoted": done.promoted,
         "gate": done.report.model_dump(mode="json"),
         "training": done.manifest.training.model_dump(),
+        "exits": [one.model_dump() for one in done.manifest.spec.exits],
         **done.manifest.evaluation.model_dump(),
     }
     terminal.result(lines, values, as_json)

@@ -11,9 +11,8 @@ from functools import partial
 from pathlib import Path, PurePath
 from tempfile import TemporaryFile
 from typing import IO, Any
-from uuid import uuid4
 
-from gptclf import s3
+from gptclf import s3, staging
 from gptclf.data import outputs
 from gptclf.data.outputs import Output, Write
 from gptclf.data.reading import STANDARD_INPUT
@@ -130,19 +129,8 @@ class _File:
             raise OSError("it is a folder, a device or a read-only file")
         return TemporaryFile(dir=self.path.parent)
 
-    @contextmanager
-    def replacing(self) -> Iterator[IO[bytes]]:
-        staged = self.path.with_name(f".{uuid4().hex}")
-        try:
-            with staged.open("xb") as file:
-                if self.path.exists():
-                    shutil.copymode(self.path, staged)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            staged.replace(self.path)
-        finally:
-            staged.unlink(missing_ok=True)
+    def replacing(self) -> AbstractContextManager[IO[bytes]]:
+        return staging.replacing(self.path)
 
 
 class _Object:

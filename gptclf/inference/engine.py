@@ -13,7 +13,7 @@ from gptclf.choices import Precision
 from gptclf.model.checkpoint import Base
 from gptclf.model.classifier import Classifier
 from gptclf.model.decoding import Decoder
-from gptclf.model.device import DTYPES, fastest_precision, tuned
+from gptclf.model.device import DTYPES, fastest_precision, reuse_free_memory, tuned
 from gptclf.model.encoding import Encoded
 from gptclf.model.exits import Pending, answer
 from gptclf.model.freeze import freeze
@@ -39,6 +39,7 @@ class Engine:
         self, base: Base, device: torch.device, precision: torch.dtype | None = None
     ) -> None:
         """`precision` is for classification. Generation is always fp32."""
+        reuse_free_memory()
         self.base = base
         self.device = device
         self.precision = precision or fastest_precision(device)

@@ -95,7 +95,8 @@ def _ragged(q: Tensor, kv: Tensor, starts: Tensor, longest: int) -> Tensor:
 
 def _by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """In bf16 on a CPU, this is twice as quick as the fused kernel, and more so backwards."""
-    return torch.baddbmm(mask, q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1) @ v
+    scores = torch.baddbmm(mask, q, k.mT, alpha=q.shape[-1] ** -0.5)
+    return scores.softmax(-1, torch.float32).to(v.dtype) @ v
 
 
 def cached(

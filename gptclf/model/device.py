@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ DTYPES: dict[Precision, torch.dtype] = {
     "bf16": torch.bfloat16,
     "fp32": torch.float32,
 }
+_MALLOC = {-1: 2**28, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 
 
 def choose_device(wanted: str = "auto", *, strict: bool = False) -> torch.device:
@@ -81,6 +83,14 @@ def choose_precision(
 def has_onednn() -> bool:
     """Whether this is an x86 CPU for which oneDNN can prepack weights."""
     return torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+
+
+@cache
+def reuse_free_memory() -> None:
+    """Or glibc would hand back each pass's tensors, and faulting them in again costs a tenth."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for setting, size in _MALLOC.items():
+            mallopt(setting, size)
 
 
 def return_free_memory() -> None:

@@ -10,6 +10,7 @@ one set of weights generate for one caller and classify for another.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -91,7 +92,7 @@ class Block(nn.Module):
         normed = self.mlp_norm(x)
         if self.shape.llama:
             gate, inner = self._project("mlp_in", normed, adapter).chunk(2, 1)
-            inner = F.silu(gate) * inner
+            inner = F.silu(gate) * inner if gate.requires_grad else F.silu(gate).mul_(inner)
         else:
             inner = self._gelu(normed, adapter)
         return x + self._project("mlp_out", inner, adapter)
@@ -101,8 +102,13 @@ class Block(nn.Module):
         fused = getattr(self.mlp_in, "then_gelu", None)
         adapted = getattr(adapter, "last_rows", len(x)) if adapter else 0
         if not fused or (adapted and len(x) < adapted + _ROWS_WORTH_A_PRODUCT):
-            form = getattr(self.mlp_in, "gelu_form", "tanh")
-            return F.gelu(self._project("mlp_in", x, adapter), approximate=form)
+            y = self._project("mlp_in", x, adapter)
+            # On a CPU the exact form is several times as quick as GPT-2's tanh form. They are
+            # within 0.0005, which is less than bf16 and int8 round away.
+            rounded = y.dtype == torch.bfloat16 or hasattr(self.mlp_in, "packed")
+            form = "none" if y.is_cpu and rounded else "tanh"
+            gelu = F.gelu if y.requires_grad else torch.ops.aten.gelu_.default
+            return cast(Tensor, gelu(y, approximate=form))
         inner: Tensor = fused(x)
         if adapted:
             inner[-adapted:] = self._gelu(x[-adapted:], adapter)

@@ -17,9 +17,6 @@ _TYPICAL_ROWS = 64
 class Int8Linear(nn.Module):
     """Takes and gives fp32. No gradient passes through it."""
 
-    # The exact form is ten times as quick as GPT-2's tanh form, and within 0.0005 of it.
-    gelu_form = "none"
-
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.weight = torch.empty(0)  # callers take the dtype of inputs from it

@@ -12,7 +12,6 @@ from gptclf.model.graphs import bucket
 from gptclf.model.packing import Tokens, as_grid, trie
 
 FEW_ROWS = 256  # up to which a GPU waits for Python
-_ROWS_AT_A_TIME = 4  # oneDNN compiles kernels for each number of rows, and keeps only so many
 
 
 class Rows(NamedTuple):
@@ -53,7 +52,8 @@ def arrange(texts: Sequence[Tokens], owners: Sequence[int], device: torch.device
     """All the counting is done here, on the CPU, so that the pass need never wait for a GPU."""
     tokens, paths = trie(texts)
     needed, longest = len(tokens) + len(owners), max(map(len, texts))
-    count = needed + -needed % _ROWS_AT_A_TIME
+    # oneDNN takes milliseconds to compile kernels for a new number of rows, and keeps only so many.
+    count = needed + -needed % max(4, bucket(needed) // 32)
     if tuned(device) and needed <= FEW_ROWS:
         count, longest = bucket(needed), bucket(longest)
     grid = as_grid(paths, longest)

@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
-from gptclf.errors import GptclfError
+from gptclf.errors import GptclfError, InputError
 from gptclf.pipeline.cluster import connected
 from gptclf.pipeline.scoring import ROWS_IN_A_CHUNK, Answer, Scorer
 from gptclf.progress import Reporter
@@ -32,7 +33,7 @@ class _Worker:
             self.scorer.version.require_in_sight()
             found = json.dumps(self.scorer.answers(block["text"].to_pylist()))
         except GptclfError as error:
-            found = json.dumps(str(error))
+            found = json.dumps({"error": str(error), "input": isinstance(error, InputError)})
         return pa.table({"start": block["start"][:1], "answers": [found]})
 
 
@@ -44,7 +45,7 @@ def on_cluster(
     with connected(address, reporter):
         import ray.data
 
-        from gptclf.pipeline.resources import RESTARTS, find_room, free_places
+        from gptclf.pipeline.resources import find_room, free_places
 
         count = workers or free_places(scorer.device)
         room = find_room(scorer.device, count, None, reporter)
@@ -73,17 +74,22 @@ def on_cluster(
             )
             found = {}
             for row in scored.iter_rows():
-                found[row["start"]] = json.loads(row["answers"])
-                if isinstance(found[row["start"]], str):
-                    raise GptclfError(found[row["start"]])
+                own = found[row["start"]] = json.loads(row["answers"])
+                if isinstance(own, dict):
+                    raise (InputError if own["input"] else GptclfError)(own["error"])
             return [Answer(*answer) for start in parts for answer in found[start]]
 
-        def answers(texts: Sequence[str]) -> list[Answer]:
-            for _ in range(1 + RESTARTS):
-                try:
-                    return attempt(texts)
-                except ray.exceptions.RayActorError:
-                    reporter.say("A worker was lost, so its lot of texts starts over")
-            raise GptclfError("Ray Data goes on losing workers, perhaps for lack of memory")
+        yield lambda texts: with_restarts(partial(attempt, texts), reporter)
 
-        yield answers
+
+def with_restarts(attempt: Callable[[], list[Answer]], reporter: Reporter) -> list[Answer]:
+    from ray.exceptions import RayActorError
+
+    from gptclf.pipeline.resources import RESTARTS
+
+    for _ in range(1 + RESTARTS):
+        try:
+            return attempt()
+        except RayActorError:
+            reporter.say("A worker was lost, so its lot of texts starts over")
+    raise GptclfError("Ray Data goes on losing workers, perhaps for lack of memory")

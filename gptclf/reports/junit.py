@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from gptclf.gate.report import Answer, AnyReport, Difference, GateReport
+from gptclf.terminal import printable
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
@@ -62,4 +63,4 @@ def _replies(case: Difference) -> str:
 
 def _legal(text: str) -> str:
     """XML cannot hold most control characters, even escaped."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return "\n".join(map(printable, text.split("\n")))

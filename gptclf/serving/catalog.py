@@ -20,7 +20,7 @@ from gptclf.model.classifier import Classifier
 from gptclf.model.device import choose_precision, return_free_memory
 from gptclf.model.generation import Generation
 from gptclf.model.hub import locate_base
-from gptclf.store.live import approved_manifest, history, live
+from gptclf.store.live import approved, history, live
 from gptclf.store.records import Pointer
 from gptclf.store.store import Store
 
@@ -121,14 +121,14 @@ class Catalog:
 
     def _read(self, name: str, pointer: Pointer) -> Served:
         version = self.store.version(name, pointer.version)
-        manifest = approved_manifest(version, pointer)
+        manifest, report = approved(version, pointer)
         engines = [self._default_engine, *(own.generator for own in self.classifiers.values())]
         engine = next((e for e in engines if e.base.hash == manifest.base.hash), None)
         if engine is None:
             version.weights(manifest)  # refuse a damaged artifact before loading a base for it
             engine = self._start(self.store.base(manifest.base))
-        approved = version.report(pointer.report, pointer.report_hash).precisions
-        precision = choose_precision(self.precision, approved, self.device, manifest.spec.method)
+        method = manifest.spec.method
+        precision = choose_precision(self.precision, report.precisions, self.device, method)
         own = engine.at(precision)
         classifier = version.ready(manifest, own)
         return Served(name, pointer, manifest.base, engine, own, precision, classifier)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
-from uuid import uuid4
 
 from gptclf.errors import GptclfError
+from gptclf.staging import beside, remove, replacing, sync
 from gptclf.store.files import Files, Loaded
 
 
@@ -35,22 +35,19 @@ class Folder(Files):
         return self.path(key).open("rb")
 
     def create(self, key: str, content: bytes) -> bool:
-        with self._staged(key) as staged:
+        with self._writing(key) as path, beside(path) as staged:
             staged.write_bytes(content)
-            _sync(staged)
+            sync(staged)
             try:
-                os.link(staged, self.path(key))  # unlike a rename, this never replaces
+                os.link(staged, path)  # unlike a rename, this never replaces
             except FileExistsError:
-                return self.path(key).samefile(staged)  # NFS can repeat a link that it has made
+                return path.samefile(staged)  # NFS can repeat a link that it has made
         return True
 
     @contextmanager
     def replacing(self, key: str) -> Iterator[IO[bytes]]:
-        with self._staged(key) as staged:
-            with staged.open("wb") as file:
-                yield file
-            _sync(staged)
-            staged.replace(self.path(key))
+        with self._writing(key) as path, replacing(path) as file:
+            yield file
 
     def create_copies(self, key: str, files: Iterable[Path]) -> None:
         if not self.exists(key):
@@ -61,13 +58,13 @@ class Folder(Files):
     @contextmanager
     def filling(self, key: str) -> Iterator[Path]:
         """An empty folder, which takes the key as the block ends, unless another was first."""
-        with self._staged(key) as staged:
+        with self._writing(key) as path, beside(path) as staged:
             staged.mkdir()
             yield staged
-            for path in (*staged.iterdir(), staged):
-                _sync(path)
+            for part in (*staged.iterdir(), staged):
+                sync(part)
             try:
-                staged.rename(self.path(key))
+                staged.rename(path)
             except OSError:
                 if not self.exists(key):
                     raise
@@ -76,32 +73,14 @@ class Folder(Files):
         return load(self.path(key))
 
     def delete(self, key: str) -> None:
-        _remove(self.path(key))
+        remove(self.path(key))
 
     @contextmanager
-    def _staged(self, key: str) -> Iterator[Path]:
-        parent = self.path(key).parent
-        staged = parent / f".{uuid4().hex}"
+    def _writing(self, key: str) -> Iterator[Path]:
+        path = self.path(key)
         try:
-            parent.mkdir(parents=True, exist_ok=True)
-            try:
-                yield staged
-                _sync(parent)
-            finally:
-                _remove(staged)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield path
+            sync(path.parent)
         except OSError as error:
             raise GptclfError(f"cannot write to the store {self.root}: {error.strerror}") from None
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

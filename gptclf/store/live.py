@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from gptclf.config import check_name
 from gptclf.errors import InputError, NotComparedError, RefusedError
+from gptclf.gate.report import GateReport
 from gptclf.store.records import Manifest, Pointer
 from gptclf.store.store import Store
 from gptclf.store.version import Version
@@ -20,15 +21,15 @@ def live(store: Store, name: str) -> Pointer | None:
     return _entry(store, name, numbers[-1]) if numbers else None
 
 
-def approved_manifest(version: Version, pointer: Pointer) -> Manifest:
-    """The version's manifest, if the pointer's report passed exactly these bytes."""
+def approved(version: Version, pointer: Pointer) -> tuple[Manifest, GateReport]:
+    """The version's manifest and the pointer's report, if that passed exactly these bytes."""
     report = version.report(pointer.report, pointer.report_hash)
     if not (report.passed or (pointer.accepted and report.waivable)):
         waiver = ". --accept waives question 3 alone" if pointer.accepted else ""
         raise RefusedError(f"the gate refused {version}: {'; '.join(report.reasons)}{waiver}")
     if report.artifact != version.artifact_hash():
         raise RefusedError(f"{version} is not the artifact that its gate report passed")
-    return version.manifest(report.artifact)
+    return version.manifest(report.artifact), report
 
 
 def promote(
@@ -50,8 +51,9 @@ def promote(
         report_hash=version.report_hash(reports[-1]),
         accepted=accept,
     )
-    version.weights(approved_manifest(version, pointer))  # never point at what cannot be served
-    fitness = version.report(pointer.report).fitness
+    manifest, report = approved(version, pointer)
+    version.weights(manifest)  # never point at what cannot be served
+    fitness = report.fitness
     compared = fitness.comparison.live if fitness and fitness.comparison else None
 
     def next_entry(current: Pointer | None) -> Pointer | None:
@@ -92,7 +94,7 @@ def roll_back(store: Store, name: str, to: int | None = None) -> Version:
         raise InputError(f"{name} version {to} has never been live")
     version = store.version(name, to)
     pointer = earlier.model_copy(update={"action": "rollback", "created": datetime.now(UTC)})
-    version.weights(approved_manifest(version, pointer))
+    version.weights(approved(version, pointer)[0])
     _extend(store, name, lambda current: pointer)
     return version
 

@@ -50,21 +50,30 @@ class ExitFitter:
         both = torch.cat([fitted, borrowed, self.validation])
         order = both.argsort()
         features = embedded.map(lambda frozen: frozen.pooled, both[order])[order.argsort()]
-        self._try(0, features, fitted, borrowed)
+        self._try(0, features, self.targets[fitted], borrowed)
 
         depths = sorted({layers // 2, layers * 2 // 3} - {0})
         left = sum(one.leaving for one in self.classifier.spec.exits)
         if depths and left < ENOUGH_LEAVING and _allowed_changes(len(self.validation)) >= 0:
-            fitted = rows[:MOST_ROWS_FOR_LATER_EXITS].sort().values
-            sizes = [self.classifier.new_exit(depth, 0).head.in_features for depth in depths]
-
-            def read(frozen: Frozen) -> Tensor:
-                return torch.cat(self.classifier.exit_features(work.trunk, frozen, depths), 1)
-
-            features = work.map(read, torch.cat([fitted, self.validation]))
-            for depth, own in zip(depths, features.split(sizes, 1), strict=True):
-                self._try(depth, own, fitted, rows[:0])
+            self._try_later(depths, rows[:MOST_ROWS_FOR_LATER_EXITS].sort().values)
         return self.given + self.open[:, None] * self.final
+
+    def _try_later(self, depths: Sequence[int], fitted: Tensor) -> None:
+        """These learn the classifier's own probabilities, and so agree with it more often."""
+        classifier, work = self.classifier, self.work
+
+        def read(frozen: Frozen) -> Tensor:
+            *early, last = classifier.exit_features(
+                work.trunk, frozen, [*depths, classifier.spec.depth]
+            )
+            logits = classifier.logits(last[:, -classifier.width :], frozen.pooled)
+            return torch.cat([*early, logits.softmax(1)], 1)
+
+        sizes = [classifier.new_exit(depth, 0).head.in_features for depth in depths]
+        found = work.map(read, torch.cat([fitted, self.validation]))
+        *features, probs = found.split([*sizes, self.final.shape[1]], 1)
+        for depth, own in zip(depths, features, strict=True):
+            self._try(depth, own, probs[: len(fitted)], fitted[:0])
 
     def _borrowed(self, rows: Tensor) -> Tensor:
         """Where validation rows are few, some training rows judge the first exit too.
@@ -77,15 +86,15 @@ class ExitFitter:
         single = [row for row in rows.tolist() if wanted and counts[texts[row]] == 1]
         return rows.new_tensor(single[:wanted])
 
-    def _try(self, depth: int, features: Tensor, fitted: Tensor, borrowed: Tensor) -> None:
-        """`features` are those of the fitted rows, the borrowed ones, and the validation rows."""
+    def _try(self, depth: int, features: Tensor, taught: Tensor, borrowed: Tensor) -> None:
+        """`features` are those of the rows `taught`, the borrowed ones, and the validation rows."""
         judges = torch.cat([borrowed, self.validation])
         classifier, team = self.classifier, self.work.team
         own = classifier.new_exit(depth, 0).to(features.device)
-        train, held_out = features.split([len(fitted), len(judges)])
+        train, held_out = features.split([len(taught), len(judges)])
         truth, needed = self.targets[judges], features.new_full([1], torch.inf)
         if team.leads:
-            self._fit_head(own, Judged(train, self.targets[fitted]), Judged(held_out, truth))
+            self._fit_head(own, Judged(train, taught), Judged(held_out, truth))
             final = torch.cat([self.targets[borrowed].float(), self.final]).argmax(1)
             reaching = torch.cat([self.open.new_ones(len(borrowed)), self.open]) > 0
             logits = own.head(held_out)[reaching]
