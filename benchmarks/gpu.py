@@ -1,6 +1,6 @@
 """Checks CUDA against the CPU, then times it beside transformers. It needs no Ray and no download.
 
-python benchmarks/gpu.py [--device cpu --tiny] [--plain] [--peers eager compiled] [--only checks|speed]
+python benchmarks/gpu.py [--plain] [--peers eager compiled] [--only checks|speed]
 
 The base has GPT-2's shape and random weights, and the texts are random, so no accuracy means
 anything. The peer runs in bf16 with SDPA, on sorted batches. Nobody is charged for a first pass,
