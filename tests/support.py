@@ -159,16 +159,22 @@ def random_classifier(base, method, noise=0.1, **options):
     return classifier.eval()
 
 
+def varied_texts(count, seed=0):
+    pick = random.Random(seed)
+    return [[0, *pick.choices(range(1, 600), k=pick.randint(1, 40))] for _ in range(count)]
+
+
 def with_exits(engine, classifier, depths=(0, 1, 2)):
     """Random ones, which about a third of all texts take."""
-    pick = random.Random(0)
-    texts = [[0, *pick.choices(range(1, 600), k=pick.randint(1, 40))] for _ in range(60)]
-    frozen = frozen_pass(engine.trunk, texts, classifier.needs)
+    frozen = frozen_pass(engine.trunk, varied_texts(60), classifier.needs)
     found, added = classifier.exit_features(engine.trunk, frozen, depths), []
     for depth, features in zip(depths, found, strict=True):
         own = classifier.exits[str(depth)] = classifier.new_exit(depth, 0)
         own.head.weight *= 10
         own.needed = float(own.lead(own.head(features.detach())).quantile(0.6))
+        own.scale += 1
+        own.centre += features.detach().mean(0)
+        own.scale /= own.distance(features.detach()).quantile(0.95)
         added.append(EarlyExit(depth=depth, lead=own.needed, leaving=1 / 3))
     classifier.spec = classifier.spec.model_copy(update={"exits": tuple(added)})
     return classifier

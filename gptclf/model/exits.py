@@ -14,21 +14,34 @@ Head = TypeVar("Head", covariant=True)
 # Over this range of leads, the answer passes from the later blocks to the exit. With a sharp edge,
 # another batch's rounding could make a text's probabilities jump.
 RAMP = 0.5
+_EDGE = 0.05  # the same, for the last part of an exit's reach
 
 
 class Exit(nn.Module):
     lift: Tensor
+    centre: Tensor
+    scale: Tensor
 
     def __init__(self, features: int, classes: int, needed: float) -> None:
         super().__init__()
         self.head = nn.Linear(features, classes).requires_grad_(False)
         self.register_buffer("lift", torch.zeros(classes))  # makes a rare class harder to rule out
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("scale", torch.zeros(features))
         self.needed = needed
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [B, classes], and their share [B] of the answer."""
         logits = self.head(features)
-        return logits, ((self.lead(logits) - self.needed) / RAMP + 0.5).clamp(0, 1)
+        sure = (self.lead(logits) - self.needed) / RAMP + 0.5
+        return logits, sure.minimum((1 - self.distance(features)) / _EDGE).clamp(0, 1)
+
+    def distance(self, features: Tensor) -> Tensor:
+        """From the usual text. Past 1, nothing has shown that the head can be trusted.
+
+        A linear head grows surer the stranger a text is, such as one word in place of a sentence.
+        """
+        return ((features - self.centre) * self.scale).norm(dim=1)
 
     def lead(self, logits: Tensor) -> Tensor:
         """The log odds of the likeliest class against all the others."""

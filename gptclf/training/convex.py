@@ -23,6 +23,12 @@ class Judged:
     targets: Tensor
 
 
+def standardising(features: Tensor) -> tuple[Tensor, Tensor]:
+    """The spread and the mean of each. A nearly constant one is mostly rounding error."""
+    spread, mean = (part.float() for part in torch.std_mean(features, 0))
+    return spread + (1e-2 * spread.mean() + 1e-4), mean
+
+
 def fit_pool_head(
     head: nn.Linear,
     train: Judged,
@@ -35,8 +41,7 @@ def fit_pool_head(
 
     Like `out_head`, it learns what a text adds to the `prior`.
     """
-    spread, mean = (part.float() for part in torch.std_mean(train.values, 0))
-    spread += 1e-2 * spread.mean() + 1e-4  # a nearly constant feature is mostly rounding error
+    spread, mean = standardising(train.values)
     rows, held_out = (
         side.values.sub_(mean).div_(spread).to(precision) for side in (train, validation)
     )

@@ -11,13 +11,14 @@ from gptclf.model.frozen import EMBEDDINGS, Frozen
 from gptclf.model.spec import EarlyExit
 from gptclf.model.untouched import Untouched
 from gptclf.training.cache import FrozenWork
-from gptclf.training.convex import Judged, blend, fit_pool_head
+from gptclf.training.convex import Judged, blend, fit_pool_head, standardising
 from gptclf.training.targets import prior_logits, rare_class_lift
 
 MOST_CHANGED = 0.003  # of all answers, by one exit
 LEAST_LEAD = 2.0  # 88% sure, so that the doubtful texts get the best probabilities
 LEAST_LEAVING = 0.25  # of the texts that reach an exit. With fewer, it does not suit the task
 ENOUGH_LEAVING = 0.5  # at the first exit. Later ones would then save little
+FAMILIAR = 0.97  # of the judges are within an exit's reach
 JUDGES_WANTED = 700
 MOST_ROWS_FOR_LATER_EXITS = 4000  # their features take a pass
 
@@ -95,11 +96,13 @@ class ExitFitter:
         truth, needed = self.targets[judges], features.new_full([1], torch.inf)
         if team.leads:
             self._fit_head(own, Judged(train, taught), Judged(held_out, truth))
+            _fit_reach(own, train, held_out)
             final = torch.cat([self.targets[borrowed].float(), self.final]).argmax(1)
             reaching = torch.cat([self.open.new_ones(len(borrowed)), self.open]) > 0
             logits = own.head(held_out)[reaching]
             answers = logits.argmax(1), final[reaching]
-            needed[0] = needed_lead(own.lead(logits), answers, truth[reaching], len(judges))
+            leads = own.lead(logits).masked_fill(own.distance(held_out)[reaching] >= 1, -torch.inf)
+            needed[0] = needed_lead(leads, answers, truth[reaching], len(judges))
         team.follow([needed, *own.state_dict().values()])
         if needed.isinf():
             return
@@ -124,6 +127,12 @@ class ExitFitter:
         own.head.weight *= found.weights
         own.head.bias.mul_(found.weights).add_(found.bias + rare_class_lift(targets))
         own.lift = -(targets.float().mean(0) * targets.shape[1]).clamp(1e-6, 1).log()
+
+
+def _fit_reach(own: Exit, train: Tensor, judges: Tensor) -> None:
+    spread, own.centre = standardising(train)
+    own.scale = 1 / spread
+    own.scale /= own.distance(judges).quantile(FAMILIAR).clamp_min(1e-3)
 
 
 def needed_lead(leads: Tensor, answers: Sequence[Tensor], truth: Tensor, rows: int) -> float:

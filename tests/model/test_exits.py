@@ -7,7 +7,7 @@ from gptclf.inference.probes import record_probes, reproduces
 from gptclf.model.exits import RAMP, Exit
 from gptclf.model.frozen import frozen_pass
 from gptclf.model.int8 import has_int8
-from tests.support import random_classifier, with_exits
+from tests.support import random_classifier, varied_texts, with_exits
 
 TEXT = st.lists(st.integers(1, 9), min_size=1, max_size=40).map(lambda tokens: [0, *tokens])
 ASKED = st.lists(st.tuples(st.integers(0, 3), TEXT), min_size=1, max_size=12)
@@ -44,7 +44,7 @@ def test_each_exit_spares_the_later_blocks_some_rows(family, heads, monkeypatch)
     for block in family.trunk.blocks:
         begin = block.begin
         monkeypatch.setattr(block, "begin", lambda x, *a, f=begin: rows.append(len(x)) or f(x, *a))
-    asks = [(heads[0], text) for text in TEXTS]
+    asks = [(heads[0], text) for text in varied_texts(100, seed=1)]
     whole = torch.stack(family.logits(asks, whole=True))
     assert not torch.allclose(torch.stack(family.logits(asks)), whole, atol=0.1)
     assert rows[0] == rows[2] > rows[3] > rows[4] > rows[5]
@@ -66,6 +66,14 @@ def test_an_answer_passes_to_the_exit_gradually_and_a_rare_rival_holds_it_back()
     assert own(features)[1].tolist() == [0, 0.5, 1]
     own.lift[1] = 1
     assert (own(features)[1].tolist(), own(features.flip(1))[1].tolist()) == ([0] * 3, [0, 0.5, 1])
+
+
+def test_a_text_beyond_an_exits_reach_stays_however_sure_the_exit_is():
+    own = Exit(2, 2, needed=-1)
+    own.centre += 3
+    own.scale += 0.1
+    features = torch.tensor([[3.0, 3], [3, 12], [3, 12.75], [3, 13], [-1000, 3]])
+    assert own(features)[1].tolist() == pytest.approx([1, 1, 0.5, 0, 0], abs=1e-4)
 
 
 def test_probes_pass_every_block_however_sure_an_exit_is(engine):

@@ -48,6 +48,17 @@ def test_an_easy_task_gets_a_first_exit_and_its_scores_are_those_as_served(engin
     assert recorded == pytest.approx(confidence, abs=1e-4)
 
 
+def test_texts_unlike_the_training_rows_get_the_whole_classifiers_answer(engine):
+    longer = [row_of(f"now you at the {row.text} to you", *row.labels) for row in ROWS]
+    classifier = train(engine, dataset_of(longer))[0]
+    words = sorted({word for row in ROWS for word in row.text.split()})
+    asks = [(classifier, engine.encode(classifier, text).tokens) for text in words]
+    whole = engine.logits(asks, whole=True)
+    torch.testing.assert_close(engine.logits(asks), whole)
+    classifier.exits["0"].scale.zero_()
+    assert not torch.allclose(torch.stack(engine.logits(asks)), torch.stack(whole), atol=0.5)
+
+
 def ordered_rows(count):
     """The last word decides. Both occur in every text, so a mean of embeddings says nothing."""
     pick, rows = random.Random(0), {}
