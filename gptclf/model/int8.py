@@ -31,7 +31,7 @@ class Int8Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # One fused pass that finds each row's range and rounds to it: x = scale * byte + offset.
-        rows = torch.ops.quantized.embedding_bag_byte_prepack.default(x.float().contiguous())
+        rows = torch.ops.quantized.embedding_bag_byte_prepack.default(x)
         scale, offset = rows[:, -_TRAILER:].contiguous().view(torch.float32).chunk(2, 1)
         y: Tensor = torch.ops.onednn.qlinear_pointwise.default(
             rows, 1.0, 0, self.packed, self.scales, self.zeros, None, 1.0, 0, torch.float32,

@@ -15,7 +15,8 @@ from gptclf.training.convex import Judged, blend, fit_pool_head, standardising
 from gptclf.training.targets import prior_logits, rare_class_lift
 
 MOST_CHANGED = 0.003  # of all answers, by one exit
-LEAST_LEAD = 2.0  # 88% sure, so that the doubtful texts get the best probabilities
+# 88% and 73% sure, so that the doubtful texts get the best probabilities.
+LEAST_FIRST_LEAD, LEAST_LATER_LEAD = 2.0, 1.0
 LEAST_LEAVING = 0.25  # of the texts that reach an exit. With fewer, it does not suit the task
 ENOUGH_LEAVING = 0.5  # at the first exit. Later ones would then save little
 FAMILIAR = 0.97  # of the judges are within an exit's reach
@@ -101,7 +102,8 @@ class ExitFitter:
             reaching = torch.cat([self.open.new_ones(len(borrowed)), self.open]) > 0
             logits = own.head(held_out)[reaching]
             answers = logits.argmax(1), final[reaching]
-            leads = own.lead(logits).masked_fill(own.distance(held_out)[reaching] >= 1, -torch.inf)
+            leads, least = own.lead(logits), LEAST_LATER_LEAD if depth else LEAST_FIRST_LEAD
+            leads[(leads < least) | (own.distance(held_out)[reaching] >= 1)] = -torch.inf
             needed[0] = needed_lead(leads, answers, truth[reaching], len(judges))
         team.follow([needed, *own.state_dict().values()])
         if needed.isinf():
@@ -139,12 +141,13 @@ def needed_lead(leads: Tensor, answers: Sequence[Tensor], truth: Tensor, rows: i
     """The lowest at which few answers change and no fewer are right. Infinite if too few leave.
 
     `answers` are the exit's and the whole classifier's, for those of the `rows` that reach it.
+    One that may not leave has a lead of minus infinity.
     """
     leads, order = leads.sort(descending=True)
     early, final = (own[order] for own in answers)
     lost = truth[order, final].long() - truth[order, early].long()
     few = (early != final).cumsum(0) <= _allowed_changes(rows)
-    leaving = (few & (lost.cumsum(0) <= 0) & (leads >= LEAST_LEAD)).nonzero()
+    leaving = (few & (lost.cumsum(0) <= 0) & leads.isfinite()).nonzero()
     if not len(leaving) or leaving[-1] + 1 < LEAST_LEAVING * len(leads):
         return torch.inf
     return float(leads[leaving[-1]])

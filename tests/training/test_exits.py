@@ -24,8 +24,8 @@ def lead_for(leads, wrong_early=(), wrong_finally=(), rows=1000):
 
 
 def test_the_lead_is_the_lowest_at_which_validation_loses_nothing():
-    leads = [10.0, 9, 8, 7, 6, 5, 4, 3, 1, 0]
-    assert lead_for(leads) == 3  # no text leaves unless the exit is fairly sure
+    leads = [10.0, 9, 8, 7, 6, 5, 4, 3, -torch.inf, -torch.inf]
+    assert lead_for(leads) == 3
     assert lead_for(leads, wrong_early=[4]) == 7
     assert lead_for(leads, wrong_early=[4], wrong_finally=[5]) == 3  # one lost, and one won
     assert lead_for(leads, wrong_early=[4], wrong_finally=[4]) == 3  # wrong anyway
@@ -42,6 +42,7 @@ def test_an_easy_task_gets_a_first_exit_and_its_scores_are_those_as_served(engin
     classifier, _, scores = train(engine, dataset, method=method)
     (first,) = classifier.spec.exits
     assert (first.depth, first.leaving > 0.5, scores.test.accuracy > 0.97) == (0, True, True)
+    assert first.lead >= exits.LEAST_FIRST_LEAD
     texts = [engine.encode(classifier, row.text).tokens for row in dataset.sides["validation"]]
     confidence = engine.classify(classifier, texts).amax(1).mean().item()
     recorded = sum(b.rows * b.confidence for b in scores.validation.calibration) / len(texts)
