@@ -20,7 +20,7 @@ from gptclf.model.freeze import freeze
 from gptclf.model.frozen import EMBEDDINGS, frozen_pass
 from gptclf.model.generation import Generation, step
 from gptclf.model.gpt import GPT
-from gptclf.model.packing import ROWS_PER_SHARED_PASS, TOKENS_PER_PASS, Tokens, passes
+from gptclf.model.packing import ROWS_PER_BULK_PASS, TOKENS_PER_PASS, Tokens, passes
 from gptclf.model.shared import SharedPass
 from gptclf.model.streams import in_streams
 from gptclf.model.untouched import Readout, Untouched
@@ -105,7 +105,7 @@ class Engine:
             return torch.empty(0, len(classifier.spec.labels))
         every = [Pending(classifier, text) for text in texts]
         left = self._past_first_exits(every)
-        sizes = ROWS_PER_SHARED_PASS if isinstance(classifier, Untouched) else TOKENS_PER_PASS
+        sizes = ROWS_PER_BULK_PASS if isinstance(classifier, Untouched) else TOKENS_PER_PASS
         groups = _in_passes(left, sizes[self.device.type])
         self.trunk  # noqa: B018 (made once, with every core)
         done = len(every) - len(left)

@@ -15,6 +15,8 @@ Tokens = Sequence[int]
 
 # Enough rows for the products to reach their peak rate, and few enough to stay in a CPU's cache.
 TOKENS_PER_PASS = {"cpu": 2048, "cuda": 16384}
+# In int8 a shared pass has fp32 activations. After an early exit, this still leaves enough rows.
+ROWS_PER_BULK_PASS = {"cpu": 1024, "cuda": 16384}
 # A served pass is smaller, because its answers wait for it.
 ROWS_PER_SHARED_PASS = {"cpu": 512, "cuda": 4096}
 
