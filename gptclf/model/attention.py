@@ -13,6 +13,7 @@ from gptclf.model.device import tuned, upload
 from gptclf.model.packing import Layout
 
 _LINE_STEP = 16
+_QUERY_BLOCK = 32
 
 
 def causal(layout: Layout, q: Tensor, kv: Tensor) -> Tensor:
@@ -27,13 +28,30 @@ def _along(q: Tensor, kv: Tensor) -> Tensor:
     texts, length = q.shape[:2]
     q, (k, v) = q.transpose(1, 2), kv.permute(2, 0, 3, 1, 4)  # [B, H or G, L, D]
     if q.is_cpu and q.dtype == torch.bfloat16:
-        future = q.new_full((length, length), -torch.inf).triu(1)
         grouped = q.reshape(texts * k.shape[1], -1, q.shape[-1])
-        mask = future.repeat(q.shape[1] // k.shape[1], 1)
+        mask = _future(q).repeat(q.shape[1] // k.shape[1], 1)
         attended = _by_products(grouped, k.flatten(0, 1), v.flatten(0, 1), mask).view(q.shape)
+    elif q.is_cpu and not q.requires_grad and length > 2 * _QUERY_BLOCK:
+        return _in_blocks(q, k, v)
     else:
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     return attended.transpose(1, 2).flatten(0, 1)
+
+
+def _in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A few queries at a time, because the CPU's kernel also multiplies the keys that it masks."""
+    future, parts = _future(q), []
+    for start in range(0, len(future), _QUERY_BLOCK):
+        own, seen = slice(start, start + _QUERY_BLOCK), slice(start + _QUERY_BLOCK)
+        attended = F.scaled_dot_product_attention(
+            q[:, :, own], k[:, :, seen], v[:, :, seen], future[own, seen], enable_gqa=True
+        )
+        parts.append(attended.transpose(1, 2))
+    return torch.cat(parts, 1).flatten(0, 1)
+
+
+def _future(q: Tensor) -> Tensor:
+    return q.new_full((q.shape[2], q.shape[2]), -torch.inf).triu(1)
 
 
 def masked(visible: Tensor, q: Tensor, kv: Tensor) -> Tensor:
