@@ -1,5 +1,13 @@
 """Failures that users can act on. Each carries the command's exit code."""
 
+from collections.abc import Sequence
+
+
+def listed(items: Sequence[str], most: int = 5) -> str:
+    """For a message, which must stay short however many there are."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
 
 class GptclfError(Exception):
     """A failure with a known cause, shown as a message and not as a traceback."""

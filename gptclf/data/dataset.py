@@ -9,7 +9,7 @@ from gptclf.data.general import Exchange
 from gptclf.data.profile import count_conflicts, is_multi_label, respell, spellings
 from gptclf.data.reader import Labelled, Row
 from gptclf.data.splits import FEWEST_TO_SPLIT, SIDES, Side, row_hash, split
-from gptclf.errors import InputError
+from gptclf.errors import InputError, listed
 
 MAX_CLASSES = 1000
 
@@ -90,5 +90,4 @@ def _repeats(sides: Mapping[Side, list[Row]]) -> list[str]:
 
 
 def some(labels: Collection[str], most: int = 10) -> str:
-    more = f" and {len(labels) - most} more" if len(labels) > most else ""
-    return ", ".join(repr(label[:40]) for label in sorted(labels)[:most]) + more
+    return listed([repr(label[:40]) for label in sorted(labels)], most)

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from gptclf.errors import listed
 from gptclf.gate.paired import FEWEST_ROWS, Pair, contrasts, is_right
 from gptclf.gate.report import Comparison, Fitness, Requirement, Shown
 from gptclf.model.spec import Spec
 from gptclf.training.records import Evaluation, Prediction, Scores
 
 MOST_SHOWN = 25  # rows of each kind
-_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def is_it_fit(evidence: Evidence) -> Fitness:
         )
     minimums = list(_minimums(evidence.minimums, scores.test, evidence.spec.labels))
     if missed := [_miss(minimum) for minimum in minimums if not minimum.met]:
-        reasons.append(f"it misses a minimum: {_some(missed)}")
+        reasons.append(f"it misses a minimum: {listed(missed)}")
     wrong = [evidence.shown(pinned) for pinned in evidence.pinned if not pinned.right]
     if wrong:
         reasons.append(f"it gets {len(wrong)} of {len(evidence.pinned)} pinned examples wrong")
@@ -123,7 +123,7 @@ def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison
     added = [label for label in spec.labels if label not in shared]
     dropped = [label for label in known if label not in shared]
     if dropped:
-        reasons.append(f"it lacks classes that {live} has: {_some(list(map(repr, dropped)))}")
+        reasons.append(f"it lacks classes that {live} has: {listed(list(map(repr, dropped)))}")
     multi_label = spec.multi_label or (rival.spec or spec).multi_label
     # The rows of a new class are left out: the live version's sure losses there would hide others.
     theirs = {one.row: one for one in rival.predictions}
@@ -148,7 +148,7 @@ def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison
             + f" ({c.lost} lost and {c.won} won, of {c.rows:,} rows)"
             for c in worse
         ]
-        reasons.append(f"it is worse than {live} {_some(where)}")
+        reasons.append(f"it is worse than {live} {listed(where)}")
     blamed = {found.label for found in worse}
     pairs.sort(key=lambda pair: (blamed.isdisjoint(pair[0].labels), -pair[0].confidence))
     lost, won = (
@@ -170,8 +170,3 @@ def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison
         dropped=dropped,
         flipped=lost + won,
     )
-
-
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return ", ".join(items[:_MOST_NAMED]) + more

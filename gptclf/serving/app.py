@@ -91,9 +91,13 @@ class Replica:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self.server.api
 
-    async def status(self) -> tuple[str, str, dict[str, int], dict[str, str]]:
+    async def status(self) -> tuple[str, str, list[str], dict[str, str]]:
         catalog = self.server.catalog
-        return self.device, catalog.default_base, catalog.versions(), catalog.refused
+        served = [
+            f"{name} (version {own.pointer.version}, {own.precision})"
+            for name, own in catalog.classifiers.items()
+        ]
+        return self.device, catalog.default_base, served, catalog.refused
 
 
 def keep_replica_on_loopback() -> None:

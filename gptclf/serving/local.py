@@ -66,10 +66,9 @@ def serving(
             status = serve.status().applications["gptclf"].deployments["gptclf"]
             cause = status.message.strip().splitlines()[-1]
             raise GptclfError(f"the server could not start: {cause}") from None
-        used, generator, versions, refused = handle.status.remote().result()
+        used, generator, served, refused = handle.status.remote().result()
         for name, why in refused.items():
             reporter.say(f"Not serving {name}: {why}")
-        listed = ", ".join(f"{name} (version {number})" for name, number in versions.items())
-        reporter.say(f"Base {generator} on {used}. Classifiers: {listed or 'none yet'}")
+        reporter.say(f"Base {generator} on {used}. Classifiers: {', '.join(served) or 'none yet'}")
         reporter.say(f"Serving on http://{host}:{port}")
         yield
