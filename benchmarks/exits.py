@@ -8,6 +8,7 @@ other texts of a batch move a probability in each faster precision.
 
 import random
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -23,7 +24,7 @@ from gptclf.store.store import Store
 ALTERED, BATCH = 300, 32
 
 
-def probs(engine: Engine, head: Classifier, texts: list[Tokens], whole: bool) -> torch.Tensor:
+def probs(engine: Engine, head: Classifier, texts: Sequence[Tokens], whole: bool) -> torch.Tensor:
     batches = [
         [(head, text) for text in texts[at : at + BATCH]] for at in range(0, len(texts), BATCH)
     ]

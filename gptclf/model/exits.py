@@ -41,7 +41,7 @@ class Exit(nn.Module):
 
         A linear head grows surer the stranger a text is, such as one word in place of a sentence.
         """
-        return ((features - self.centre) * self.scale).norm(dim=1)
+        return ((features - self.centre) * self.scale).square().sum(1).sqrt()
 
     def lead(self, logits: Tensor) -> Tensor:
         """The log odds of the likeliest class against all the others."""
