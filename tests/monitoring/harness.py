@@ -106,6 +106,8 @@ def prometheus(folder, exporter, server):
         Prometheus(base_url=f"http://{address}") as client,
     ):
         process.until(client.ready)
+        # An alert that fired from the server's metrics alone would lack the exporter's address.
+        process.until(lambda: len(client.query("up == 1")) == 2)
         yield client
 
 
