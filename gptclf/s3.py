@@ -8,7 +8,9 @@ from typing import Any
 
 from gptclf.errors import InputError, UnreachableError
 
-_ATTEMPTS = 8  # the pauses between them add up to about half a minute
+# The pauses between them add up to about half a minute. In boto's `standard` mode they would be
+# three seconds, and a few outages would use up a quota of retries.
+_ATTEMPTS, _MODE = 7, "legacy"
 
 
 def is_uri(location: object) -> bool:
@@ -29,7 +31,7 @@ def client(*, patient: bool = True) -> Any:
     from botocore.config import Config
 
     settings = Config(
-        retries={"mode": "standard", "total_max_attempts": _ATTEMPTS if patient else 1},
+        retries={"mode": _MODE, "total_max_attempts": _ATTEMPTS if patient else 1},
         connect_timeout=5 if patient else 2,
         read_timeout=60 if patient else 2,
         max_pool_connections=16,
