@@ -102,9 +102,9 @@ class ExitFitter:
             reaching = torch.cat([self.open.new_ones(len(borrowed)), self.open]) > 0
             logits = own.head(held_out)[reaching]
             answers = logits.argmax(1), final[reaching]
-            leads, least = own.lead(logits), LEAST_LATER_LEAD if depth else LEAST_FIRST_LEAD
-            leads[(leads < least) | (own.distance(held_out)[reaching] >= 1)] = -torch.inf
-            needed[0] = needed_lead(leads, answers, truth[reaching], len(judges))
+            leads = own.lead(logits).masked_fill(own.distance(held_out)[reaching] >= 1, -torch.inf)
+            least = LEAST_LATER_LEAD if depth else LEAST_FIRST_LEAD
+            needed[0] = needed_lead(leads, answers, truth[reaching], len(judges), least)
         team.follow([needed, *own.state_dict().values()])
         if needed.isinf():
             return
@@ -137,17 +137,18 @@ def _fit_reach(own: Exit, train: Tensor, judges: Tensor) -> None:
     own.scale /= own.distance(judges).quantile(FAMILIAR).clamp_min(1e-3)
 
 
-def needed_lead(leads: Tensor, answers: Sequence[Tensor], truth: Tensor, rows: int) -> float:
+def needed_lead(
+    leads: Tensor, answers: Sequence[Tensor], truth: Tensor, rows: int, least: float
+) -> float:
     """The lowest at which few answers change and no fewer are right. Infinite if too few leave.
 
     `answers` are the exit's and the whole classifier's, for those of the `rows` that reach it.
-    One that may not leave has a lead of minus infinity.
     """
     leads, order = leads.sort(descending=True)
     early, final = (own[order] for own in answers)
     lost = truth[order, final].long() - truth[order, early].long()
     few = (early != final).cumsum(0) <= _allowed_changes(rows)
-    leaving = (few & (lost.cumsum(0) <= 0) & leads.isfinite()).nonzero()
+    leaving = (few & (lost.cumsum(0) <= 0) & (leads >= least)).nonzero()
     if not len(leaving) or leaving[-1] + 1 < LEAST_LEAVING * len(leads):
         return torch.inf
     return float(leads[leaving[-1]])

@@ -15,17 +15,18 @@ from tests.support import dataset_of, row_of, run_here, save_rows, save_tiny_gpt
 ROWS = toy_rows(each=400)
 
 
-def lead_for(leads, wrong_early=(), wrong_finally=(), rows=1000):
+def lead_for(leads, wrong_early=(), wrong_finally=(), rows=1000, least=exits.LEAST_FIRST_LEAD):
     """Class 0 is right, and the rows listed get class 1."""
     early, final = torch.zeros(2, len(leads), dtype=torch.long)
     early[list(wrong_early)], final[list(wrong_finally)] = 1, 1
     truth = torch.tensor([True, False]).expand(len(leads), 2)
-    return needed_lead(torch.tensor(leads), (early, final), truth, rows)
+    return needed_lead(torch.tensor(leads), (early, final), truth, rows, least)
 
 
 def test_the_lead_is_the_lowest_at_which_validation_loses_nothing():
-    leads = [10.0, 9, 8, 7, 6, 5, 4, 3, -torch.inf, -torch.inf]
-    assert lead_for(leads) == 3
+    leads = [10.0, 9, 8, 7, 6, 5, 4, 3, 1, 0]
+    assert lead_for(leads) == 3  # no text leaves unless the exit is fairly sure
+    assert lead_for(leads, least=exits.LEAST_LATER_LEAD) == 1
     assert lead_for(leads, wrong_early=[4]) == 7
     assert lead_for(leads, wrong_early=[4], wrong_finally=[5]) == 3  # one lost, and one won
     assert lead_for(leads, wrong_early=[4], wrong_finally=[4]) == 3  # wrong anyway
