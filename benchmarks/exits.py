@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 
 import gptclf
+from gptclf.backends import CPU, native_precisions
+from gptclf.classifiers.base import Classifier
 from gptclf.data.reader import read_labelled
 from gptclf.inference.engine import Engine
-from gptclf.model.classifier import Classifier
-from gptclf.model.device import CPU, native_precisions
-from gptclf.model.packing import Tokens
+from gptclf.model.batch import Tokens
 from gptclf.store.store import Store
 
 ALTERED, BATCH = 300, 32

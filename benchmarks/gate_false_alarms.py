@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gptclf.model.freeze import with_weights
 from torch import Tensor
 
+from gptclf.backends import CPU
 from gptclf.config import RunConfig
 from gptclf.gate import replies
 from gptclf.gate.baseline import baseline_for
@@ -25,10 +27,7 @@ from gptclf.gate.questions import Examiner
 from gptclf.gate.report import Decision
 from gptclf.gate.suite import load_suite
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import hash_weights, load_base
-from gptclf.model.device import CPU
-from gptclf.model.freeze import with_weights
-from gptclf.model.hub import locate_base
+from gptclf.model.checkpoint import hash_weights, load_base, locate_base
 from gptclf.pipeline.foreign import gate_checkpoint
 from gptclf.pipeline.prepare import prepare
 from gptclf.pipeline.stages import finetune_version, gate_version

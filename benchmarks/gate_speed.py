@@ -18,15 +18,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, StoppingCriteria, StoppingCriteriaList
 
+from gptclf.backends import CPU
 from gptclf.gate.baseline import baseline_for
 from gptclf.gate.questions import Examiner
 from gptclf.gate.replies import Reply
 from gptclf.gate.suite import load_suite
 from gptclf.inference.engine import Engine
 from gptclf.interop.foreign import load_tuned
-from gptclf.model.checkpoint import load_base
-from gptclf.model.device import CPU
-from gptclf.model.hub import locate_base
+from gptclf.model.checkpoint import load_base, locate_base
 
 # Noise on every matrix of every block, as a share of that matrix's own spread.
 MODELS = {"unchanged": 0.0, "lightly tuned": 0.03, "heavily damaged": 0.3}

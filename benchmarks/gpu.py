@@ -1,151 +1,85 @@
-"""Checks CUDA against the CPU, then times it beside transformers. It needs no Ray and no download.
+"""Times CUDA beside transformers. It needs no Ray and no download.
 
-python benchmarks/gpu.py [--plain] [--peers eager compiled] [--only checks|speed]
+python benchmarks/gpu.py [--shape gpt2|1.7b|8b] [--peers eager compiled] [--parts ...]
 
-The base has GPT-2's shape and random weights, and the texts are random, so no accuracy means
-anything. The peer runs in bf16 with SDPA, on sorted batches. Nobody is charged for a first pass,
-which compiles. The peer's default training is three epochs of `full` at its steady rate, and
-gptclf's is all of `finetune`. There are no early exits, which such texts would all take.
-
-It runs the tuned path, unless given `--plain`. It exits with 1 if a check fails.
+The base has a real model's shape and random weights, and the texts are random, so no accuracy means
+anything. `pytest -m gpu` checks the answers. The peer runs in bf16 with SDPA, on sorted batches.
+Nobody is charged for a first pass, which compiles. The peer's default training is three epochs of
+`full` (of `lora`, for 8b) at its steady rate, and gptclf's is all of `Trainer.train`.
 
 This file cannot be called cuda.py: torch imports a package of that name.
 """
 
 import argparse
-import os
 import random
 import statistics
 import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
 
 import methods
-import safetensors.torch
 import torch
 import transformers
 from inference.body import Transformers
 from inference.peers import Peer, load_tokenizer
 from tokenizers import ByteLevelBPETokenizer
-from torch import Tensor
 
-from gptclf.choices import Method
+from gptclf.backends import choose_device, describe_device, return_free_memory
+from gptclf.backends.cuda import CudaBackend
+from gptclf.choices import MethodName
+from gptclf.classifiers.base import Classifier
 from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset
 from gptclf.data.reader import SAMPLE, Row, read_labelled
-from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
+from gptclf.inference.generation import Generation
 from gptclf.model.checkpoint import load_base
-from gptclf.model.classifier import Classifier
-from gptclf.model.device import CPU, TUNED_CUDA, choose_device, describe_device
-from gptclf.model.generation import Generation
-from gptclf.model.swap import swap_head
-from gptclf.training.finetune import Trained, finetune
-from gptclf.training.methods import MAX_TOKENS, make_settings, make_spec
+from gptclf.training.defaults import MAX_TOKENS, make_settings, make_spec
+from gptclf.training.finetune import Trainer
 
-METHODS: list[Method] = ["readout", "linear", "last-block", "lora", "full"]
+_LLAMA = {"model_type": "llama", "num_attention_heads": 32, "max_position_embeddings": 8192}
+SHAPES: dict[str, dict[str, Any]] = {
+    "tiny": {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 2000},
+    "gpt2": {"model_type": "gpt2"},
+    "1.7b": _LLAMA  # SmolLM2's
+    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}
+    | {"vocab_size": 49152, "tie_word_embeddings": True},
+    "8b": _LLAMA  # Llama 3.1's
+    | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    | {"vocab_size": 128256, "num_key_value_heads": 8},
+}
 LABELS = ["a", "b", "c"]
 PEER_EPOCHS = 3
-# Shares of the largest logit. fp32 differs only in the order of sums; bf16 keeps 8 bits.
-EXACT, ROUNDED = 1e-3, 5e-2
-# Each device draws its own dropout, so a loss agrees only roughly.
-SAME_LOSS = 0.1
-
-Check = tuple[str, float, float]  # what, how far apart, and how far it may be
+NEW_TOKENS = 32
 
 
-def save_random_base(folder: Path, tiny: bool) -> None:
+def save_random_base(folder: Path, shape: str, device: torch.device) -> None:
     bpe = ByteLevelBPETokenizer()
     bpe.train([str(SAMPLE)], 2000, 1, show_progress=False, special_tokens=["<|endoftext|>"])
-    shape = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 2000} if tiny else {}
-    config = transformers.AutoConfig.for_model("gpt2", bos_token_id=0, eos_token_id=0, **shape)
+    config = transformers.AutoConfig.for_model(**SHAPES[shape], bos_token_id=0, eos_token_id=0)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
     bpe.save(str(folder / "tokenizer.json"))
 
 
-def random_rows(count: int, seed: int) -> list[Row]:
-    """Distinct, and about as long as short messages. Each class has its own words."""
+def random_rows(count: int) -> list[Row]:
+    """They are distinct, and about as long as short messages. Each class has its own words."""
     words = sorted({word for row in read_labelled(SAMPLE).rows for word in row.text.split()})
-    pick, rows = random.Random(seed), dict[str, Row]()
+    pick, rows = random.Random(2), dict[str, Row]()
     while len(rows) < count:
         label = len(rows) % len(LABELS)
         length = min(2 + int(pick.lognormvariate(2.4, 0.6)), 100)
         text = " ".join(pick.choices(words[label :: len(LABELS)], k=length))
         rows[text] = Row(text, (LABELS[label],))
     return list(rows.values())
-
-
-def train(engine: Engine, rows: list[Row], config: RunConfig) -> Trained:
-    held_out = len(rows) // 10
-    sides = {"train": rows[held_out:], "validation": rows[:held_out], "test": []}
-    dataset = Dataset(LABELS, False, sides, [])  # type: ignore[arg-type]
-    settings = make_settings(config.model_copy(update={"early_exit": False}), len(rows) - held_out)
-    return finetune(engine, make_spec(config, engine.base, dataset), dataset, settings)
-
-
-def loaded(trained: Trained, engine: Engine) -> Classifier:
-    """Through the bytes that a store would keep."""
-    state = {name: t.cpu().contiguous() for name, t in trained.classifier.state_dict().items()}
-    classifier = swap_head(engine.base.model, trained.classifier.spec)
-    classifier.load_state_dict(safetensors.torch.load(safetensors.torch.save(state)))
-    return classifier.requires_grad_(False).eval().settle(engine.device, engine.precision)
-
-
-def checks(fast: Engine, rows: list[Row]) -> Iterator[Check]:
-    cpu, exact = (Engine(fast.base, device, torch.float32) for device in (CPU, fast.device))
-    texts = [row.text for row in random_rows(8, seed=1)]
-
-    def logits(trained: Trained, engine: Engine) -> Tensor:
-        classifier = loaded(trained, engine)
-        asks = [(classifier, engine.encode(classifier, text).tokens) for text in texts]
-        # Together, and then one at a time, which is often enough for graphs to be replayed.
-        alone = [engine.logits([ask])[0] for ask in asks * 2]
-        return torch.stack([*engine.logits(asks), *alone]).float()
-
-    def apart(trained: Trained, engine: Engine) -> float:
-        expected = logits(trained, cpu)
-        return float((logits(trained, engine) - expected).abs().max() / expected.abs().max())
-
-    for method in METHODS:
-        config = RunConfig(method=method, epochs=1)
-        if fast.device.type == "cuda":
-            yield f"{method}: waits for the GPU in a step", waits(fast, method, rows), 0
-        here, there = train(cpu, rows, config), train(fast, rows, config)
-        ours, theirs = (one.training.epochs[-1].train_loss for one in (here, there))
-        yield f"{method}: training loss", abs(theirs / ours - 1), SAME_LOSS
-        yield f"{method}: trained on the CPU, logits in fp32", apart(here, exact), EXACT
-        yield f"{method}: trained on the CPU, logits as served", apart(here, fast), ROUNDED
-        yield f"{method}: trained on the device, logits on the CPU", apart(there, fast), ROUNDED
-    differ = sum(a != b for a, b in zip(greedy(cpu, texts), greedy(fast, texts), strict=True))
-    yield "greedy replies that differ", differ, 0
-
-
-def waits(engine: Engine, method: Method, rows: list[Row]) -> int:
-    """The fewest in any step, because recording a graph and ending an epoch do wait."""
-    counts = []
-    with ExitStack() as cleanup, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        loop = methods.new_loop(engine, method, rows, LABELS, cleanup)
-        torch.cuda.set_sync_debug_mode("warn")
-        cleanup.callback(torch.cuda.set_sync_debug_mode, "default")
-        for _ in loop.steps():
-            counts.append(sum("synchroniz" in str(one.message) for one in caught))
-            caught.clear()
-    return min(counts)
-
-
-def greedy(engine: Engine, prompts: Sequence[str]) -> list[list[int]]:
-    tokenizer = engine.base.tokenizer
-    replies = [Generation(tokenizer, tokenizer.encode(prompt), 16) for prompt in prompts]
-    while running := [reply for reply in replies if not reply.finish_reason]:
-        engine.step(running)
-    return [reply.tokens for reply in replies]
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -155,94 +89,138 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def speeds(engine: Engine, folder: Path, peers: Sequence[str], tiny: bool) -> Iterator[str]:
-    rows = random_rows(40 if tiny else 10_000, seed=2)
-    texts, few = [row.text for row in rows], rows[: 32 if tiny else 3200]
-    on_cuda = engine.device.type == "cuda"
-
-    classifier = loaded(train(engine, rows, RunConfig(epochs=1)), engine)
-    ways: dict[str, Callable[[Sequence[str]], object]] = {
-        "gptclf": lambda part: engine.classify(
-            classifier, [engine.encode(classifier, text).tokens for text in part]
-        )
-    }
-    tuners, budgets = [], [128] if tiny else [4096, 8192, 16384, 32768]
-    for name in peers:
-        runtime = Transformers(folder, torch.bfloat16, engine.device)
-        if name == "compiled":
-            mode = "reduce-overhead" if on_cuda else None
-            runtime.body = torch.compile(runtime.body, dynamic=True, mode=mode)
-        tuners.append(peer := Peer(runtime, load_tokenizer(folder, MAX_TOKENS), budgets))
-        ways[name] = peer.features
-
-    def rates(calls: Sequence[Sequence[str]]) -> dict[str, float]:
-        """They take turns. A CUDA graph is warmed on its first call and recorded on its second."""
-        turns = [
-            {name: [seconds(partial(way, call)) for call in calls] for name, way in ways.items()}
-            for _ in range(3 if tiny else 5)
-        ]
-        times = {name: [t for turn in turns[2:] for t in turn[name]] for name in ways}
-        return {name: len(calls[0]) / statistics.median(own) for name, own in times.items()}
-
-    for peer in tuners:
-        peer.tune(texts, bulk=True)
-    yield _ratios("Bulk classification, texts a second", rates([texts]), 3)
-    alone = [[text] for text in texts[: 3 if tiny else 200]]
-    yield _ratios("One text at a time, texts a second", rates(alone), 3)
-
-    found: dict[Method, dict[str, float]] = {"lora": {}, "full": {}}
-    for method, own in found.items():
-        own["gptclf"] = methods.ours(engine, method, few, LABELS)
-        for name in peers:
-            torch.compiler.reset()  # or earlier models would use up its limit on recompiling
-            how = {"use_cpu": not on_cuda, "torch_compile": name == "compiled"}
-            own[name] = methods.theirs(method, few, LABELS, True, str(folder), **how)
-        yield _ratios(f"{method}, examples a second", own, 2)
-    whole = {name: rate / PEER_EPOCHS for name, rate in found["full"].items()}
-    whole["gptclf"] = len(rows) / seconds(partial(train, engine, rows, RunConfig()))
-    yield _ratios(f"Default training of {len(rows):,} rows, rows a second", whole, 3)
+def without_graphs() -> Any:
+    return mock.patch.multiple(CudaBackend, graphed=lambda *_: None, max_graphed_rows=0)
 
 
-def _ratios(title: str, rates: dict[str, float], target: float) -> str:
-    ours, peers = rates["gptclf"], {name: r for name, r in rates.items() if name != "gptclf"}
-    shown = "; ".join(f"{name} {rate:,.0f} ({ours / rate:.2f}x)" for name, rate in peers.items())
-    verdict = "met" if ours >= target * max(peers.values()) else "MISSED"
-    return f"{title}: gptclf {ours:,.0f}; {shown}; {target}x {verdict}"
+@dataclass
+class Bench:
+    engine: Engine
+    folder: Path
+    shape: str
+    peers: Sequence[str]
+    rows: list[Row]
+
+    def train(self, rows: list[Row]) -> Classifier:
+        held_out, config = len(rows) // 10, RunConfig()
+        splits = {"train": rows[held_out:], "validation": rows[:held_out], "test": []}
+        dataset = Dataset(LABELS, False, splits, [])  # type: ignore[arg-type]
+        trainer = Trainer(self.engine, make_settings(config, len(rows) - held_out))
+        return trainer.train(make_spec(config, self.engine.base, dataset), dataset).classifier
+
+    def classifying(self) -> Iterator[str]:
+        engine, texts = self.engine, [row.text for row in self.rows]
+        trained = self.train(self.rows[:40]).requires_grad_(False)
+        classifier = trained.for_inference(engine.device, engine.dtype)
+
+        def ours(part: Sequence[str]) -> object:
+            return engine.classify(classifier, [engine.encode(classifier, t).tokens for t in part])
+
+        def ours_without_graphs(part: Sequence[str]) -> object:
+            engine.backend.max_graphed_rows = 0
+            try:
+                return ours(part)
+            finally:
+                del engine.backend.max_graphed_rows
+
+        ways: dict[str, Callable[[Sequence[str]], object]] = {"gptclf": ours}
+        for name in self.peers:
+            runtime = Transformers(self.folder, torch.bfloat16, engine.device)
+            if name == "compiled":
+                runtime.body = torch.compile(runtime.body, dynamic=True, mode="reduce-overhead")
+            budgets = [128] if self.shape == "tiny" else [4096, 8192, 16384]
+            peer = Peer(runtime, load_tokenizer(self.folder, MAX_TOKENS), budgets)
+            peer.tune(texts, bulk=True)
+            ways[name] = peer.features
+        yield _ratios("Bulk classification, texts a second", _rates(ways, [texts], 1, 2))
+        ways["without graphs"] = ours_without_graphs
+        alone = [[text] for text in texts[:40]]
+        yield _ratios("One text at a time, texts a second", _rates(ways, alone, 3, 2))
+
+    def generating(self) -> Iterator[str]:
+        engine, tokenizer = self.engine, self.engine.base.tokenizer
+        peer: Any = transformers.AutoModelForCausalLM.from_pretrained(self.folder)
+        peer.to(engine.device).generation_config.eos_token_id = None
+
+        def ours(prompts: Sequence[list[int]]) -> None:
+            replies = [Generation(tokenizer, prompt, NEW_TOKENS) for prompt in prompts]
+            while running := [reply for reply in replies if not reply.done]:
+                engine.step(running)
+
+        def theirs(prompts: Sequence[list[int]]) -> None:
+            tokens = torch.tensor(prompts, device=engine.device)
+            peer.generate(tokens, max_new_tokens=NEW_TOKENS, do_sample=False).cpu()
+
+        for streams in (1, 8):
+            prompts = [list(range(n + 1, n + 33)) for n in range(streams)]
+            rates = _rates({"gptclf": ours, "eager": theirs}, [prompts], 1, 2)
+            tokens = {name: rate * NEW_TOKENS for name, rate in rates.items()}
+            yield _ratios(f"Generating {streams} at once, tokens a second", tokens)
+
+    def training(self) -> Iterator[str]:
+        engine, few = self.engine, self.rows[:1280]
+        tuned: list[MethodName] = ["lora"] if self.shape == "8b" else ["lora", "full"]
+        for method in tuned:
+            rates = {"gptclf": methods.ours(engine, method, few, LABELS)}
+            with without_graphs():
+                rates["without graphs"] = methods.ours(engine, method, few, LABELS)
+            return_free_memory()
+            for name in self.peers:
+                torch.compiler.reset()  # or earlier models would use up its limit on recompiling
+                how = {"use_cpu": engine.device.type == "cpu", "torch_compile": name == "compiled"}
+                rates[name] = methods.theirs(method, few, LABELS, True, str(self.folder), **how)
+            yield _ratios(f"{method}, examples a second", rates)
+        rates = {name: rates[name] / PEER_EPOCHS for name in self.peers}
+        rates["gptclf"] = len(self.rows) / seconds(partial(self.train, self.rows))
+        with without_graphs():
+            rates["without graphs"] = len(self.rows) / seconds(partial(self.train, self.rows))
+        yield _ratios(f"Default training of {len(self.rows):,} rows, rows a second", rates)
 
 
-def main(arguments: Sequence[str]) -> int:
+def _rates(
+    ways: Mapping[str, Callable[[Any], object]], calls: Sequence[Any], warm: int, timed: int
+) -> dict[str, float]:
+    """They take turns, and the first turns only warm up."""
+    turns = [
+        {name: [seconds(partial(way, call)) for call in calls] for name, way in ways.items()}
+        for _ in range(warm + timed)
+    ]
+    times = {name: [t for turn in turns[warm:] for t in turn[name]] for name in ways}
+    return {name: len(calls[0]) / statistics.median(own) for name, own in times.items()}
+
+
+def _ratios(title: str, rates: dict[str, float]) -> str:
+    ours, others = rates["gptclf"], {name: r for name, r in rates.items() if name != "gptclf"}
+    shown = "; ".join(f"{name} {rate:,.0f} ({ours / rate:.2f}x)" for name, rate in others.items())
+    return f"{title}: gptclf {ours:,.0f}; {shown}"
+
+
+def main(arguments: Sequence[str]) -> None:
+    parts = ["classifying", "generating", "training"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    add = parser.add_argument
-    add("--device", choices=["cuda", "cpu"], default="cuda")
-    add("--tiny", action="store_true", help="A toy base and few rows, to try the script itself.")
-    add("--plain", action="store_true", help="What a GPU gets by default.")
-    add("--peers", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
-    add("--only", choices=["checks", "speed"])
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--shape", choices=SHAPES, default="gpt2")
+    parser.add_argument("--rows", type=int, default=10_000)
+    parser.add_argument("--peers", nargs="+", choices=["eager", "compiled"], default=["eager"])
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     given = parser.parse_args(arguments)
-    try:
-        device = choose_device(given.device, strict=True)
-    except InputError as error:
-        parser.error(str(error))
-    if device.type == "cuda":
-        os.environ[TUNED_CUDA] = "0" if given.plain else "1"
+    device = choose_device(given.device, strict=True)
     print(describe_device(device))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    failed = False
+    torch.backends.cuda.enable_cudnn_sdp(False)  # or the peer would plan each new shape
     with TemporaryDirectory() as name:
-        save_random_base(folder := Path(name), given.tiny)
-        engine = Engine(load_base(folder), device)
-        if given.only != "speed":
-            for what, apart, most in checks(engine, random_rows(72 if given.tiny else 640, seed=0)):
-                failed |= not (passed := apart <= most)
-                print(f"{'ok' if passed else 'FAILED':6} {what}: {apart:.2g} (at most {most:g})")
-        if given.only != "checks":
-            for line in speeds(engine, folder, given.peers, given.tiny):
+        save_random_base(folder := Path(name), given.shape, device)
+        base, rows = load_base(folder), random_rows(given.rows)
+        for part in given.parts:
+            bench = Bench(Engine(base, device), folder, given.shape, given.peers, rows)
+            for line in getattr(bench, part)():
                 print(line, flush=True)
-    return int(failed)
+            del bench
+            return_free_memory()
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    main(sys.argv[1:])

@@ -18,22 +18,20 @@ import trainer_peer
 from peft import LoraConfig, get_peft_model
 from transformers import PrinterCallback, TrainerCallback
 
-from gptclf.choices import Method
+from gptclf.backends import CPU
+from gptclf.choices import MethodName
+from gptclf.classifiers import swap_head
 from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset, labels_in
 from gptclf.data.reader import Row, read_labelled
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import load_base
-from gptclf.model.device import CPU
-from gptclf.model.hub import locate_base
+from gptclf.model.checkpoint import load_base, locate_base
 from gptclf.progress import SILENT
-from gptclf.training.cache import frozen_work
-from gptclf.training.finetune import untrained
+from gptclf.training.activation_cache import ActivationCache
+from gptclf.training.defaults import RANK, make_settings, make_spec
 from gptclf.training.loop import Loop
-from gptclf.training.methods import RANK, make_settings, make_spec
-from gptclf.training.targets import as_targets
 
-METHODS: list[Method] = ["last-block", "lora", "full"]
+METHODS: list[MethodName] = ["last-block", "lora", "full"]
 
 
 class Clock(TrainerCallback):
@@ -42,20 +40,23 @@ class Clock(TrainerCallback):
 
 
 def new_loop(
-    engine: Engine, method: Method, rows: list[Row], labels: list[str], cleanup: ExitStack
+    engine: Engine, method: MethodName, rows: list[Row], labels: list[str], cleanup: ExitStack
 ) -> Loop:
     config = RunConfig(method=method, epochs=3 if method == "last-block" else 2)
     spec = make_spec(config, engine.base, Dataset(labels, False, {}, []))
     settings = make_settings(config, len(rows))
     texts = [spec.encoding.encode(engine.base.tokenizer, row.text).tokens for row in rows]
-    classifier = untrained(engine, spec, texts)
-    work = frozen_work(
-        engine.trunk, texts, classifier.needs, torch.arange(0), settings.epochs, cleanup, SILENT
-    )
-    return Loop(classifier, work, as_targets(rows, labels).to(engine.device), settings, SILENT)
+    classifier = swap_head(engine.base.model, spec)
+    classifier.prepare_to_learn(texts)
+    classifier.with_autocast(engine.device, engine.dtype)
+    cache = ActivationCache(engine.backbone, texts, classifier.needs, torch.arange(0))
+    if classifier.needs.depth:
+        cache.fill(cleanup, SILENT)
+    targets = classifier.task.targets([row.labels for row in rows]).to(engine.device)
+    return Loop(classifier, cache, targets, settings, SILENT)
 
 
-def ours(engine: Engine, method: Method, rows: list[Row], labels: list[str]) -> float:
+def ours(engine: Engine, method: MethodName, rows: list[Row], labels: list[str]) -> float:
     started = time.monotonic()
     with ExitStack() as cleanup:
         steps = new_loop(engine, method, rows, labels, cleanup).steps()
@@ -64,7 +65,7 @@ def ours(engine: Engine, method: Method, rows: list[Row], labels: list[str]) -> 
 
 
 def theirs(
-    method: Method,
+    method: MethodName,
     rows: list[Row],
     labels: list[str],
     bf16: bool,
@@ -76,10 +77,7 @@ def theirs(
         body = model.transformer.requires_grad_(False)
         torch.nn.ModuleList([body.h[-1], body.ln_f]).requires_grad_(True)
     elif method == "lora":
-        modules = ["c_attn", "c_proj", "c_fc"]
-        adapters = LoraConfig(
-            task_type="SEQ_CLS", r=RANK, target_modules=modules, fan_in_fan_out=True
-        )
+        adapters = LoraConfig(task_type="SEQ_CLS", r=RANK, target_modules="all-linear")
         model = get_peft_model(model, adapters)
     pairs = [(row.text, list(row.labels)) for row in rows]
     examples = trainer_peer.examples(pairs, labels, multi=False, base=base)

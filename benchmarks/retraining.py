@@ -17,21 +17,21 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from gptclf.training.cache import FrozenWork, frozen_work
 from torch import Tensor
 
+from gptclf.backends import CPU
+from gptclf.classifiers.base import Classifier
 from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset
 from gptclf.data.reader import Row
 from gptclf.gate.fitness import Evidence, Rival, is_it_fit
 from gptclf.inference.engine import Engine
-from gptclf.model.classifier import Classifier
-from gptclf.model.device import CPU
-from gptclf.model.packing import Tokens
+from gptclf.model.batch import Tokens
 from gptclf.pipeline.prepare import prepare
 from gptclf.progress import SILENT
 from gptclf.training import finetune
-from gptclf.training.cache import FrozenWork, frozen_work
-from gptclf.training.methods import make_settings
+from gptclf.training.defaults import make_settings
 
 RUNS = 20
 
@@ -46,7 +46,9 @@ class Reusing(Engine):
     ) -> Tensor:
         rows = torch.arange(len(self.work.texts) - len(texts), len(self.work.texts))
         logits = self.work.map(
-            lambda frozen: classifier.logits(classifier.state(self.trunk, frozen), frozen.pooled),
+            lambda frozen: classifier.logits(
+                classifier.state(self.backbone, frozen), frozen.pooled
+            ),
             rows,
         )
         return classifier.activate(logits)
@@ -61,7 +63,7 @@ def main(train: Path, test: Path) -> None:
         texts = [plan.spec.encoding.encode(engine.base.tokenizer, row.text).tokens for row in rows]
         needs = finetune.untrained(engine, plan.spec, texts).needs
         engine.work = frozen_work(
-            engine.trunk, texts, needs, torch.arange(len(texts)), 2, cleanup, SILENT
+            engine.backbone, texts, needs, torch.arange(len(texts)), 2, cleanup, SILENT
         )
         cleanup.enter_context(patch.object(finetune, "frozen_work", lambda *_: engine.work))
 

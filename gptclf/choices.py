@@ -6,7 +6,7 @@ DEFAULT_BASE = "gpt2"
 DEFAULT_STORE = "gptclf-store"
 USUAL_MIX = 0.05
 
-Method = Literal["readout", "linear", "last-block", "lora", "full"]
+MethodName = Literal["readout", "linear", "last-block", "lora", "full"]
 OnForgetting = Literal["block", "route"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["int8", "bf16", "fp32"]  # of a classifier's products, the fastest first

@@ -9,7 +9,7 @@ from typing import Annotated, Self
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gptclf.choices import DEFAULT_BASE, DEFAULT_STORE, Device, Method, Module, OnForgetting
+from gptclf.choices import DEFAULT_BASE, DEFAULT_STORE, Device, MethodName, Module, OnForgetting
 from gptclf.data.reading import Location, Reading
 from gptclf.errors import InputError
 from gptclf.schema import ONE_OR_MANY
@@ -51,7 +51,7 @@ class RunConfig(Reading):
     test: Location | None = None
     name: Annotated[str, AfterValidator(check_name)] | None = None
     base: str = Field(default=DEFAULT_BASE, min_length=1)
-    method: Method = "readout"
+    method: MethodName = "readout"
     lr: float | None = Field(default=None, gt=0)
     rank: int | None = Field(default=None, gt=0, le=1024)
     modules: Annotated[list[Module], Field(min_length=1), BeforeValidator(_words)] | None = None
@@ -62,6 +62,7 @@ class RunConfig(Reading):
     max_tokens: int | None = Field(default=None, gt=0)
     target_precision: float | None = Field(default=None, gt=0, le=1)
     early_exit: bool = True
+    max_exit_cost: float = Field(default=0.001, gt=0, le=0.1)
     seed: int = Field(default=0, ge=0, lt=2**63)
     device: Device = "auto"
     gpu_wait: float | None = Field(default=None, ge=0, le=86_400)  # seconds

@@ -8,12 +8,11 @@ import torch
 from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
+from gptclf.backends import CPU
 from gptclf.cli.app import main
 from gptclf.errors import GptclfError
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import load_base
-from gptclf.model.device import CPU
-from gptclf.model.hub import locate_base
+from gptclf.model.checkpoint import load_base, locate_base
 from gptclf.s3 import client
 from tests import support
 from tests.seaweed import seaweed
@@ -140,3 +139,8 @@ def s3(tmp_path_factory, own_home):
 def bucket(s3):
     """A URI that nothing has used."""
     return f"s3://tests/{uuid4().hex}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

@@ -15,21 +15,20 @@ import tokenizers
 import torch
 import transformers
 
+from gptclf.classifiers import swap_head
+from gptclf.classifiers.activations import compute_activations
 from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.reader import SAMPLE, Labelled, Row
 from gptclf.gate.replies import Reply
 from gptclf.gate.suite import Case
-from gptclf.inference.engine import Engine
-from gptclf.model.device import CPU
-from gptclf.model.frozen import frozen_pass
-from gptclf.model.spec import EarlyExit
 from gptclf.pipeline.prepare import prepare
 from gptclf.pipeline.stages import finetune_version, gate_version
 from gptclf.progress import SILENT, Reporter
+from gptclf.records.classifier import EarlyExit
 from gptclf.store.live import promote
-from gptclf.training.finetune import finetune, untrained
-from gptclf.training.methods import make_settings, make_spec
+from gptclf.training.defaults import make_settings, make_spec
+from gptclf.training.finetune import Trainer
 
 ROOT = Path(__file__).parents[1]
 GPTCLF = [sys.executable, "-m", "gptclf"]
@@ -153,7 +152,8 @@ def random_classifier(base, method, noise=0.1, **options):
     torch.manual_seed(1)
     config = RunConfig(method=method, **options)
     spec = make_spec(config, base, Dataset(["a", "b", "c"], False, {}, []))
-    classifier = untrained(Engine(base, CPU), spec, [range(0, 600, 2)])
+    classifier = swap_head(base.model, spec)
+    classifier.prepare_to_learn([range(0, 600, 2)])
     for parameter in classifier.parameters():
         parameter.data += torch.randn_like(parameter) * noise
     return classifier.eval()
@@ -166,16 +166,18 @@ def varied_texts(count, seed=0):
 
 def with_exits(engine, classifier, depths=(0, 1, 2)):
     """Random ones, which about a third of all texts take."""
-    frozen = frozen_pass(engine.trunk, varied_texts(60), classifier.needs)
-    found, added = classifier.exit_features(engine.trunk, frozen, depths), []
-    for depth, features in zip(depths, found, strict=True):
+    activations = compute_activations(engine.backbone, varied_texts(60), classifier.needs)
+    added = []
+    for depth in depths:
+        features = classifier.features(engine.backbone, activations, depths)
+        inputs = classifier.exit_input(features, depth).detach()
         own = classifier.exits[str(depth)] = classifier.new_exit(depth, 0)
         own.head.weight *= 10
-        own.needed = float(own.lead(own.head(features.detach())).quantile(0.6))
+        own.needed_margin = float(own.margin(own.head(inputs)).quantile(0.6))
         own.scale += 1
-        own.centre += features.detach().mean(0)
-        own.scale /= own.distance(features.detach()).quantile(0.95)
-        added.append(EarlyExit(depth=depth, lead=own.needed, leaving=1 / 3))
+        own.centre += inputs.mean(0)
+        own.scale /= own.distance(inputs).quantile(0.95)
+        added.append(EarlyExit(depth=depth, margin=own.needed_margin, leaving=1 / 3))
     classifier.spec = classifier.spec.model_copy(update={"exits": tuple(added)})
     return classifier
 
@@ -227,7 +229,7 @@ def train(engine, dataset=None, reporter=SILENT, checkpoints=None, hooks=(), **o
     config = RunConfig(**{"epochs": 2} | options)
     spec = make_spec(config, engine.base, dataset)
     settings = make_settings(config, len(dataset.sides["train"]))
-    return finetune(engine, spec, dataset, settings, reporter, checkpoints, *hooks)[:3]
+    return Trainer(engine, settings, reporter, checkpoints, *hooks).train(spec, dataset)[:3]
 
 
 def same_weights(first, second, tolerance=0):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from gptclf.model.device import CPU
+from gptclf.backends import CPU
 from tests.support import METHODS, ROOT, toy_rows
 
 

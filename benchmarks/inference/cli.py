@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from gptclf.errors import GptclfError
-from gptclf.model.hub import locate_base
+from gptclf.model.checkpoint import locate_base
 from inference.compare import compare
 from inference.convert import Converted
 from inference.engines import PEERS

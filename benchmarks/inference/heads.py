@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from gptclf.model.device import fastest_precision
 from safetensors import safe_open
 from torch.nn.functional import cross_entropy
 
+from gptclf.backends import CPU
 from gptclf.data.reader import Row
 from gptclf.hashing import hash_json
 from gptclf.model.checkpoint import read_json
-from gptclf.model.device import CPU, fastest_precision
 from inference.body import Transformers
 from inference.convert import Converted
 from inference.engines import BUDGETS

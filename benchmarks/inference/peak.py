@@ -5,8 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from gptclf.model.device import fastest_precision
 
-from gptclf.model.device import CPU, fastest_precision, has_onednn
+from gptclf.backends import CPU
+from gptclf.backends.cpu import has_onednn
 
 ROWS, INPUTS, OUTPUTS = 1024, 768, 3072
 SECONDS = 0.3  # for each kernel

@@ -15,9 +15,9 @@ from tempfile import TemporaryDirectory
 import aiohttp
 from rig import Running, add_version, running, session, sms_texts
 
+from gptclf.backends import CPU
 from gptclf.inference.engine import Engine
-from gptclf.model.device import CPU
-from gptclf.model.generation import Generation
+from gptclf.inference.generation import Generation
 from gptclf.store.live import promote, roll_back
 from gptclf.store.store import Store
 

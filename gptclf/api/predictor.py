@@ -18,9 +18,9 @@ from gptclf.data.writers import writing
 from gptclf.errors import InputError
 from gptclf.pipeline.scoring import Answer, Label, Scorer, in_chunks
 from gptclf.progress import Reporter, reporter_for
+from gptclf.records.training import Scores
 from gptclf.store.live import approved, live
 from gptclf.store.store import Store
-from gptclf.training.records import Scores
 
 if TYPE_CHECKING:
     import numpy as np

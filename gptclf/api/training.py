@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from gptclf.api.rows import Data, located
-from gptclf.choices import Device, Method, Module, OnForgetting
+from gptclf.choices import Device, MethodName, Module, OnForgetting
 from gptclf.config import RunConfig, load_config
 from gptclf.data.reader import Labelled
 from gptclf.data.reading import STANDARD_INPUT, Reading
@@ -36,7 +36,7 @@ class Settings(ReadingOptions, total=False):
 
     name: str
     base: File
-    method: Method
+    method: MethodName
     lr: float
     rank: int
     modules: list[Module]

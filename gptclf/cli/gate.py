@@ -103,12 +103,11 @@ def baseline(
     as_json: options.Json = False,
 ) -> None:
     """Record a base's greedy replies to the suite. Later runs are compared with these."""
+    from gptclf.backends import choose_device
     from gptclf.gate.baseline import record_baseline
     from gptclf.gate.suite import load_suite
     from gptclf.inference.engine import Engine
-    from gptclf.model.checkpoint import load_base
-    from gptclf.model.device import choose_device
-    from gptclf.model.hub import locate_base
+    from gptclf.model.checkpoint import load_base, locate_base
 
     base, chosen = base or DEFAULT_BASE, load_suite(suite, cases or [])
     engine = Engine(load_base(locate_base(base)), choose_device(device or "auto", strict=True))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from gptclf.choices import DEFAULT_BASE, Method
+from gptclf.choices import DEFAULT_BASE, MethodName
 from gptclf.cli import options
 from gptclf.errors import InputError
 from gptclf.terminal import terminal
@@ -24,7 +24,7 @@ def inspect(
     reading: dict[str, Any],
     data: Annotated[str, Argument(metavar="DATA", help=options.FILE)],
     base: options.Base = None,
-    method: Annotated[Method | None, Option(help="To estimate. By default, readout.")] = None,
+    method: Annotated[MethodName | None, Option(help="To estimate. By default, readout.")] = None,
     max_tokens: Annotated[int | None, Option(help="Longer texts keep their start.")] = None,
     as_json: options.Json = False,
 ) -> None:

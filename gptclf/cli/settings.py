@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from gptclf.choices import MODULES, USUAL_MIX, Method
+from gptclf.choices import MODULES, USUAL_MIX, MethodName
 from gptclf.cli import options
 from gptclf.errors import InputError
 
@@ -22,7 +22,7 @@ def _settings(
     ] = None,
     name: Annotated[str | None, Option(help="By default, from the file's name.")] = None,
     base: options.Base = None,
-    method: Annotated[Method | None, Option(help="By default, readout.")] = None,
+    method: Annotated[MethodName | None, Option(help="By default, readout.")] = None,
     validation: Annotated[str | None, Option(help="By default, a tenth of DATA.")] = None,
     test: Annotated[str | None, Option(help="By default, a tenth of DATA.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,

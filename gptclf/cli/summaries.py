@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from gptclf.gate.report import AnyReport, Category, Difference, GateReport, Shown
+from gptclf.records.training import Interval, Scores
 from gptclf.reports import words
 from gptclf.store.records import Manifest
-from gptclf.training.records import Interval, Scores
 
 _MOST_SHOWN = 5
 _MOST_CLASSES = 5

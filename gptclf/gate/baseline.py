@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
+from gptclf.backends import describe_device
 from gptclf.errors import CaseError, InputError, RefusedError
 from gptclf.gate.records import Baseline, BaseRef, Output
 from gptclf.gate.replies import Reply, finish
 from gptclf.gate.suite import BUILT_IN, Case, Suite, load_suite
 from gptclf.inference.engine import Engine
-from gptclf.model.device import describe_device
 from gptclf.progress import SILENT, Reporter
 
 

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from gptclf.classifiers.tasks import Task, task_of
 from gptclf.errors import listed
 from gptclf.gate.paired import FEWEST_ROWS, Pair, contrasts, is_right
 from gptclf.gate.report import Comparison, Fitness, Requirement, Shown
-from gptclf.model.spec import Spec
-from gptclf.training.records import Evaluation, Prediction, Scores
+from gptclf.records.classifier import ClassifierSpec
+from gptclf.records.training import Evaluation, Prediction, Scores
 
 MOST_SHOWN = 25  # rows of each kind
 
@@ -18,14 +19,14 @@ class Rival:
     """The live version, and its answers for rows that it did not train on."""
 
     number: int
-    spec: Spec | None = None  # None if it cannot be read
+    spec: ClassifierSpec | None = None  # None if it cannot be read
     predictions: Sequence[Prediction] = ()
     obstacle: str | None = None  # why it has not answered every row
 
 
 @dataclass(frozen=True)
 class Evidence:
-    spec: Spec
+    spec: ClassifierSpec
     evaluation: Evaluation
     predictions: Sequence[Prediction]  # for rows that the candidate did not train on
     minimums: Mapping[str, float] = field(default_factory=dict)
@@ -45,9 +46,9 @@ class Evidence:
 
 
 def is_it_fit(evidence: Evidence) -> Fitness:
-    scores, reasons = evidence.evaluation, []
+    scores, task, reasons = evidence.evaluation, task_of(evidence.spec), []
     held_out = scores.held_out or scores.test_unseen or scores.test or scores.validation
-    guessing = _guessing(held_out, evidence.spec.multi_label)
+    guessing = _guessing(held_out, task)
     if guessing.found is None:
         reasons.append("no row is held out, so it cannot be shown to be better than guessing")
     elif not guessing.met:
@@ -65,7 +66,7 @@ def is_it_fit(evidence: Evidence) -> Fitness:
 
     tested = [one for one in evidence.predictions if one.side == "test"]
     confusion: dict[str, Counter[str]] = defaultdict(Counter)
-    for one in () if evidence.spec.multi_label else tested:
+    for one in tested if task.exclusive else ():
         confusion[one.labels[0]][one.chosen[0]] += 1
     mistakes = sorted((one for one in tested if not one.right), key=lambda one: -one.confidence)
     return Fitness(
@@ -81,15 +82,13 @@ def is_it_fit(evidence: Evidence) -> Fitness:
     )
 
 
-def _guessing(scores: Scores | None, multi_label: bool) -> Requirement:
+def _guessing(scores: Scores | None, task: Task) -> Requirement:
     """By macro-F1: where one class is most rows, a useful classifier can trail in accuracy."""
     name = "macro-F1 above guessing"
     if scores is None:
         return Requirement(name=name, needed=0, found=None, met=False)
-    # The most that can be had without reading the text: by drawing a single label at its own
-    # frequency, and by always choosing each of several.
     shares = [own.rows / scores.rows for own in scores.classes.values()]
-    blind = sum(2 * p / (1 + p) if multi_label else p for p in shares) / max(len(shares), 1)
+    blind = sum(map(task.guessing_f1, shares)) / max(len(shares), 1)
     lowest = scores.macro_f1_interval[0]
     return Requirement(name=name, needed=blind, found=lowest, met=lowest > blind + 1e-6)
 
@@ -124,13 +123,13 @@ def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison
     dropped = [label for label in known if label not in shared]
     if dropped:
         reasons.append(f"it lacks classes that {live} has: {listed(list(map(repr, dropped)))}")
-    multi_label = spec.multi_label or (rival.spec or spec).multi_label
+    exclusive = task_of(spec).exclusive and task_of(rival.spec or spec).exclusive
     # The rows of a new class are left out: the live version's sure losses there would hide others.
     theirs = {one.row: one for one in rival.predictions}
     pairs: list[Pair] = [
         (ours, theirs[key]._replace(labels=ours.labels))
         for key, ours in {one.row: one for one in evidence.predictions}.items()
-        if key in theirs and (multi_label or ours.labels[0] in shared)
+        if key in theirs and (not exclusive or ours.labels[0] in shared)
     ]
     if len(pairs) < FEWEST_ROWS:
         why = f" ({rival.obstacle})" if rival.obstacle else ""
@@ -140,7 +139,7 @@ def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison
         )
         return Comparison(live=rival.number, status="not compared", added=added, dropped=dropped)
 
-    overall, classes, too_small = contrasts(pairs, shared, multi_label)
+    overall, classes, too_small = contrasts(pairs, shared, exclusive)
     worse = [found for found in (overall, *classes) if found.worse]
     if worse:
         where = [
@@ -155,8 +154,8 @@ def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison
         [
             evidence.shown(*pair)
             for pair in pairs
-            if is_right(pair[winner], shared, multi_label)
-            and not is_right(pair[1 - winner], shared, multi_label)
+            if is_right(pair[winner], shared, exclusive)
+            and not is_right(pair[1 - winner], shared, exclusive)
         ][:MOST_SHOWN]
         for winner in (1, 0)
     )

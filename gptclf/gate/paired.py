@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from gptclf.gate.report import Contrast
-from gptclf.training.records import Prediction
+from gptclf.records.training import Prediction
 
 FEWEST_ROWS = 20
 # The chance of refusing an equal candidate: half for all rows together, half for the classes.
@@ -24,14 +24,14 @@ def sign_test(lost: int, won: int) -> float:
     return min(1.0, sum(map(math.exp, terms)))
 
 
-def is_right(prediction: Prediction, shared: Collection[str], multi_label: bool) -> bool:
+def is_right(prediction: Prediction, shared: Collection[str], exclusive: bool) -> bool:
     """Among several labels, one that the other version lacks counts neither way."""
     wrong = set(prediction.labels) ^ set(prediction.chosen)
-    return wrong.isdisjoint(shared) if multi_label else not wrong
+    return not wrong if exclusive else wrong.isdisjoint(shared)
 
 
 def contrasts(
-    pairs: Sequence[Pair], shared: Collection[str], multi_label: bool
+    pairs: Sequence[Pair], shared: Collection[str], exclusive: bool
 ) -> tuple[Contrast, list[Contrast], list[str]]:
     """Overall, for each class with the worst first, and the classes too small to show a loss.
 
@@ -41,11 +41,11 @@ def contrasts(
     rows = Counter(label for ours, _ in pairs for label in ours.labels if label in shared)
     flips: Counter[tuple[str | None, bool]] = Counter()  # (a class, whether the candidate won)
     for ours, theirs in pairs:
-        right = is_right(ours, shared, multi_label)
-        if right != is_right(theirs, shared, multi_label):
+        right = is_right(ours, shared, exclusive)
+        if right != is_right(theirs, shared, exclusive):
             flips[None, right] += 1
         for label in set(ours.chosen) ^ set(theirs.chosen):
-            if multi_label or label in ours.labels:
+            if label in ours.labels or not exclusive:
                 flips[label, (label in ours.chosen) == (label in ours.labels)] += 1
 
     def contrast(label: str | None, size: int, tests: int, smallest: float) -> Contrast:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from gptclf.choices import Precision
 from gptclf.gate.report import Trial
-from gptclf.training.records import Prediction
+from gptclf.records.training import Prediction
 
 FEWEST_ROWS = 100
 MOST_LOSS = 0.005  # of accuracy

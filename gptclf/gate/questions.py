@@ -8,7 +8,9 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
+from gptclf.backends import return_free_memory
 from gptclf.choices import OnForgetting
+from gptclf.classifiers.base import Classifier
 from gptclf.gate.checks import Refuses
 from gptclf.gate.drift import Odds
 from gptclf.gate.records import Baseline
@@ -16,15 +18,13 @@ from gptclf.gate.replies import Reply, Step, finish
 from gptclf.gate.report import Answer, Decision, Fitness
 from gptclf.gate.suite import Suite, load_suite
 from gptclf.gate.verdicts import compare
-from gptclf.inference.engine import Engine
+from gptclf.inference.engine import Engine, inference_copy
+from gptclf.inference.generation import Generation, step
+from gptclf.inference.load import reproduces
 from gptclf.model.checkpoint import Base, hash_weights
-from gptclf.model.classifier import Classifier
-from gptclf.model.device import return_free_memory
-from gptclf.model.freeze import freeze, with_weights
-from gptclf.model.generation import Generation, step
-from gptclf.model.tuned import Tuned
 from gptclf.progress import SILENT, Reporter
-from gptclf.training.records import Forgetting
+from gptclf.records.classifier import Probe
+from gptclf.records.training import Forgetting
 
 _MOST_DECODED = 8  # cases that go through the KV cache for question 2
 
@@ -32,7 +32,7 @@ _MOST_DECODED = 8  # cases that go through the KV cache for question 2
 @torch.no_grad()
 def tuned_base(base: Base, candidate: Classifier) -> Base:
     """The candidate's tuned body, under the base's own vocabulary head."""
-    model = with_weights(base.model, candidate.tuned_body(base.model))
+    model = base.model.with_weights(candidate.tuned_weights(base.model))
     return replace(base, model=model, weights_hash=hash_weights(model))
 
 
@@ -53,8 +53,9 @@ class Examiner:
         candidate: Classifier | Base,
         on_forgetting: OnForgetting = "block",
         fitness: Fitness | None = None,
+        probes: Sequence[Probe] = (),
     ) -> Decision:
-        """On a classifier, or on a model that was tuned elsewhere."""
+        """Decide on a classifier, with its stored probes, or on a model tuned elsewhere."""
         base, suite, baseline = self.engine.base, self.suite, self.baseline
         if baseline.base.hash != base.hash:
             return Decision(passed=False, reasons=["the baseline is stale: it is of another base"])
@@ -65,6 +66,10 @@ class Examiner:
         serving = self.is_it_still_the_base(beside, keep_odds=tuned.hash != base.hash)
         forgetting = self.did_it_forget(tuned)
         reasons = [*_reasons(forgetting, serving, on_forgetting)]
+        if beside and probes and not reproduces(self.engine, beside, probes):
+            reasons.append(
+                "the classifier as served does not give the outputs that it was trained to"
+            )
         reasons += fitness.reasons if fitness else []
         return Decision(
             passed=not reasons,
@@ -78,7 +83,7 @@ class Examiner:
 
     def checkpoint(self, candidate: Classifier) -> Forgetting:
         """Question 1, during training."""
-        if not isinstance(candidate, Tuned):  # hashed when training ends, and again by `decide`
+        if not candidate.method.tunes_body:  # hashed when training ends, and again by `decide`
             return Answer(status="weights untouched").in_brief()
         return_free_memory()
         answer = self.did_it_forget(tuned_base(self.engine.base, candidate))
@@ -111,11 +116,11 @@ class Examiner:
     def is_it_still_the_base(self, beside: Classifier | None, keep_odds: bool = False) -> Answer:
         """Question 2: the suite through the serving engine, classifying before every step."""
         engine, cases = self.engine, self.suite.cases
-        probes = cycle(case.prompt for case in cases)
+        texts = cycle(case.prompt for case in cases)
 
         def interleaved(running: Sequence[Generation]) -> None:
-            if beside:
-                engine.logits([(beside, engine.encode(beside, next(probes)).tokens)], whole=True)
+            if beside:  # through every block and every early exit
+                engine.trace(beside, [engine.encode(beside, next(texts)).tokens])
             engine.step(running)
 
         replies = self.replies_as_served()
@@ -134,7 +139,7 @@ class Examiner:
 
     def _step_of(self, model: Base) -> Step:
         """With a copy that goes when the pass ends, because training needs the memory."""
-        return partial(step, freeze(model.model, self.engine.device, torch.float32, generates=True))
+        return partial(step, inference_copy(model.model, self.engine.device, torch.float32))
 
     def _replies(self, model: Base, decoded: Collection[str] = ()) -> list[Reply]:
         outputs = [self.baseline.outputs[case.id] for case in self.suite.cases]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from gptclf.choices import USUAL_MIX
 from gptclf.gate.report import Decision, Remedy
-from gptclf.model.spec import Spec
-from gptclf.training.records import Training
+from gptclf.records.classifier import METHODS, ClassifierSpec
+from gptclf.records.training import Training
 
 _EARLIER = "An earlier checkpoint"
 _SLOWER = "A lower learning rate"
@@ -15,7 +15,9 @@ _MEND_THE_ENGINE = Remedy(name="Nothing waives question 2. To rule out a GPU", h
 _COVER = Remedy(name="Add cases that the base passes", how="--cases FILE")
 
 
-def remedies(decision: Decision, spec: Spec, training: Training, version: str) -> Iterator[Remedy]:
+def remedies(
+    decision: Decision, spec: ClassifierSpec, training: Training, version: str
+) -> Iterator[Remedy]:
     """`version` is a name and a number, as commands take them."""
     if decision.passed or not (decision.forgetting and decision.serving):
         return
@@ -47,18 +49,18 @@ def remedies_elsewhere(decision: Decision, other_tokenizer: bool) -> Iterator[Re
             yield Remedy(name=name)
 
 
-def _for_forgetting(spec: Spec, training: Training) -> Iterator[Remedy]:
+def _for_forgetting(spec: ClassifierSpec, training: Training) -> Iterator[Remedy]:
     settings = training.settings
     if all(epoch.forgetting for epoch in training.epochs):
         yield Remedy(name=f"{_EARLIER}: tried already, and none of {len(training.epochs)} passes")
     yield Remedy(name=_SLOWER, how=f"--lr {settings.lr / 5:g}")
-    if spec.method == "full":
-        yield Remedy(name=_SMALLER, how="--method lora --rank 4")
-    elif spec.method == "lora":
-        smaller = [f"--rank {max(spec.rank // 4, 1)}"] * (spec.rank > 1)
-        smaller += [f"--modules {spec.modules[0]}"] * (len(spec.modules) > 1)
+    if METHODS[spec.method].has_adapters:
+        smaller = [f"--rank {max(spec.rank // 4, 1)}"] if spec.rank > 1 else []
+        smaller += [f"--modules {spec.modules[0]}"] if len(spec.modules) > 1 else []
         if smaller:
             yield Remedy(name=_SMALLER, how=" ".join(smaller))
+    elif spec.tuned_tokens:  # so every weight was tuned
+        yield Remedy(name=_SMALLER, how="--method lora --rank 4")
     if settings.mix < 1:
         share = min(settings.mix * 3, 1) or USUAL_MIX
         yield Remedy(name=_MIX, how=f"--mix {share:g}")

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from gptclf.errors import CaseError, InputError
 from gptclf.gate.suite import Case
+from gptclf.inference.generation import Generation
+from gptclf.model.batch import Tokens
 from gptclf.model.checkpoint import Base
-from gptclf.model.generation import Generation
-from gptclf.model.packing import Tokens
 
 # Other hardware and batch shapes move fp32 logits by far less: see docs/performance.md.
 NEAR_TIE = 2e-3
@@ -48,8 +48,8 @@ class Reply(Generation):
         super().__init__(model.tokenizer, prompt or [0], case.max_tokens, case.stop, draft)
         if not prompt:
             self.error = self.error or "the chat template gives no tokens"
-        elif len(prompt) + case.max_tokens > model.model.shape.context:
-            self.error = f"does not fit the model's {model.model.shape.context} tokens"
+        elif len(prompt) + case.max_tokens > model.model.config.context:
+            self.error = f"does not fit the model's {model.model.config.context} tokens"
 
     @property
     def done(self) -> bool:

@@ -7,8 +7,8 @@ from pydantic import Field, SerializationInfo, field_serializer
 
 from gptclf.choices import OnForgetting, Precision
 from gptclf.gate.records import BaseRef
+from gptclf.records.training import Epoch, Forgetting, Status
 from gptclf.schema import Schema
-from gptclf.training.records import Epoch, Forgetting, Status
 
 Verdict = Literal["unchanged", "changed", "regressed", "improved", "errored"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)

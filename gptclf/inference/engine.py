@@ -1,168 +1,174 @@
-"""One base, any number of classifiers. The gate tests this engine and the server runs it."""
+"""One base, and any number of classifiers. The gate tests this engine, and the server runs it."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from gptclf.backends import DTYPES, backend_for
 from gptclf.choices import Precision
+from gptclf.classifiers.activations import EMBEDDINGS, compute_activations
+from gptclf.classifiers.base import Classifier, FrozenBody
+from gptclf.inference.generation import Generation, step
+from gptclf.inference.multi_head import MultiHeadPass, Query, try_exit
+from gptclf.model.batch import Tokens, in_batches
 from gptclf.model.checkpoint import Base
-from gptclf.model.classifier import Classifier
-from gptclf.model.decoding import Decoder
-from gptclf.model.device import DTYPES, fastest_precision, reuse_free_memory, tuned
 from gptclf.model.encoding import Encoded
-from gptclf.model.exits import Pending, answer
-from gptclf.model.freeze import freeze
-from gptclf.model.frozen import EMBEDDINGS, frozen_pass
-from gptclf.model.generation import Generation, step
 from gptclf.model.gpt import GPT
-from gptclf.model.packing import ROWS_PER_BULK_PASS, TOKENS_PER_PASS, Tokens, passes
-from gptclf.model.shared import SharedPass
-from gptclf.model.streams import in_streams
-from gptclf.model.untouched import Readout, Untouched
 from gptclf.progress import SILENT, Reporter
 
-Ask = tuple[Classifier, Tokens]
-Text = Pending[Classifier]
-
-_MOST_KEPT_STACKED = 16  # heads
+_MAX_STACKED = 16  # classifiers whose adapters are kept in one stack
 
 
 class Engine:
-    """A classifier is an argument of `logits`, so generation has no way to meet one."""
+    """A classifier is only ever an argument, so generation has no way to meet one."""
 
-    def __init__(
-        self, base: Base, device: torch.device, precision: torch.dtype | None = None
-    ) -> None:
-        """`precision` is for classification. Generation is always fp32."""
-        reuse_free_memory()
-        self.base = base
-        self.device = device
-        self.precision = precision or fastest_precision(device)
-        self._own_passes: WeakKeyDictionary[Readout, SharedPass] = WeakKeyDictionary()
-        self._joint_pass: SharedPass | None = None
-        self._first: Engine | None = None
-        self._others: WeakValueDictionary[Precision, Engine] = WeakValueDictionary()
+    def __init__(self, base: Base, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        """`dtype` is that of classification's matmuls. Generation is always fp32."""
+        self.base, self.device = base, device
+        self.backend = backend_for(device)
+        self.dtype = dtype or DTYPES[self.backend.training_precision]
+        self._single_passes: WeakKeyDictionary[FrozenBody, MultiHeadPass] = WeakKeyDictionary()
+        self._joint_pass: MultiHeadPass | None = None
+        self._parent: Engine | None = None
+        self._children: WeakValueDictionary[Precision, Engine] = WeakValueDictionary()
 
     def at(self, precision: Precision) -> "Engine":
-        """One for the same base that classifies in that precision. Its users share its trunk."""
-        if DTYPES[precision] == self.precision:
+        """Return an engine for the same base and generator that classifies in this precision."""
+        if DTYPES[precision] == self.dtype:
             return self
-        if (other := self._others.get(precision)) is None:
-            other = self._others[precision] = Engine(self.base, self.device, DTYPES[precision])
-            other._first = self
-        return other
+        if (child := self._children.get(precision)) is None:
+            child = self._children[precision] = Engine(self.base, self.device, DTYPES[precision])
+            child._parent = self
+        return child
 
     @cached_property
     def generator(self) -> GPT:
-        if self._first:
-            return self._first.generator
-        return freeze(self.base.model, self.device, torch.float32, generates=True)
+        """The whole base, as it generates."""
+        if self._parent:
+            return self._parent.generator
+        return inference_copy(self.base.model, self.device, torch.float32)
 
     @cached_property
-    def trunk(self) -> GPT:
-        if self.precision == torch.float32:
+    def backbone(self) -> GPT:
+        """The base's body, as it classifies."""
+        if self.dtype == torch.float32:
             return self.generator
-        return freeze(self.base.model, self.device, self.precision, generates=False)
+        return inference_copy(self.base.model, self.device, self.dtype, with_head=False)
 
     def step(
         self,
         running: Sequence[Generation],
-        most: int | None = None,
-        pause: Callable[[], None] = lambda: None,
+        max_prompt_tokens: int = sys.maxsize,
+        before_layer: Callable[[], None] = lambda: None,
     ) -> None:
-        if tuned(self.device) and self._decoder.step(running):
-            pause()
-        else:
-            step(self.generator, running, most, pause)
-
-    @cached_property
-    def _decoder(self) -> Decoder:
-        return Decoder(self.generator)
+        step(self.generator, running, max_prompt_tokens, before_layer)
 
     def encode(self, classifier: Classifier, text: str) -> Encoded:
         return classifier.spec.encoding.encode(self.base.tokenizer, text)
 
-    @torch.inference_mode()
-    def logits(self, asks: Sequence[Ask], *, whole: bool = False) -> list[Tensor]:
-        """For one batch, on the CPU. All its `readout` and `linear` heads share one pass.
+    def logits(self, texts: Sequence[tuple[Classifier, Tokens]]) -> list[Tensor]:
+        """Classify one batch, in which each text has its own classifier. The server calls this."""
+        queries = [Query(classifier, tokens) for classifier, tokens in texts]
+        self._run_blocks(self._past_first_exits(queries))
+        return _logits_of(queries)
 
-        If `whole`, no text takes an early exit.
-        """
-        texts = [Pending(*ask) for ask in asks]
-        self._through_blocks(texts if whole else self._past_first_exits(texts), whole)
-        return _logits_of(texts)
+    def trace(self, classifier: Classifier, texts: Sequence[Tokens]) -> list[Query[Classifier]]:
+        """Send one batch through every block and every exit, without letting a text leave."""
+        queries = [Query(classifier, tokens, may_exit=False) for tokens in texts]
+        self._run_blocks(self._past_first_exits(queries))
+        return queries
 
     def classify(
         self, classifier: Classifier, texts: Sequence[Tokens], reporter: Reporter = SILENT
     ) -> Tensor:
-        """Probabilities [texts, classes], for any number of texts."""
+        """Return the probabilities [texts, classes] for any number of texts, on the CPU."""
         if not texts:
             return torch.empty(0, len(classifier.spec.labels))
-        every = [Pending(classifier, text) for text in texts]
-        left = self._past_first_exits(every)
-        sizes = ROWS_PER_BULK_PASS if isinstance(classifier, Untouched) else TOKENS_PER_PASS
-        groups = _in_passes(left, sizes[self.device.type])
-        self.trunk  # noqa: B018 (made once, with every core)
-        done = len(every) - len(left)
-        for count in in_streams(self._through_blocks, groups, self.device):
-            reporter.progress("Classifying", done := done + count, len(texts))
-        return classifier.activate(torch.stack(_logits_of(every)))
+        queries = [Query(classifier, tokens) for tokens in texts]
+        unanswered = self._past_first_exits(queries)
+        size = self.backend.tokens_per_bulk_batch
+        if classifier.method.tunes_body:
+            size = self.backend.tokens_per_batch
+        batches, done = _batched(unanswered, size), len(queries) - len(unanswered)
+        self.backbone  # noqa: B018 (it is made now, while every core is free for that)
+        for batch, _ in zip(batches, self.backend.map(self._run_blocks, batches), strict=True):
+            done += len(batch)
+            reporter.progress("Classifying", done, len(texts))
+        return classifier.task.activate(torch.stack(_logits_of(queries)))
 
     @torch.inference_mode()
-    def _past_first_exits(self, texts: Sequence[Text]) -> list[Text]:
-        """Those that their embeddings alone do not settle."""
-        for head, own in _by_head(texts).items():
-            if isinstance(head, Untouched) and "0" in head.exits:
-                for group in _in_passes(own, TOKENS_PER_PASS[self.device.type]):
-                    frozen = frozen_pass(self.trunk, [text.tokens for text in group], EMBEDDINGS)
-                    answer(group, *head.exits["0"](frozen.pooled))
-        return [text for text in texts if text.open]
+    def _past_first_exits(self, queries: Sequence[Query[Any]]) -> list[Query[Any]]:
+        """Return those that their embeddings alone do not answer."""
+        for classifier, own in _by_classifier(queries).items():
+            if "0" in classifier.exits:
+                for batch in _batched(own, self.backend.tokens_per_batch):
+                    texts = [query.tokens for query in batch]
+                    means = compute_activations(self.backbone, texts, EMBEDDINGS).pooled
+                    try_exit(batch, 0, {("mean", 0): means})
+        return [query for query in queries if query.remaining]
 
     @torch.inference_mode()
-    def _through_blocks(self, texts: Sequence[Text], whole: bool = False) -> int:
-        """Gives their number."""
-        by_head, shared = _by_head(texts), []
-        for head, own in by_head.items():
-            assert not head.training
-            if isinstance(head, Untouched):
-                shared += cast(list[Pending[Untouched]], own)
+    def _run_blocks(self, queries: Sequence[Query[Any]]) -> None:
+        """Each classifier that tuned the body takes a pass of its own. The others share one."""
+        sharing: list[Query[FrozenBody]] = []
+        for classifier, own in _by_classifier(queries).items():
+            assert not classifier.training
+            if classifier.method.tunes_body:
+                texts = [query.tokens for query in own]
+                activations = compute_activations(self.backbone, texts, classifier.needs)
+                for query, row in zip(
+                    own, classifier(self.backbone, activations).cpu(), strict=True
+                ):
+                    query.blend_in(row)
             else:
-                frozen = frozen_pass(self.trunk, [text.tokens for text in own], head.needs)
-                answer(own, head(self.trunk, frozen))
-        if shared:
-            self._pass_for({head for head in by_head if isinstance(head, Readout)})(shared, whole)
-        return len(texts)
+                sharing += own
+        if sharing:
+            readouts = {q.classifier for q in sharing if q.classifier.token is not None}
+            self._pass_for(readouts)(sharing)
 
-    def _pass_for(self, heads: set[Readout]) -> SharedPass:
-        """Several heads' adapters are copied into a stack, so the last stack is kept and reused."""
-        if len(heads) == 1:
-            (head,) = heads
-            if head not in self._own_passes:
-                self._own_passes[head] = SharedPass(self.trunk, [head])
-            return self._own_passes[head]
+    def _pass_for(self, readouts: set[FrozenBody]) -> MultiHeadPass:
+        """Several classifiers' adapters are copied into a stack, so the last stack is reused."""
+        if len(readouts) == 1:
+            (readout,) = readouts
+            if readout not in self._single_passes:
+                self._single_passes[readout] = MultiHeadPass(self.backbone, self.dtype, [readout])
+            return self._single_passes[readout]
         joint = self._joint_pass
-        held = set(joint.places) if joint else set()
-        if joint is None or not heads <= held:
-            wanted = heads | held if len(heads | held) <= _MOST_KEPT_STACKED else heads
-            joint = self._joint_pass = SharedPass(self.trunk, list(wanted))
+        stacked = set(joint.places) if joint else set()
+        if joint is None or not readouts <= stacked:
+            wanted = readouts | stacked if len(readouts | stacked) <= _MAX_STACKED else readouts
+            joint = self._joint_pass = MultiHeadPass(self.backbone, self.dtype, list(wanted))
         return joint
 
 
-def _by_head(texts: Sequence[Text]) -> dict[Classifier, list[Text]]:
-    found = defaultdict(list)
-    for text in texts:
-        found[text.head].append(text)
-    return found
+def inference_copy(
+    model: GPT, device: torch.device, dtype: torch.dtype, *, with_head: bool = True
+) -> GPT:
+    """Copy the model to the device, with its matmuls in `dtype`. Embeddings and norms stay fp32."""
+    copy = model.with_weights({})
+    if not with_head:
+        del copy.out_head
+    backend_for(device).freeze(copy, dtype)
+    return copy.to(device)
 
 
-def _in_passes(texts: Sequence[Text], most: int) -> list[list[Text]]:
-    return [[texts[at] for at in group] for group in passes([t.tokens for t in texts], most)]
+def _by_classifier(queries: Sequence[Query[Any]]) -> dict[Classifier, list[Query[Any]]]:
+    grouped = defaultdict(list)
+    for query in queries:
+        grouped[query.classifier].append(query)
+    return grouped
 
 
-def _logits_of(texts: Sequence[Text]) -> list[Tensor]:
-    return cast(list[Tensor], [text.logits for text in texts])
+def _batched(queries: Sequence[Query[Any]], max_tokens: int) -> list[list[Query[Any]]]:
+    groups = in_batches([query.tokens for query in queries], max_tokens)
+    return [[queries[at] for at in group] for group in groups]
+
+
+def _logits_of(queries: Sequence[Query[Any]]) -> list[Tensor]:
+    return cast(list[Tensor], [query.logits for query in queries])

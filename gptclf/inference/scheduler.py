@@ -1,5 +1,6 @@
 """Shares the hardware between callers: one thread runs whatever has arrived, in batches."""
 
+import itertools
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -11,13 +12,15 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
+from gptclf.classifiers.base import Classifier
 from gptclf.errors import OverloadedError
 from gptclf.inference.engine import Engine
-from gptclf.model.classifier import Classifier
-from gptclf.model.generation import Generation
-from gptclf.model.packing import ROWS_PER_SHARED_PASS, Tokens
+from gptclf.inference.generation import Generation
+from gptclf.model.batch import Tokens
 
 MOST_RUNNING = 16  # generations at once, which bounds the memory in KV caches; the others wait
+# Beyond those, a request with nothing running may start one, so that no request can fill them all.
+EXTRA_RUNNING = 4
 PROMPT_TOKENS_PER_STEP = 128  # so that a long prompt does not stall the other streams
 # Texts interrupt a step between two layers, once generation has had this long since their last
 # pass, or half as long as that pass took.
@@ -57,6 +60,8 @@ class _Prompt:
     generation: Generation
     tag: Tag
     on_step: Callable[[], object]
+    request: int  # its number
+    admitted: bool = False
     future: Future[Generation] = field(default_factory=Future)
 
 
@@ -77,6 +82,7 @@ class Scheduler:
         self._requests: deque[_Request] = deque()
         self._prompts: list[_Prompt] = []
         self._background: list[_Prompt] = []
+        self._request_numbers = itertools.count()
         self._next_pass = self._worked = self._stepped_background = time.monotonic()
         threading.Thread(target=self._work, name="scheduler", daemon=True).start()
 
@@ -112,7 +118,8 @@ class Scheduler:
         background: bool = False,
     ) -> list[Future[Generation]]:
         """`on_step` is called in the scheduler's thread."""
-        jobs = [_Prompt(engine, generation, tag, on_step) for generation in generations]
+        request = next(self._request_numbers)
+        jobs = [_Prompt(engine, generation, tag, on_step, request) for generation in generations]
         with self._arrival:
             self.require_room(generations=0 if background else len(jobs))
             (self._background if background else self._prompts).extend(jobs)
@@ -136,7 +143,7 @@ class Scheduler:
             if not (self._requests or self._prompts or self._background_is_due()):
                 self._arrival.wait(SECONDS_OF_LULL if self._background else None)
                 return
-            prompts = self._prompts[:MOST_RUNNING]
+            prompts = self._next_generations()
         if prompts:
             self._on_batch([job.tag for job in prompts])
             for jobs in _grouped(prompts, lambda job: job.engine):
@@ -176,6 +183,21 @@ class Scheduler:
         self._prompts = [job for job in self._prompts if not job.future.done()]
         self._background = [job for job in self._background if not job.future.done()]
 
+    def _next_generations(self) -> list[_Prompt]:
+        """Requests take turns at the free places, and at reading their prompts."""
+        running = Counter(job.request for job in self._prompts if job.admitted)
+        while waiting := [job for job in self._prompts if not job.admitted]:
+            job = min(waiting, key=lambda job: running[job.request])
+            if running.total() >= MOST_RUNNING + (0 if running[job.request] else EXTRA_RUNNING):
+                break
+            job.admitted = True
+            running[job.request] += 1
+        admitted = [job for job in self._prompts if job.admitted]
+        # A step reads prompts in this order, so the request that reads first now goes to the back.
+        if reader := next((job for job in admitted if not job.generation.tokens), None):
+            self._prompts.sort(key=lambda job: job.request == reader.request)
+        return admitted
+
     def _next_texts(self) -> list[tuple[_Request, int, Ask]]:
         """Requests take turns, so that a large one does not hold up the small ones behind it."""
         texts: list[tuple[_Request, int, Ask]] = []
@@ -184,7 +206,7 @@ class Scheduler:
             request = self._requests[0]
             first = request.waiting[0][1]
             rows += len(first.tokens)
-            if texts and rows > ROWS_PER_SHARED_PASS[first.engine.device.type]:
+            if texts and rows > first.engine.backend.tokens_per_served_batch:
                 break
             while request.waiting and request.waiting[0][1].tokens is first.tokens:
                 texts.append((request, *request.waiting.popleft()))

@@ -9,14 +9,14 @@ from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer, Regex, Tokenizer, normalizers, processors
 from torch import Tensor
 
+from gptclf.classifiers.base import TunedBody
+from gptclf.classifiers.lora import BlockLora, Lora
+from gptclf.classifiers.tasks import task_of
 from gptclf.interop.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from gptclf.model.adapter import Adapter
 from gptclf.model.checkpoint import Base, read_json
+from gptclf.model.config import ModelConfig
 from gptclf.model.encoding import Encoding
-from gptclf.model.families import saved_names
-from gptclf.model.gpt import Shape
-from gptclf.model.spec import Spec
-from gptclf.model.tuned import Lora, Tuned
+from gptclf.records.classifier import ClassifierSpec
 
 _PYTHONS_SPACE = r"[\s\x1c-\x1f]+"
 _LOAD_MODEL = """from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -44,39 +44,39 @@ probs = model(**batch).logits.{activation}  # in the order of model.config.id2la
 """
 
 
-def write_model(folder: Path, base: Base, classifier: Tuned) -> None:
+def write_model(folder: Path, base: Base, classifier: TunedBody) -> None:
     """For AutoModelForSequenceClassification, with the tuned weights merged in."""
-    shape = base.model.shape
+    config = base.model.config
     tensors = {"score.weight": classifier.out_head.weight}
-    for name, tensor in (base.model.state_dict() | classifier.tuned_body(base.model)).items():
+    for name, tensor in (base.model.state_dict() | classifier.tuned_weights(base.model)).items():
         if name != "out_head.weight":
-            for saved, part in _parts(shape, name, tensor):
-                flipped = not shape.llama and name.startswith("blocks.")
+            for saved, part in _parts(config, name, tensor):
+                flipped = config.tensor_names.transposed and name.startswith("blocks.")
                 tensors[saved] = part.t() if flipped else part
-    config = read_json(base.files[0].parent / "config.json")
+    saved_config = read_json(base.files[0].parent / "config.json")
     for key in ("torch_dtype", "auto_map", "_name_or_path", "_num_labels", "num_labels"):
-        config.pop(key, None)
+        saved_config.pop(key, None)
     # AutoTokenizer ignores a qwen2 model's own tokenizer. Llama with biases is the same network.
-    if config["model_type"] == "qwen2":
-        config |= {"model_type": "llama", "attention_bias": True}
-        for layer in range(shape.layers):
-            tensors[f"model.layers.{layer}.self_attn.o_proj.bias"] = torch.zeros(shape.width)
-    family = {"gpt2": "GPT2"}.get(config["model_type"], config["model_type"].title())
-    config |= {"architectures": [f"{family}ForSequenceClassification"]}
+    if saved_config["model_type"] == "qwen2":
+        saved_config |= {"model_type": "llama", "attention_bias": True}
+        for layer in range(config.layers):
+            tensors[f"model.layers.{layer}.self_attn.o_proj.bias"] = torch.zeros(config.width)
+    family = {"gpt2": "GPT2"}.get(saved_config["model_type"], saved_config["model_type"].title())
+    saved_config |= {"architectures": [f"{family}ForSequenceClassification"]}
     _save(tensors, folder / "model.safetensors")
-    _write_json(folder / "config.json", config | _head(classifier.spec))
+    _write_json(folder / "config.json", saved_config | _head(classifier.spec))
     _write_tokenizer(folder, base, classifier.spec.encoding)
     _write_card(folder, classifier.spec, _LOAD_MODEL)
 
 
 def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> None:
     """For PeftModel. A fused projection's adapter becomes several that share its first factor."""
-    shape, rank = base.model.shape, classifier.spec.rank
+    config, rank = base.model.config, classifier.spec.rank
     tensors, modules = {"score.weight": classifier.out_head.weight}, set()
     for layer, adapter in enumerate(classifier.adapters):
-        assert isinstance(adapter, Adapter)
+        assert isinstance(adapter, BlockLora)
         for name, down in adapter.down.items():
-            for saved, up in _parts(shape, f"blocks.{layer}.{name}.weight", adapter.up[name].T):
+            for saved, up in _parts(config, f"blocks.{layer}.{name}.weight", adapter.up[name].T):
                 saved = saved.removesuffix(".weight")
                 tensors |= {f"{saved}.lora_A.weight": down.T, f"{saved}.lora_B.weight": up}
                 modules.add(saved.split(".", 3)[3])
@@ -89,7 +89,7 @@ def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> N
         "lora_alpha": rank,
         "target_modules": sorted(modules),
         "modules_to_save": ["score"],
-        "fan_in_fan_out": not shape.llama,
+        "fan_in_fan_out": config.tensor_names.transposed,
         "inference_mode": True,
     }
     _write_json(folder / ADAPTER_CONFIG, settings)
@@ -99,13 +99,13 @@ def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> N
     _write_card(folder, classifier.spec, _LOAD_ADAPTER)
 
 
-def _parts(shape: Shape, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _parts(config: ModelConfig, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """By the names of a model with a task head."""
-    names = saved_names(shape, name)
-    heads = shape.heads, shape.kv_heads, shape.kv_heads
-    sizes = [n * shape.head_size for n in heads] if len(names) == 3 else len(tensor) // len(names)
+    names = config.tensor_names.saved_as(name)
+    heads = config.heads, config.kv_heads, config.kv_heads
+    sizes = [n * config.head_size for n in heads] if len(names) == 3 else len(tensor) // len(names)
     for saved, part in zip(names, tensor.split(sizes), strict=True):
-        yield f"{'model' if shape.llama else 'transformer'}.{saved}", part
+        yield f"{config.tensor_names.prefix}.{saved}", part
 
 
 def _save(tensors: Mapping[str, Tensor], file: Path) -> None:
@@ -113,18 +113,20 @@ def _save(tensors: Mapping[str, Tensor], file: Path) -> None:
     save_file(own, file, {"format": "pt"})
 
 
-def _head(spec: Spec) -> dict[str, object]:
+def _head(spec: ClassifierSpec) -> dict[str, object]:
     return {
         "dtype": "float32",
         "id2label": dict(enumerate(spec.labels)),
         "label2id": {label: at for at, label in enumerate(spec.labels)},
-        "problem_type": f"{'multi' if spec.multi_label else 'single'}_label_classification",
+        "problem_type": task_of(spec).problem_type,
         "pad_token_id": spec.encoding.start_token,
     }
 
 
-def _write_card(folder: Path, spec: Spec, load: str) -> None:
-    card = _CARD.format(load=load, activation="sigmoid()" if spec.multi_label else "softmax(1)")
+def _write_card(folder: Path, spec: ClassifierSpec, load: str) -> None:
+    card = _CARD.format(
+        load=load, activation="softmax(1)" if task_of(spec).exclusive else "sigmoid()"
+    )
     if spec.thresholds:
         card += f"\nA label is chosen only at or above its threshold: {spec.thresholds}\n"
     (folder / "README.md").write_text(card)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gptclf.errors import InputError
 from gptclf.model.checkpoint import read_json, read_tensors
-from gptclf.model.gpt import Shape
+from gptclf.model.config import TensorNames
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -19,7 +19,7 @@ _CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
 _DOWN = re.compile(r"(.+)\.(lora_A\.weight|lora_embedding_A)")
 
 
-def merge_adapter(saved: dict[str, Tensor], folder: Path, shape: Shape) -> None:
+def merge_adapter(saved: dict[str, Tensor], folder: Path, names: TensorNames) -> None:
     """Replace the base's `saved` tensors. Whatever is not understood is left among them."""
     config = _read_config(folder / ADAPTER_CONFIG)
     if not (folder / ADAPTER_WEIGHTS).is_file():
@@ -32,7 +32,7 @@ def merge_adapter(saved: dict[str, Tensor], folder: Path, shape: Shape) -> None:
         raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no tensor")
     try:
         for match in list(filter(None, map(_DOWN.fullmatch, adapter))):
-            _merge(saved, adapter, match[1], match[2], config, shape)
+            _merge(saved, adapter, match[1], match[2], config, names)
     except (KeyError, RuntimeError, TypeError) as error:
         raise InputError(f"{folder} does not fit the base: {error}") from None
     saved |= adapter
@@ -44,18 +44,18 @@ def _merge(
     module: str,
     suffix: str,
     config: Mapping[str, Any],
-    shape: Shape,
+    names: TensorNames,
 ) -> None:
     down = adapter.pop(f"{module}.{suffix}")
     up = adapter.pop(f"{module}.{suffix.replace('_A', '_B')}")
     if module in ("score", "classifier"):  # the task's head plays no part in generation
         saved[f"{module}.weight"] = up
         return
-    full_name = f"{'model' if shape.llama else 'transformer'}.{module}"
+    full_name = f"{names.prefix}.{module}"
     alphas = (config.get("alpha_pattern") or {}).items()
     alpha = next((a for key, a in alphas if re.fullmatch(rf"(.*\.)?({key})", full_name)), None)
     scale = (alpha or config["lora_alpha"]) / len(down) ** (0.5 if config.get("use_rslora") else 1)
-    transposed = "embedding" in suffix or (not shape.llama and module != "lm_head")
+    transposed = "embedding" in suffix or (names.transposed and module != "lm_head")
     weight = adapter.pop(f"{module}.weight", saved[f"{module}.weight"]).float()
     weight = (weight.T if transposed else weight) + scale * up @ down  # [out, in]
     if (length := adapter.pop(f"{module}.lora_magnitude_vector", None)) is not None:  # DoRA

@@ -1,1 +1,1 @@
-"""The base GPT, its tokenizer and the classifiers that sit on it. Tensors in, tensors out."""
+"""The pretrained GPT: its decoder, its checkpoint and its tokenizer. Start with gpt.py."""

@@ -1,4 +1,4 @@
-"""Loads a folder in Hugging Face's format as a base. Only safetensors: a pickle can run code."""
+"""Finds and loads a base in Hugging Face's format. Pickles can run code, so are never read."""
 
 import hashlib
 import json
@@ -10,16 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gptclf.errors import InputError
+from gptclf.errors import InputError, UnreachableError
 from gptclf.hashing import hash_json
-from gptclf.model.families import saved_names, shape_of
-from gptclf.model.gpt import GPT, Shape
-from gptclf.model.tokenizer import Tokenizer, load_tokenizer, tokenizer_files
+from gptclf.model.config import ModelConfig, parse_config
+from gptclf.model.gpt import GPT
+from gptclf.model.tokenizer import OPTIONAL_FILES, Tokenizer, load_tokenizer, tokenizer_files
 
+_FILES = ["model*.safetensors", "model.safetensors.index.json", "tokenizer.json"]
+_FILES += ["config.json", "vocab.json", "merges.txt", *OPTIONAL_FILES]
 _PREFIX = re.compile(r"^(base_model\.model\.)?((transformer|model)\.)?")
 
 
@@ -34,37 +38,68 @@ class Base:
 
     @property
     def hash(self) -> str:
-        """Covers all that decides the model's output, and nothing of how it was saved."""
-        shape = self.model.shape
-        settings = [shape.heads, shape.kv_heads, shape.norm_eps, shape.frequencies]
+        """It covers all that decides the model's output, and nothing of how that was saved."""
+        settings = self.model.config.hashed_settings()
         return hash_json([self.weights_hash, self.tokenizer.hash, *settings])
+
+
+def locate_base(base: str, *, weights: bool = True) -> Path:
+    """Return the folder that holds the base. A model that is cached needs no network."""
+    if Path(base).is_dir():
+        return Path(base)
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", base):
+        raise InputError(f"the base {base!r} is neither a folder nor a Hugging Face id")
+    files = [name for name in _FILES if weights or "safetensors" not in name]
+    try:
+        folder = Path(snapshot_download(base, allow_patterns=files, local_files_only=True))
+        (checkpoint_files if weights else tokenizer_files)(folder)
+    except (OSError, ValueError):  # not cached, or only in part
+        read_config(_download(base, ["config.json"]))  # refuse before fetching gigabytes
+        folder = _download(base, files)
+    return folder
+
+
+def _download(base: str, files: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(base, allow_patterns=files))
+    except GatedRepoError:
+        raise InputError(f"the base {base!r} is gated: accept its terms and set HF_TOKEN") from None
+    except RepositoryNotFoundError:
+        raise InputError(f"the base {base!r} is neither a folder nor on Hugging Face") from None
+    except Exception as error:  # the hub's client has no common class for network failures
+        cause = str(error).strip().partition("\n")[0]
+        raise UnreachableError(f"could not download the base {base!r}: {cause}") from None
 
 
 def load_base(folder: Path) -> Base:
     files = checkpoint_files(folder)
-    shape, tokenizer, saved = read_shape(folder), load_tokenizer(folder), read_tensors(files)
-    tie(saved, shape, folder)
-    return assemble(folder, shape, saved, tokenizer, files)
+    config, tokenizer, saved = read_config(folder), load_tokenizer(folder), read_tensors(files)
+    tie(saved, config)
+    return assemble(folder, config, saved, tokenizer, files)
 
 
 def assemble(
-    folder: Path, shape: Shape, saved: dict[str, Tensor], tokenizer: Tokenizer, files: list[Path]
+    folder: Path,
+    config: ModelConfig,
+    saved: dict[str, Tensor],
+    tokenizer: Tokenizer,
+    files: list[Path],
 ) -> Base:
-    """From tensors under a checkpoint's names. `folder` is only for messages."""
-    if tokenizer.size > shape.vocabulary:
+    """Build a base from tensors under a checkpoint's names. `folder` is only for messages."""
+    if tokenizer.size > config.vocab_size:
         raise InputError(
-            f"{folder}: the tokenizer has {tokenizer.size} tokens, the model {shape.vocabulary}"
+            f"{folder}: the tokenizer has {tokenizer.size} tokens, the model {config.vocab_size}"
         )
-    if saved_names(shape, f"blocks.{shape.layers}.attn_norm.weight")[0] in saved:
+    if config.tensor_names.saved_as(f"blocks.{config.layers}.attn_norm.weight")[0] in saved:
         raise InputError(f"{folder} has more blocks than config.json gives")
     with torch.device("meta"):
-        model = GPT(shape)
+        model = GPT(config)
     state: dict[str, Tensor] = {}
     for name, expected in model.state_dict().items():
-        names = saved_names(shape, name)
+        names = config.tensor_names.saved_as(name)
         parts = [saved[part] for part in names if part in saved]
-        if not shape.llama and name.startswith("blocks."):
-            parts = [part.t() for part in parts]  # GPT-2 saves its projections as [in, out]
+        if config.tensor_names.transposed and name.startswith("blocks."):
+            parts = [part.t() for part in parts]
         if sum(map(len, parts)) != len(expected) or any(
             part.shape[1:] != expected.shape[1:] or not part.is_floating_point() for part in parts
         ):
@@ -73,7 +108,7 @@ def assemble(
             )
         # A copy, because a tensor that is mapped from its file would change or go with that file.
         whole = torch.cat(parts) if len(parts) > 1 else parts[0]
-        tied = name == "out_head.weight" and whole is saved[table_names(shape)[0]]
+        tied = name == "out_head.weight" and whole is saved[table_names(config)[0]]
         copied = partial(whole.to, torch.float32, copy=True, memory_format=torch.contiguous_format)
         state[name] = state["token_embedding.weight"] if tied else copied()
     model.load_state_dict(state, assign=True)
@@ -91,11 +126,11 @@ def hash_weights(model: GPT) -> str:
         return hash_json(dict(zip(state, pool.map(one, state.values()), strict=True)))
 
 
-def read_shape(folder: Path) -> Shape:
+def read_config(folder: Path) -> ModelConfig:
     file = folder / "config.json"
-    config = read_json(file)
+    saved = read_json(file)
     try:
-        return shape_of(config)
+        return parse_config(saved)
     except KeyError as error:
         raise InputError(f"{file} lacks {error}") from None
     except (ValueError, TypeError) as error:
@@ -103,7 +138,7 @@ def read_shape(folder: Path) -> Shape:
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
-    """Every file that loading reads."""
+    """List every file that loading reads."""
     return [folder / "config.json", *weight_files(folder), *tokenizer_files(folder)]
 
 
@@ -127,7 +162,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def read_tensors(files: list[Path]) -> dict[str, Tensor]:
-    """Without the prefixes that depend on which class saved them."""
+    """Their names lose the prefixes that depend on which class saved them."""
     saved: dict[str, Tensor] = {}
     for file in (file for file in files if file.suffix == ".safetensors"):
         try:
@@ -137,14 +172,16 @@ def read_tensors(files: list[Path]) -> dict[str, Tensor]:
     return saved
 
 
-def table_names(shape: Shape) -> list[str]:
-    """Of the token embedding and the vocabulary head, as saved."""
-    return [saved_names(shape, f"{name}.weight")[0] for name in ("token_embedding", "out_head")]
+def table_names(config: ModelConfig) -> list[str]:
+    """Return the saved names of the token embedding and the vocabulary head."""
+    return [
+        config.tensor_names.saved_as(f"{name}.weight")[0]
+        for name in ("token_embedding", "out_head")
+    ]
 
 
-def tie(saved: dict[str, Tensor], shape: Shape, folder: Path) -> None:
-    """A checkpoint saves only one of two tied tables."""
-    present = [name for name in table_names(shape) if name in saved]
-    tied = read_json(folder / "config.json").get("tie_word_embeddings", not shape.llama)
-    if tied and len(present) == 1:
-        saved |= dict.fromkeys(table_names(shape), saved[present[0]])
+def tie(saved: dict[str, Tensor], config: ModelConfig) -> None:
+    """Fill in the other of two tied tables, of which a checkpoint saves only one."""
+    present = [name for name in table_names(config) if name in saved]
+    if config.tied_embeddings and len(present) == 1:
+        saved |= dict.fromkeys(table_names(config), saved[present[0]])

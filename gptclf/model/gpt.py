@@ -1,183 +1,199 @@
-"""The decoder, for GPT-2 and the Llama family alike.
+"""The decoder. `GPT.run` is the only loop over its blocks, for generation and classification alike.
 
-T counts the tokens of a packed batch, and W is the width. There are H query heads and G heads of
-keys and values, each of size D.
+In the shapes, T counts the tokens of a batch, which lie end to end on one axis, and W is the width.
+There are H query heads and G heads of keys and values, each of size D.
 
-A block is told how to attend and which adapter to add, and holds neither as state. That lets
-one set of weights generate for one caller and classify for another.
+How to attend and which adapters to add are arguments, never state. One set of weights can therefore
+generate for one caller and classify for another.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import cast
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# (queries [T, H, D], keys and values [T, 2, G, D]) -> [T, H, D]
-Attend = Callable[[Tensor, Tensor], Tensor]
-# Cosines and sines [2, T, 1, D] for the tokens' positions. None where positions are learned.
-Rotation = Tensor | None
-# (a projection's name, the projection, its input) -> what it gives with an adapter.
-# One that acts on only so many of the last rows says so in `last_rows`.
-Adapt = Callable[[str, nn.Linear, Tensor], Tensor]
+from gptclf.model.batch import Batch
+from gptclf.model.config import ModelConfig
 
-_ROWS_WORTH_A_PRODUCT = 64
+# (layer, queries [T, H, D], keys and values [T, 2, G, D]) -> [T, H, D]
+Attend = Callable[[int, Tensor, Tensor], Tensor]
+# (a projection's input, its output) -> the output with the adapter's contribution added
+Adapter = Callable[[Tensor, Tensor], Tensor]
+Adapters = Mapping[str, Adapter]  # of one block, by the projection's name
 
 
-@dataclass(frozen=True)
-class Shape:
-    vocabulary: int
-    context: int
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    mlp_width: int
-    norm_eps: float
-    biased: tuple[str, ...]  # which of the MODULES
-    # The Llama family has rotary positions, and with them RMS norms and a gated MLP.
-    frequencies: tuple[float, ...] = ()
-    qk_norm: bool = False
+class Projection(nn.Linear):
+    """A linear layer, then any adapter, then any activation. A backend may replace it."""
 
-    @property
-    def llama(self) -> bool:
-        return bool(self.frequencies)
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool, activation: nn.Module | None = None
+    ) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.activation = activation
 
-    def norm(self, size: int) -> nn.Module:
-        return (nn.RMSNorm if self.llama else nn.LayerNorm)(size, self.norm_eps)
+    def forward(self, x: Tensor, adapter: Adapter | None = None) -> Tensor:
+        y = F.linear(x, self.weight, self.bias)
+        if adapter:
+            y = adapter(x, y)
+        return y if self.activation is None else cast(Tensor, self.activation(y))
+
+
+class Gated(nn.Module):
+    """The activation of the first half of the features scales the second half, as in SwiGLU."""
+
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, 1)
+        scale: Tensor = self.activation(gate)
+        return scale * up if scale.requires_grad else scale.mul_(up)
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    """Attention and then an MLP. The attention itself happens between the two methods."""
+
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.shape = shape
-        width, size, inner = shape.width, shape.head_size, shape.mlp_width
-        all_heads = shape.heads + 2 * shape.kv_heads
-        self.attn_norm = shape.norm(width)
-        self.qkv = nn.Linear(width, all_heads * size, "qkv" in shape.biased)
-        if shape.qk_norm:
-            self.q_norm, self.k_norm = shape.norm(size), shape.norm(size)
-        self.attn_out = nn.Linear(shape.heads * size, width, "attn_out" in shape.biased)
-        self.mlp_norm = shape.norm(width)
-        self.mlp_in = nn.Linear(width, inner * (1 + shape.llama), "mlp_in" in shape.biased)
-        self.mlp_out = nn.Linear(inner, width, "mlp_out" in shape.biased)
+        self.config = config
+        width, head_size, biased = config.width, config.head_size, config.biased
 
-    def forward(
-        self, x: Tensor, rotation: Rotation, attend: Attend, adapter: Adapt | None = None
-    ) -> Tensor:
-        return self.finish(x, attend(*self.begin(x, rotation, adapter)), adapter)
+        self.attn_norm = _norm(config, width)
+        all_heads = config.heads + 2 * config.kv_heads
+        self.qkv = Projection(width, all_heads * head_size, "qkv" in biased)
+        if config.qk_norm:
+            self.q_norm, self.k_norm = _norm(config, head_size), _norm(config, head_size)
+        self.attn_out = Projection(config.heads * head_size, width, "attn_out" in biased)
 
-    def begin(
-        self, x: Tensor, rotation: Rotation, adapter: Adapt | None = None
+        self.mlp_norm = _norm(config, width)
+        hidden = config.mlp_width
+        activation: nn.Module = nn.SiLU() if config.activation == "silu" else nn.GELU("tanh")
+        if config.gated_mlp:
+            hidden, activation = 2 * hidden, Gated(activation)
+        self.mlp_in = Projection(width, hidden, "mlp_in" in biased, activation)
+        self.mlp_out = Projection(config.mlp_width, width, "mlp_out" in biased)
+
+    def before_attention(
+        self, x: Tensor, rope: Tensor | None, adapters: Adapters
     ) -> tuple[Tensor, Tensor]:
-        """x [T, W] -> queries [T, H, D], keys and values [T, 2, G, D]."""
-        shape = self.shape
-        qkv = self._project("qkv", self.attn_norm(x), adapter).unflatten(1, (-1, shape.head_size))
-        q, kv = qkv.split([shape.heads, 2 * shape.kv_heads], 1)
-        if rotation is None:
+        """Turn x [T, W] into queries [T, H, D], and keys and values [T, 2, G, D]."""
+        config = self.config
+        qkv = self.qkv(self.attn_norm(x), adapters.get("qkv")).unflatten(1, (-1, config.head_size))
+        q, kv = qkv.split([config.heads, 2 * config.kv_heads], 1)
+        if rope is None and not config.qk_norm:
             return q, kv.unflatten(1, (2, -1))
         k, v = kv.chunk(2, 1)
-        if shape.qk_norm:
+        if config.qk_norm:
             q, k = self.q_norm(q.float()), self.k_norm(k.float())
-        q, k = (_rotate(part, rotation).to(v.dtype) for part in (q, k))
-        return q, torch.stack([k, v], 1)
+        if rope is not None:
+            q, k = _rotate(q, rope), _rotate(k, rope)
+        return q.to(v.dtype), torch.stack([k.to(v.dtype), v], 1)
 
-    def finish(self, x: Tensor, attended: Tensor, adapter: Adapt | None = None) -> Tensor:
-        # x stays fp32: a few residual channels are large enough for bf16 to lose the rest.
-        x = x + self._project("attn_out", attended.flatten(1), adapter)
-        normed = self.mlp_norm(x)
-        if self.shape.llama:
-            gate, inner = self._project("mlp_in", normed, adapter).chunk(2, 1)
-            inner = F.silu(gate) * inner if gate.requires_grad else F.silu(gate).mul_(inner)
-        else:
-            inner = self._gelu(normed, adapter)
-        return x + self._project("mlp_out", inner, adapter)
+    def after_attention(self, x: Tensor, attended: Tensor, adapters: Adapters) -> Tensor:
+        # x stays fp32, because a few of its channels are so large that bf16 would lose the rest.
+        x = x + self.attn_out(attended.flatten(1), adapters.get("attn_out"))
+        hidden = self.mlp_in(self.mlp_norm(x), adapters.get("mlp_in"))
+        return cast(Tensor, x + self.mlp_out(hidden, adapters.get("mlp_out")))
 
-    def _gelu(self, x: Tensor, adapter: Adapt | None) -> Tensor:
-        """A frozen projection has a quicker way, for the rows that meet no adapter."""
-        fused = getattr(self.mlp_in, "then_gelu", None)
-        adapted = getattr(adapter, "last_rows", len(x)) if adapter else 0
-        if not fused or (adapted and len(x) < adapted + _ROWS_WORTH_A_PRODUCT):
-            y = self._project("mlp_in", x, adapter)
-            # On a CPU the exact form is several times as quick as GPT-2's tanh form. They are
-            # within 0.0005, which is less than bf16 and int8 round away.
-            rounded = y.dtype == torch.bfloat16 or hasattr(self.mlp_in, "packed")
-            form = "none" if y.is_cpu and rounded else "tanh"
-            gelu = F.gelu if y.requires_grad else torch.ops.aten.gelu_.default
-            return cast(Tensor, gelu(y, approximate=form))
-        inner: Tensor = fused(x)
-        if adapted:
-            inner[-adapted:] = self._gelu(x[-adapted:], adapter)
-        return inner
 
-    def _project(self, name: str, x: Tensor, adapter: Adapt | None) -> Tensor:
-        layer = getattr(self, name)
-        y: Tensor = layer(x) if adapter is None else adapter(name, layer, x)
-        return y
+class Layer(NamedTuple):
+    """One step of a forward pass."""
+
+    number: int
+    block: Block
+    adapters: Adapters
 
 
 class GPT(nn.Module):
     """The body is everything but `out_head`, which here maps to the vocabulary."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.shape = shape
-        self.token_embedding = _table(shape.vocabulary, shape.width)
-        self.position_embedding = None if shape.llama else _table(shape.context, shape.width)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.final_norm = shape.norm(shape.width)
-        self.out_head = nn.Linear(shape.width, shape.vocabulary, bias=False)
+        self.config = config
+        self.token_embedding = _table(config.vocab_size, config.width)
+        self.position_embedding = None
+        if config.learned_positions:
+            self.position_embedding = _table(config.context, config.width)
+        blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.blocks = cast(Sequence[Block], blocks)
+        self.final_norm = _norm(config, config.width)
+        self.out_head = Projection(config.width, config.vocab_size, bias=False)
+
+    def forward(self, batch: Batch, attend: Attend, rows: Tensor) -> Tensor:
+        """Return the next token's logits [rows, vocabulary] for some rows of a batch."""
+        x = self.add_positions(self.token_embedding(batch.tokens), batch.positions)
+        x = last(self.run(x, batch.positions, attend, self.layers(), keep_rows=rows))
+        return cast(Tensor, self.out_head(self.final_norm(x)))
+
+    def run(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        layers: Sequence[Layer],
+        keep_rows: Tensor | None = None,
+    ) -> Iterator[Tensor]:
+        """Pass x [T, W] through the layers, and yield it after each.
+
+        Nothing attends to the last layer's output, so it is computed only for `keep_rows`.
+        """
+        rope = self.rope(positions) if layers else None
+        for number, block, adapters in layers:
+            attended = attend(number, *block.before_attention(x, rope, adapters))
+            if keep_rows is not None and number == layers[-1].number:
+                x, attended = x.index_select(0, keep_rows), attended.index_select(0, keep_rows)
+            x = block.after_attention(x, attended, adapters)
+            yield x
+
+    def layers(self, adapters: Sequence[Adapters] = ()) -> list[Layer]:
+        """Pair each block with its adapters, if there are any."""
+        return [
+            Layer(number, block, adapters[number] if adapters else {})
+            for number, block in enumerate(self.blocks)
+        ]
+
+    def add_positions(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Add learned positions to embeddings [T, W], if the model has them."""
+        return x if self.position_embedding is None else x + self.position_embedding(positions)
+
+    def rope(self, positions: Tensor) -> Tensor | None:
+        """Return the cosines and sines [2, T, 1, D] of rotary positions, if the model has them."""
+        if not (frequencies := self.config.rope_frequencies):
+            return None
+        angles = positions[:, None, None] * _on_device(frequencies, positions.device)
+        cos, sin = angles.cos(), angles.sin()
+        return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
 
     @property
     def device(self) -> torch.device:
         return self.token_embedding.weight.device
 
-    @property
-    def precision(self) -> torch.dtype:
-        """That of the projections' inputs and outputs."""
-        return self.block(0).qkv.weight.dtype
+    def with_weights(self, replacements: Mapping[str, Tensor]) -> Self:
+        """Return a new GPT that shares this one's tensors, except for those replaced."""
+        shared = {id(parameter): parameter for parameter in self.parameters()}
+        model = copy.deepcopy(self, shared)
+        model.load_state_dict({**self.state_dict(), **replacements}, assign=True)
+        return model.requires_grad_(False)
 
-    @property
-    def products(self) -> torch.dtype:
-        """The same as `precision`, except for int8, which takes and gives fp32."""
-        return torch.int8 if hasattr(self.block(0).qkv, "packed") else self.precision
 
-    def block(self, layer: int) -> Block:
-        block = self.blocks[layer]
-        assert isinstance(block, Block)
-        return block
+def last(outputs: Iterator[Tensor]) -> Tensor:
+    """Run a forward pass to its end, without holding on to the earlier layers' outputs."""
+    for x in outputs:  # noqa: B007
+        pass
+    return x
 
-    def place(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Embeddings [T, W], with their learned positions if the model has any."""
-        return x if self.position_embedding is None else x + self.position_embedding(positions)
 
-    def rotation(self, positions: Tensor) -> Rotation:
-        if not self.shape.llama:
-            return None
-        angles = positions[:, None, None] * _on_device(self.shape.frequencies, positions.device)
-        cos, sin = angles.cos(), angles.sin()
-        return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+def _norm(config: ModelConfig, size: int) -> nn.Module:
+    return (nn.RMSNorm if config.norm == "rms" else nn.LayerNorm)(size, config.norm_eps)
 
-    def forward(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        attend_in: Callable[[int], Attend],
-        rows: Tensor | slice = slice(None),
-    ) -> Tensor:
-        """Next-token logits [rows, vocabulary]. `attend_in` gives each layer's attention."""
-        x, rotation = self.place(self.token_embedding(tokens), positions), self.rotation(positions)
-        last = self.shape.layers - 1
-        for layer in range(last):
-            x = self.block(layer)(x, rotation, attend_in(layer))
-        attended = attend_in(last)(*self.block(last).begin(x, rotation))
-        x = self.block(last).finish(x[rows], attended[rows])  # no later block reads the others
-        logits: Tensor = self.out_head(self.final_norm(x))
-        return logits
+
+def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+    return torch.addcmul(x * rope[0], x.roll(x.shape[-1] // 2, -1), rope[1])
 
 
 @cache
@@ -185,11 +201,6 @@ def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
     return torch.tensor(values, device=device)
 
 
-def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    return torch.addcmul(x * rotation[0], x.roll(x.shape[-1] // 2, -1), rotation[1])
-
-
 def _table(rows: int, width: int) -> nn.Embedding:
-    # Left empty for a checkpoint to fill: random values on `meta` cost a second of imports.
-    table: nn.Embedding = nn.Embedding.from_pretrained(torch.empty(rows, width))
-    return table
+    # It is left empty for a checkpoint to fill. Random values on `meta` cost a second of imports.
+    return cast(nn.Embedding, nn.Embedding.from_pretrained(torch.empty(rows, width)))

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 
+from gptclf.classifiers.base import Classifier
 from gptclf.data.dataset import Dataset
 from gptclf.data.reader import Row
 from gptclf.data.splits import SIDES, Side, row_hash
 from gptclf.errors import DamagedError
 from gptclf.gate.fitness import Evidence, Rival
 from gptclf.inference.engine import Engine
-from gptclf.model.classifier import Classifier
+from gptclf.inference.load import load_for_inference
 from gptclf.progress import Reporter
+from gptclf.records.training import Prediction
 from gptclf.store.live import live
 from gptclf.store.records import Manifest
 from gptclf.store.store import Store
 from gptclf.store.version import Version
-from gptclf.training.evaluation import predictions
-from gptclf.training.records import Prediction
+from gptclf.training.metrics import predictions
 
 
 def gather(
@@ -39,7 +40,7 @@ def gather(
             return known
         same = manifest.base.hash == engine.base.hash
         own = engine if same else Engine(store.base(manifest.base), engine.device)
-        classifier = classifier or version.classifier(manifest, own.base).to(own.device)
+        classifier = classifier or load_for_inference(version, manifest, own)
         for side, rows in missing.items():
             known += classify_rows(own, classifier, rows, side, reporter)
         return known
@@ -76,4 +77,4 @@ def classify_rows(
     engine: Engine, classifier: Classifier, rows: Sequence[Row], side: Side, reporter: Reporter
 ) -> list[Prediction]:
     texts = [engine.encode(classifier, row.text).tokens for row in rows]
-    return predictions(classifier.spec, rows, engine.classify(classifier, texts, reporter), side)
+    return predictions(classifier.task, rows, engine.classify(classifier, texts, reporter), side)

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import Literal, cast
 
+from gptclf.classifiers.base import TunedBody
+from gptclf.classifiers.lora import Lora
 from gptclf.errors import InputError, RefusedError
+from gptclf.inference.load import load_classifier
 from gptclf.interop.export import write_adapter, write_model
-from gptclf.model.tuned import Lora, Tuned
+from gptclf.records.classifier import METHODS
 from gptclf.store.store import Store
 from gptclf.store.version import Version
 
@@ -17,7 +20,7 @@ def export(
     """The folder appears whole or not at all, and nothing is overwritten."""
     manifest = version.manifest(version.artifact_hash())
     method = manifest.spec.method
-    if method in ("readout", "linear"):
+    if not METHODS[method].tunes_body:
         raise InputError(
             f"{version} is a {method} classifier, which transformers and PEFT have no format for: "
             "it reads several depths of the base. Serve it with `gptclf serve`, or train with "
@@ -25,12 +28,11 @@ def export(
         )
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty: choose another --output")
-    as_adapter = method == "lora" and not merged
+    as_adapter = METHODS[method].has_adapters and not merged
     if not as_adapter:
         _require_no_forgetting(version, method)
     base = store.base(manifest.base)
-    classifier = version.classifier(manifest, base)
-    assert isinstance(classifier, Tuned)
+    classifier = cast(TunedBody, load_classifier(version, manifest, base))
     if classifier.out_head.bias.any():
         raise InputError(
             f"the head of {version} has a bias, which transformers cannot hold: train it again"
@@ -38,8 +40,8 @@ def export(
     folder.absolute().parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder.absolute().parent, prefix=".") as scratch:
         (staged := Path(scratch, "export")).mkdir()
-        if as_adapter and isinstance(classifier, Lora):
-            write_adapter(staged, base, manifest.base.id, classifier)
+        if as_adapter:
+            write_adapter(staged, base, manifest.base.id, cast(Lora, classifier))
         else:
             write_model(staged, base, classifier)
         staged.rename(folder.absolute())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from gptclf.backends import choose_device, describe_device
 from gptclf.choices import Device
 from gptclf.gate.baseline import baseline_for
 from gptclf.gate.questions import Examiner
@@ -15,9 +16,7 @@ from gptclf.gate.suite import Suite
 from gptclf.hashing import hash_bytes
 from gptclf.inference.engine import Engine
 from gptclf.interop.foreign import load_tuned
-from gptclf.model.checkpoint import load_base
-from gptclf.model.device import choose_device, describe_device
-from gptclf.model.hub import locate_base
+from gptclf.model.checkpoint import load_base, locate_base
 from gptclf.progress import SILENT, Reporter
 
 

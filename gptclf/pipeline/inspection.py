@@ -8,16 +8,15 @@ from dataclasses import dataclass
 
 import torch
 
+from gptclf.backends import DTYPES, backend_for, choose_device, describe_device
 from gptclf.config import RunConfig
 from gptclf.data.reader import Row
 from gptclf.data.splits import HELD_OUT_SHARE
-from gptclf.model.checkpoint import read_shape
-from gptclf.model.device import choose_device, describe_device, fastest_precision
-from gptclf.model.freeze import FrozenLinear
-from gptclf.model.gpt import Block, Shape
-from gptclf.model.hub import locate_base
+from gptclf.model.checkpoint import locate_base, read_config
+from gptclf.model.config import ModelConfig
+from gptclf.model.gpt import Block
 from gptclf.model.tokenizer import load_tokenizer
-from gptclf.training.methods import make_encoding, make_settings
+from gptclf.training.defaults import make_encoding, make_settings
 
 _SAMPLE = 5000  # texts
 _FIXED_SECONDS = 35.0  # start-up, Ray and the gate
@@ -39,7 +38,7 @@ class Cost:
 
 def estimate(rows: Sequence[Row], config: RunConfig) -> Cost:
     folder = locate_base(config.base, weights=False)
-    shape, tokenizer = read_shape(folder), load_tokenizer(folder)
+    shape, tokenizer = read_config(folder), load_tokenizer(folder)
     encoding = make_encoding(config, shape, tokenizer)
     uncut = encoding.model_copy(update={"max_tokens": 100_000})
     sample = random.Random(0).sample(rows, min(len(rows), _SAMPLE))
@@ -62,13 +61,14 @@ def estimate(rows: Sequence[Row], config: RunConfig) -> Cost:
     )
 
 
-def _seconds_for_a_token(shape: Shape, device: torch.device) -> float:
+def _seconds_for_a_token(shape: ModelConfig, device: torch.device) -> float:
     """From timing one of the base's products here."""
     with torch.device("meta"):
         weights = shape.layers * sum(p.numel() for p in Block(shape).parameters())
     weight, x = torch.ones(shape.mlp_width, shape.width), torch.ones(1024, shape.width)
-    layer, times = FrozenLinear(weight, None, device, fastest_precision(device)), []
-    x = x.to(device, layer.weight.dtype)
+    backend, times = backend_for(device), []
+    layer = backend.frozen_linear(weight, None, None, DTYPES[backend.training_precision])
+    x = x.to(device, layer.dtype)
     for _ in range(8):
         started = time.perf_counter()
         layer(x)[0, 0].item()

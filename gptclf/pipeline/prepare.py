@@ -3,6 +3,8 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 
+from gptclf.backends import choose_device
+from gptclf.classifiers import swap_head
 from gptclf.config import RunConfig, store_location
 from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.general import read_general
@@ -14,17 +16,14 @@ from gptclf.gate.baseline import baseline_for
 from gptclf.gate.records import BaseRef
 from gptclf.gate.suite import Suite, load_suite
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import load_base
-from gptclf.model.device import choose_device
-from gptclf.model.hub import locate_base
-from gptclf.model.swap import swap_head
+from gptclf.model.checkpoint import load_base, locate_base
 from gptclf.pipeline.inheritance import settle_terms
 from gptclf.pipeline.inputs import Given, name_of, read_sides
 from gptclf.progress import SILENT, Reporter
 from gptclf.store.records import Plan
 from gptclf.store.store import Store
 from gptclf.store.version import Version
-from gptclf.training.methods import make_settings, make_spec
+from gptclf.training.defaults import make_settings, make_spec
 
 
 def prepare(

@@ -139,5 +139,5 @@ def _finetune(
     store: Store, version: Version, dataset: Dataset, reporter: Reporter, wanted: Device
 ) -> None:
     team = join_team(cuda=wanted != "cpu" and torch.cuda.is_available())
-    reporter = reporter if team.leads else SILENT
+    reporter = reporter if team.is_rank_zero else SILENT
     stages.finetune_version(store, version, dataset, reporter, wanted, team)

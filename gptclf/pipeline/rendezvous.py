@@ -14,16 +14,16 @@ import torch.distributed as dist
 from ray.train import get_context
 from ray.train.collective import broadcast_from_rank_zero
 
-from gptclf.training.team import ALONE, Team
+from gptclf.training.distributed import ONE_WORKER, WorkerGroup
 
 # The others wait while the leader runs the suite. A death is noticed at once, by Ray.
 _PATIENCE = timedelta(hours=2)
 
 
-def join_team(*, cuda: bool) -> Team:
+def join_team(*, cuda: bool) -> WorkerGroup:
     rank, size = get_context().get_world_rank(), get_context().get_world_size()
     if size == 1:
-        return ALONE
+        return ONE_WORKER
     address = ray.util.get_node_ip_address()
     for library in ("GLOO", "NCCL"):
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", _interface(address))
@@ -38,7 +38,7 @@ def join_team(*, cuda: bool) -> Team:
     )
     backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-    return Team(dist.group.WORLD)
+    return WorkerGroup(dist.group.WORLD)
 
 
 def _interface(address: str) -> str:

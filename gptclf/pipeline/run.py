@@ -138,7 +138,7 @@ def _on_ray(
     store: "Store", version: "Version", address: str | None, job: Heartbeat
 ) -> Iterator["Workers"]:
     """Workers on the cluster at `address`, or else on an embedded Ray."""
-    from gptclf.model.device import return_free_memory
+    from gptclf.backends import return_free_memory
     from gptclf.pipeline.cluster import connected
 
     return_free_memory()  # that of the base, which the workers load for themselves

@@ -14,16 +14,17 @@ from gptclf.data.reader import Row
 from gptclf.data.splits import row_hash
 from gptclf.errors import InputError
 from gptclf.progress import SILENT, Reporter
+from gptclf.records.classifier import METHODS
+from gptclf.records.training import Scores
 from gptclf.store.records import Manifest
 from gptclf.store.store import Store
 from gptclf.store.version import Version
-from gptclf.training.records import Scores
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from gptclf.classifiers.base import Classifier
     from gptclf.inference.engine import Engine
-    from gptclf.model.classifier import Classifier
 
 Item = TypeVar("Item")
 Label = str | list[str] | None
@@ -60,17 +61,13 @@ class Scorer:
         return found[torch.tensor([places.get(text, -1) for text in texts], dtype=torch.long)]
 
     def answers(self, texts: Sequence[str]) -> list[Answer]:
-        spec, answers = self.manifest.spec, []
-        for text, probs in zip(texts, self.probs(texts).tolist(), strict=True):
-            chosen = spec.choose(probs)
-            if not text:
-                answers.append(Answer(None, None))
-            elif spec.multi_label:
-                least = round(probs[spec.labels.index(chosen[-1])], 4) if chosen else None
-                answers.append(Answer(chosen, least))
-            else:
-                answers.append(Answer(chosen[0] if chosen else None, round(max(probs), 4)))
-        return answers
+        from gptclf.classifiers.tasks import task_of
+
+        task, rows = task_of(self.manifest.spec), self.probs(texts).tolist()
+        return [
+            Answer._make(task.answer(probs) if text else (None, None))
+            for text, probs in zip(texts, rows, strict=True)
+        ]
 
     def scores(self, rows: Sequence[Row], reporter: Reporter) -> Scores:
         spec = self.manifest.spec
@@ -91,28 +88,30 @@ class Scorer:
         if count := sum(row_hash(row.text) in trained for row in rows):
             reporter.say(f"{count:,} of these rows were trained on, which flatters the scores")
 
-        from gptclf.training.scores import score
+        from gptclf.classifiers.tasks import task_of
+        from gptclf.training.metrics import score
 
-        scores = score(spec, rows, self.probs([row.text for row in rows], reporter))
+        scores = score(task_of(spec), rows, self.probs([row.text for row in rows], reporter))
         assert scores
         return scores
 
     @property
     def precision(self) -> Precision:
         """On this machine."""
-        from gptclf.model.device import choose_device, choose_precision
+        from gptclf.backends import choose_device, choose_precision
 
-        device, method = choose_device(self.device, strict=True), self.manifest.spec.method
+        device, method = choose_device(self.device, strict=True), METHODS[self.manifest.spec.method]
         return choose_precision(self.lowest, self.approved, device, method)
 
     @cached_property
     def _loaded(self) -> tuple["Engine", "Classifier"]:
+        from gptclf.backends import DTYPES, choose_device
         from gptclf.inference.engine import Engine
-        from gptclf.model.device import DTYPES, choose_device
+        from gptclf.inference.load import load_for_inference
 
         device = choose_device(self.device, strict=True)
         engine = Engine(self.store.base(self.manifest.base), device, DTYPES[self.precision])
-        return engine, self.version.ready(self.manifest, engine)
+        return engine, load_for_inference(self.version, self.manifest, engine)
 
 
 def in_chunks(items: Iterable[Item], size: int = ROWS_IN_A_CHUNK) -> Iterator[list[Item]]:

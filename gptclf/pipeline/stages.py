@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import safetensors.torch
 
 from gptclf import __version__
+from gptclf.backends import DTYPES, choose_device, describe_device
 from gptclf.choices import Device, OnForgetting
 from gptclf.data.dataset import Dataset
 from gptclf.errors import DamagedError, GptclfError
@@ -15,9 +16,8 @@ from gptclf.gate.replies import NEAR_TIE
 from gptclf.gate.report import Decision, GateReport
 from gptclf.hashing import hash_bytes, hash_json
 from gptclf.inference.engine import Engine
-from gptclf.inference.probes import record_probes
+from gptclf.inference.load import load_classifier, record_probes
 from gptclf.model.checkpoint import hash_weights
-from gptclf.model.device import DTYPES, choose_device, describe_device
 from gptclf.pipeline.evidence import gather
 from gptclf.pipeline.trials import try_precisions
 from gptclf.progress import SILENT, Reporter
@@ -26,9 +26,9 @@ from gptclf.store.records import Manifest, Predictions
 from gptclf.store.store import Store
 from gptclf.store.version import Version
 from gptclf.training.checkpoints import Checkpoints
-from gptclf.training.finetune import finetune
-from gptclf.training.methods import make_settings
-from gptclf.training.team import ALONE, Team
+from gptclf.training.defaults import make_settings
+from gptclf.training.distributed import ONE_WORKER, WorkerGroup
+from gptclf.training.finetune import Trainer
 
 
 def finetune_version(
@@ -37,7 +37,7 @@ def finetune_version(
     dataset: Dataset,
     reporter: Reporter = SILENT,
     wanted: Device | None = None,
-    team: Team = ALONE,
+    team: WorkerGroup = ONE_WORKER,
 ) -> None:
     """Add the artifact. `wanted` takes the place of the plan's device."""
     plan = version.plan()
@@ -48,17 +48,17 @@ def finetune_version(
     engine = Engine(base, device)
     examiner = Examiner(engine, store.suite(plan.suite), store.baseline(plan.baseline), reporter)
     settings = make_settings(plan.config, len(dataset.sides["train"]))
-    general = [row.whole(base.tokenizer, base.model.shape.context) for row in dataset.general]
+    general = [row.whole(base.tokenizer, base.model.config.context) for row in dataset.general]
     # Named by all that decides the run's course, so that the same command finds it again.
     course: list[object] = [__version__, device.type, plan.base.hash, plan.spec.model_dump()]
-    course += [dataset.sides, settings.model_dump(exclude={"target_precision", "early_exit"})]
+    course += [dataset.sides, settings.model_dump(exclude={"target_precision"})]
     course += [general, plan.suite, team.size]
     checkpoints = Checkpoints(
         store.folder, f"scratch/{version.name}-{hash_json(course)[:32]}", reporter
     )
-    hooks = checkpoints, examiner.checkpoint, general, team
-    trained = finetune(engine, plan.spec, dataset, settings, reporter, *hooks)
-    if not team.leads:
+    trainer = Trainer(engine, settings, reporter, checkpoints, examiner.checkpoint, general, team)
+    trained = trainer.train(plan.spec, dataset)
+    if not team.is_rank_zero:
         return
     if hash_weights(base.model) != base.weights_hash:
         raise GptclfError("the base's weights changed during training, so nothing was stored")
@@ -95,14 +95,15 @@ def gate_version(
     try:
         suite, baseline = store.suite(plan.suite), store.baseline(plan.baseline)
         engine, manifest = Engine(store.base(plan.base), device), version.manifest(artifact)
-        candidate = version.classifier(manifest, engine.base).to(device)
+        candidate = load_classifier(version, manifest, engine.base)
+        candidate.with_autocast(device, engine.dtype)
         fitness = is_it_fit(gather(store, version, manifest, engine, candidate, dataset, reporter))
     except DamagedError as error:
         decision, advice = Decision(passed=False, reasons=[str(error)]), []
     else:
         examiner = Examiner(engine, suite, baseline, reporter)
-        decision = examiner.decide(candidate, on_forgetting, fitness)
-        trials = list(try_precisions(store, version, manifest, engine, candidate, dataset))
+        decision = examiner.decide(candidate, on_forgetting, fitness, manifest.probes)
+        trials = list(try_precisions(store, version, manifest, engine, dataset))
         named = f"{version.name} {version.number}"
         advice = list(remedies(decision, manifest.spec, manifest.training, named))
     approved = {"fp32", manifest and manifest.training.precision}

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from functools import partial
 
+from gptclf.backends import native_precisions
 from gptclf.choices import Precision
+from gptclf.classifiers.base import Classifier
 from gptclf.data.dataset import Dataset
 from gptclf.data.reader import Row
 from gptclf.data.splits import row_hash
 from gptclf.gate.precisions import FEWEST_ROWS, try_precision
 from gptclf.gate.report import Trial
 from gptclf.inference.engine import Engine
-from gptclf.inference.probes import reproduces
-from gptclf.model.classifier import Classifier
-from gptclf.model.device import native_precisions
+from gptclf.inference.load import load_classifier, reproduces
 from gptclf.pipeline.evidence import classify_rows
 from gptclf.progress import SILENT
+from gptclf.records.classifier import METHODS
 from gptclf.store.records import Manifest
 from gptclf.store.store import Store
 from gptclf.store.version import Version
@@ -27,7 +28,6 @@ def try_precisions(
     version: Version,
     manifest: Manifest,
     engine: Engine,
-    candidate: Classifier,
     dataset: Dataset | None,
 ) -> Iterator[Trial]:
     """fp32 needs no trial, and nor does the precision in which the scores were measured."""
@@ -48,13 +48,15 @@ def try_precisions(
     plan = version.plan()
     pinned = store.pinned(plan.pinned).rows if plan.pinned else []
 
-    def holds(own: Engine) -> bool:
+    def holds(own: Engine, candidate: Classifier) -> bool:
         answers = classify_rows(own, candidate, pinned, "test", SILENT)
         return all(one.right for one in answers) and reproduces(own, candidate, manifest.probes)
 
     precision: Precision
-    for precision in native_precisions(engine.device, manifest.spec.method):
+    for precision in native_precisions(engine.device, METHODS[manifest.spec.method]):
         if precision not in ("fp32", manifest.training.precision):
             own = engine.at(precision)
+            candidate = load_classifier(version, manifest, own.base)
+            candidate.for_inference(own.device, own.dtype)
             again = partial(classify_rows, own, candidate, rows, "validation", SILENT)
-            yield try_precision(precision, before, again, partial(holds, own))
+            yield try_precision(precision, before, again, partial(holds, own, candidate))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gptclf.training.records import Bin, Epoch
+from gptclf.records.training import Bin, Epoch
 
 Point = tuple[float, float]
 Tick = tuple[float, str]

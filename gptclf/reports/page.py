@@ -7,14 +7,16 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from gptclf.gate.report import AnyReport
-from gptclf.model.spec import Spec
+from gptclf.records.classifier import ClassifierSpec
+from gptclf.records.training import Scores
 from gptclf.reports import charts, words
-from gptclf.training.records import Scores
 
 MOST_CONFUSED = 16  # classes in the matrix
 
 
-def as_page(report: AnyReport, spec: Spec | None = None, test: Scores | None = None) -> str:
+def as_page(
+    report: AnyReport, spec: ClassifierSpec | None = None, test: Scores | None = None
+) -> str:
     checkpoints = getattr(report, "checkpoints", [])
     page = _template().render(
         report=report,

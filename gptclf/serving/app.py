@@ -11,11 +11,11 @@ from pydantic import Field, model_validator
 from ray import serve
 from ray.experimental import internal_kv
 
+from gptclf.backends import choose_device, describe_device
 from gptclf.choices import DEFAULT_BASE, Device, Precision
 from gptclf.config import store_location
 from gptclf.errors import InputError
 from gptclf.inference.scheduler import MOST_RUNNING, Limits
-from gptclf.model.device import choose_device, describe_device
 from gptclf.pipeline import janitor
 from gptclf.pipeline.resources import use_threads
 from gptclf.schema import Schema

@@ -11,15 +11,16 @@ from typing import TypeVar
 
 import torch
 
+from gptclf.backends import choose_precision, return_free_memory
 from gptclf.choices import Precision
+from gptclf.classifiers.base import Classifier
 from gptclf.errors import GptclfError, InputError
 from gptclf.gate.records import BaseRef
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import Base, checkpoint_files, load_base, read_shape
-from gptclf.model.classifier import Classifier
-from gptclf.model.device import choose_precision, return_free_memory
-from gptclf.model.generation import Generation
-from gptclf.model.hub import locate_base
+from gptclf.inference.generation import Generation
+from gptclf.inference.load import load_for_inference
+from gptclf.model.checkpoint import Base, checkpoint_files, load_base, locate_base, read_config
+from gptclf.records.classifier import METHODS
 from gptclf.store.live import approved, history, live
 from gptclf.store.records import Pointer
 from gptclf.store.store import Store
@@ -127,10 +128,10 @@ class Catalog:
         if engine is None:
             version.weights(manifest)  # refuse a damaged artifact before loading a base for it
             engine = self._start(self.store.base(manifest.base))
-        method = manifest.spec.method
+        method = METHODS[manifest.spec.method]
         precision = choose_precision(self.precision, report.precisions, self.device, method)
         own = engine.at(precision)
-        classifier = version.ready(manifest, own)
+        classifier = load_for_inference(version, manifest, own)
         return Served(name, pointer, manifest.base, engine, own, precision, classifier)
 
     def _start(self, base: Base) -> Engine:
@@ -154,6 +155,6 @@ def find_default_base(store: Store, wanted: str | None) -> Source:
     if wanted is None:
         raise InputError(f"{store} holds no classifier: run one, or give --base")
     folder = locate_base(wanted).absolute()
-    read_shape(folder)
+    read_config(folder)
     checkpoint_files(folder)
     return wanted, partial(load_base, folder)

@@ -10,8 +10,8 @@ from typing import TypeVar
 from torch import Tensor
 
 from gptclf.inference.engine import Engine
+from gptclf.inference.generation import Generation
 from gptclf.inference.scheduler import Ask, Limits, Scheduler
-from gptclf.model.generation import Generation
 from gptclf.serving.catalog import Catalog, Served
 from gptclf.serving.errors import ApiError
 from gptclf.serving.limits import MAX_TEXTS
@@ -44,7 +44,7 @@ class Answers:
 
     @property
     def abstained(self) -> list[bool]:
-        return [not (own or self.served.classifier.spec.multi_label) for own in self.chosen]
+        return [self.served.classifier.task.exclusive and not own for own in self.chosen]
 
 
 class Router:
@@ -89,8 +89,8 @@ class Router:
         for at, (served, each) in enumerate(zip(asked, own, strict=True)):
             logits = rows[at :: len(asked)]
             # Row by row, which is too little for torch to start threads: see `in_passing`.
-            probs = [served.classifier.activate(row).tolist() for row in logits]
-            chosen = [served.classifier.spec.choose(row) for row in probs]
+            probs = [served.classifier.task.activate(row).tolist() for row in logits]
+            chosen = [served.classifier.task.choose(row) for row in probs]
             cuts, tokens = [text.truncated for text in each], sum(len(t.tokens) for t in each)
             found.append(Answers(served, logits, probs, chosen, cuts, tokens))
             self.traffic.count_answers((call.route, served.name), probs, chosen, sum(cuts))

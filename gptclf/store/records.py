@@ -10,9 +10,9 @@ from gptclf.data.reader import Row
 from gptclf.data.reading import Reading
 from gptclf.data.splits import Side
 from gptclf.gate.records import BaseRef
-from gptclf.model.spec import Probe, Spec
+from gptclf.records.classifier import ClassifierSpec, Probe
+from gptclf.records.training import Evaluation, Prediction, Training
 from gptclf.schema import Schema
-from gptclf.training.records import Evaluation, Prediction, Training
 
 
 class Plan(Schema):
@@ -25,7 +25,7 @@ class Plan(Schema):
     base: BaseRef
     suite: str
     baseline: str
-    spec: Spec
+    spec: ClassifierSpec
     # What question 3 requires, with what was inherited from the live version.
     minimums: dict[str, float] = Field(default_factory=dict)
     pinned: str | None = None  # a hash
@@ -53,7 +53,7 @@ class Manifest(Schema):
     format: Literal[1] = 1
     created: datetime
     base: BaseRef
-    spec: Spec
+    spec: ClassifierSpec
     weights: str
     predictions: str | None = None
     probes: list[Probe] = Field(default_factory=list)

@@ -2,20 +2,14 @@
 
 import socket
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from gptclf.data.splits import Assignments
-from gptclf.errors import DamagedError, InputError
+from gptclf.errors import InputError
 from gptclf.gate.report import GateReport
 from gptclf.hashing import hash_bytes
+from gptclf.records.training import Prediction
 from gptclf.store.files import Files
 from gptclf.store.records import Manifest, Plan, Predictions
-from gptclf.training.records import Prediction
-
-if TYPE_CHECKING:
-    from gptclf.inference.engine import Engine
-    from gptclf.model.checkpoint import Base
-    from gptclf.model.classifier import Classifier
 
 
 @dataclass(frozen=True)
@@ -81,27 +75,6 @@ class Version:
         if not (key := manifest.predictions):
             return []
         return self.folder.load(self._predictions_key(key), Predictions, key).rows
-
-    def classifier(self, manifest: Manifest, base: "Base") -> "Classifier":
-        """The trained classifier, on the CPU."""
-        import safetensors.torch
-
-        from gptclf.model.swap import swap_head
-
-        if base.hash != manifest.base.hash:
-            raise DamagedError(f"{self} was trained on another base")
-        classifier = swap_head(base.model, manifest.spec)
-        classifier.load_state_dict(safetensors.torch.load(self.weights(manifest)))
-        return classifier.requires_grad_(False).eval()
-
-    def ready(self, manifest: Manifest, engine: "Engine") -> "Classifier":
-        """In the form that the engine runs fastest, if it still answers as it did."""
-        from gptclf.inference.probes import reproduces
-
-        classifier = self.classifier(manifest, engine.base).settle(engine.device, engine.precision)
-        if not reproduces(engine, classifier, manifest.probes):
-            raise DamagedError(f"{self} does not give the outputs that it gave when trained")
-        return classifier
 
     def reports(self) -> list[int]:
         """Each run of the gate adds one."""

@@ -1,36 +1,30 @@
-"""Where a run saves its state, so that it can be killed and go on."""
+"""The latest checkpoint, from which a killed run goes on, and the best one, which it keeps."""
 
 import pickle
 import time
-from contextlib import AbstractContextManager, suppress
-from typing import IO, Any, Protocol
+from contextlib import suppress
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from gptclf.classifiers.activations import Activations
 from gptclf.errors import GptclfError
 from gptclf.progress import Reporter
+from gptclf.records.training import Epoch, Forgetting
+from gptclf.store.files import Files
+from gptclf.training.linear_fits import Examples, calibrate
+from gptclf.training.loop import Loop
 
 SECONDS_BETWEEN = 60.0
-
-
-class Place(Protocol):
-    """A store's files, which every node can reach."""
-
-    def reading(self, key: str) -> AbstractContextManager[IO[bytes]]: ...
-
-    def replacing(self, key: str) -> AbstractContextManager[IO[bytes]]: ...
-
-    def delete(self, key: str) -> None: ...
 
 
 class Checkpoints:
     """Only the latest is kept. A run that cannot save one is slower to redo, but goes on."""
 
-    def __init__(self, place: Place, folder: str, reporter: Reporter) -> None:
+    def __init__(self, files: Files, folder: str, reporter: Reporter) -> None:
         """`folder` must be particular to everything that decides the run's course."""
-        self.place = place
-        self.folder = folder
-        self.reporter = reporter
+        self.files, self.folder, self.reporter = files, folder, reporter
         self.saved = time.monotonic()
 
     @property
@@ -39,7 +33,7 @@ class Checkpoints:
 
     def save(self, state: dict[str, Any]) -> None:
         try:
-            with self.place.replacing(f"{self.folder}/latest.pt") as file:
+            with self.files.replacing(f"{self.folder}/latest.pt") as file:
                 torch.save(state, file)
         except (GptclfError, OSError, RuntimeError) as error:
             self.reporter.say(f"Could not save a checkpoint: {error}")
@@ -47,7 +41,7 @@ class Checkpoints:
 
     def load(self) -> dict[str, Any] | None:
         try:
-            with self.place.reading(f"{self.folder}/latest.pt") as file:
+            with self.files.reading(f"{self.folder}/latest.pt") as file:
                 # weights_only reads tensors and plain values, and runs no code.
                 return dict(torch.load(file, "cpu", weights_only=True))
         except (FileNotFoundError, NotADirectoryError):
@@ -58,4 +52,68 @@ class Checkpoints:
 
     def clear(self) -> None:
         with suppress(GptclfError, OSError):
-            self.place.delete(self.folder)
+            self.files.delete(self.folder)
+
+
+class BestCheckpoint:
+    """Keeps the epoch with the lowest validation loss, among those that did not forget.
+
+    With no validation rows, the last epoch wins. If every epoch forgot, the best is kept, for the
+    user who then chooses to route. It never sees a test row.
+    """
+
+    def __init__(self, loop: Loop, rows: Tensor, targets: Tensor) -> None:
+        self.loop, self.classifier, self.rows, self.targets = loop, loop.classifier, rows, targets
+        self.epochs: list[Epoch] = []
+        self.chosen_epoch = 0
+        self.weights: dict[str, Tensor] = {}  # that epoch's, with the calibration worked in
+        self.logits = torch.empty(0)  # what those weights make of the validation rows
+
+    def consider(self, train_loss: float, forgetting: Forgetting | None = None) -> Epoch:
+        """Score the classifier as it stands, and remember it if it is the best so far."""
+        task, prior = self.classifier.task, self.loop.prior
+        heads = self.loop.cache.map(self._logits_by_head, self.rows)
+        known = task.is_known(self.targets)
+        found = calibrate(Examples(heads[known], self.targets[known]), task, prior)
+        bias = found.bias + task.rare_class_offsets(self.loop.targets)
+        logits = found.weights @ heads + bias
+        right = task.is_right(logits, self.targets)
+        epoch = Epoch(
+            train_loss=train_loss,
+            validation_loss=found.loss if known.any() else None,
+            validation_accuracy=int(right.sum()) / len(right) if len(right) else None,
+            forgetting=forgetting,
+        )
+        self.epochs.append(epoch)
+        if self._rank(epoch) <= min(map(self._rank, self.epochs)):
+            self.chosen_epoch, self.logits = len(self.epochs), logits
+            scales = dict(zip(("out_head", "pool_head"), found.weights, strict=False))
+            self.weights.clear()  # first, so that there are never two copies
+            for name, tensor in self.classifier.state_dict().items():
+                self.weights[name] = tensor * scales.get(name.partition(".")[0], 1)
+            self.weights["out_head.bias"] += bias
+        return epoch
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "epochs": [epoch.model_dump() for epoch in self.epochs],
+            "chosen_epoch": self.chosen_epoch,
+            "weights": self.weights,
+            "logits": self.logits,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.epochs = [Epoch(**epoch) for epoch in state["epochs"]]
+        self.chosen_epoch = state["chosen_epoch"]
+        self.weights, self.logits = state["weights"], state["logits"]
+
+    def _rank(self, epoch: Epoch) -> tuple[bool, float]:
+        forgot = epoch.forgetting is not None and epoch.forgetting.blocks
+        return forgot and self.loop.settings.on_forgetting == "block", epoch.validation_loss or 0
+
+    def _logits_by_head(self, activations: Activations) -> Tensor:
+        """Return [B, heads, classes]."""
+        heads = [self.classifier(self.loop.cache.backbone, activations)]
+        if self.classifier.pool_head:
+            heads.append(self.classifier.pool_head(activations.pooled))
+        return torch.stack(heads, 1)

@@ -3,37 +3,32 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from gptclf.classifiers import swap_head
+from gptclf.classifiers.base import Classifier, FrozenBody, TunedBody
 from gptclf.data.dataset import Dataset
-from gptclf.data.splits import SIDES
+from gptclf.data.splits import SIDES, Side
 from gptclf.inference.engine import Engine
-from gptclf.model.classifier import Classifier
-from gptclf.model.device import describe_device
-from gptclf.model.packing import Tokens
-from gptclf.model.spec import Spec
-from gptclf.model.swap import swap_head
-from gptclf.model.tuned import Full, Tuned
-from gptclf.model.untouched import Untouched
+from gptclf.model.batch import Tokens
 from gptclf.progress import SILENT, Reporter
-from gptclf.training.cache import frozen_work
-from gptclf.training.checkpoints import Checkpoints
-from gptclf.training.convex import Judged, fit_pool_head, fold_bias
-from gptclf.training.evaluation import evaluate
-from gptclf.training.exits import ExitFitter
+from gptclf.records.classifier import ClassifierSpec
+from gptclf.records.training import Epoch, Evaluation, Forgetting, Prediction, Settings, Training
+from gptclf.training.activation_cache import ActivationCache
+from gptclf.training.checkpoints import BestCheckpoint, Checkpoints
+from gptclf.training.distributed import ONE_WORKER, WorkerGroup
+from gptclf.training.exits import ExitFitter, Rows, reserve_rows
+from gptclf.training.linear_fits import Examples, fit_linear_head, fold_bias
 from gptclf.training.loop import Loop
+from gptclf.training.metrics import evaluate
 from gptclf.training.mix import Mix
-from gptclf.training.records import Epoch, Evaluation, Forgetting, Prediction, Settings, Training
-from gptclf.training.selection import Selection
-from gptclf.training.targets import as_targets
-from gptclf.training.team import ALONE, Team
-from gptclf.training.thresholds import abstain_threshold, label_thresholds
 
-MOST_POOLED = 20_000  # rows of a side that `pool_head` is fitted or judged on, to bound memory
+MAX_POOLED = 20_000  # rows of a split that `pool_head` is fitted or judged on, to bound memory
 ROWS_TO_FOLD_BIAS = 256
 
 
@@ -44,112 +39,148 @@ class Trained(NamedTuple):
     predictions: list[Prediction]
 
 
-def finetune(
-    engine: Engine,
-    spec: Spec,
-    dataset: Dataset,
-    settings: Settings,
-    reporter: Reporter = SILENT,
-    checkpoints: Checkpoints | None = None,
-    examine: Callable[[Classifier], Forgetting | None] = lambda classifier: None,
-    general: Sequence[Tokens] = (),
-    team: Team = ALONE,
-) -> Trained:
-    """`examine` runs the suite on each checkpoint. `general` is what `settings.mix` draws from.
+@dataclass
+class Trainer:
+    """Every worker of the group runs one, and the result of rank 0 is the run's."""
 
-    Every worker of the team calls this, and the leader's result is the run's.
-    """
-    started = time.monotonic()
-    tokenizer, sides = engine.base.tokenizer, dataset.sides
-    encoded = {s: [spec.encoding.encode(tokenizer, row.text) for row in sides[s]] for s in SIDES}
-    train, validation, test = ([text.tokens for text in encoded[side]] for side in SIDES)
-    truncated = sum(text.truncated for side in SIDES for text in encoded[side])
-    if truncated:
-        limit = spec.encoding.max_tokens
-        reporter.say(f"{truncated:,} texts are cut to their first {limit} tokens (--max-tokens)")
+    engine: Engine
+    settings: Settings
+    reporter: Reporter = SILENT
+    checkpoints: Checkpoints | None = None
+    run_suite: Callable[[Classifier], Forgetting | None] = lambda classifier: None  # on each epoch
+    general: Sequence[Tokens] = ()  # what `settings.mix` draws from
+    workers: WorkerGroup = ONE_WORKER
 
-    torch.manual_seed(settings.seed)
-    classifier = untrained(engine, spec, train)
-    targets = as_targets(sides["train"] + sides["validation"], spec.labels).to(engine.device)
-    rows = torch.arange(len(targets)).tensor_split([len(train)])
-    known = rows[1][(targets[rows[1]].any(1) | spec.multi_label).cpu()]
-    pooling = [side[torch.randperm(len(side))[:MOST_POOLED]] for side in (rows[0], known)]
-    team.follow([*pooling, *classifier.state_dict().values()])
-    with ExitStack() as cleanup:
-        work = frozen_work(
-            engine.trunk,
-            train + validation,
-            classifier.needs,
-            torch.cat(pooling),
-            settings.epochs,
-            cleanup,
-            reporter,
-            team,
+    def train(self, spec: ClassifierSpec, dataset: Dataset) -> Trained:
+        started, engine, settings = time.monotonic(), self.engine, self.settings
+        texts, truncated = self._encode(spec, dataset)
+        with engine.backend.seeded(settings.seed), ExitStack() as cleanup:
+            classifier = swap_head(engine.base.model, spec)
+            classifier.prepare_to_learn(texts["train"])
+            classifier.with_autocast(engine.device, engine.dtype)
+            labels = [row.labels for row in dataset.sides["train"] + dataset.sides["validation"]]
+            targets = classifier.task.targets(labels).to(engine.device)
+            # From here on, a row is an index into the training and then the validation texts.
+            seen = texts["train"] + texts["validation"]
+            rows = self._assign_rows(classifier, seen, targets, len(texts["train"]))
+            pooled = torch.cat([rows.fitting, rows.judging])
+            cache = ActivationCache(engine.backbone, seen, classifier.needs, pooled, self.workers)
+            if settings.epochs > 1 and (classifier.needs.depth or classifier.needs.kv_depth):
+                cache.fill(cleanup, self.reporter)
+            best, resumed_at = self._run_epochs(classifier, cache, targets, rows)
+            probs = self._finish(classifier, cache, targets, rows, best)
+
+        known = targets[rows.validation].cpu()
+        thresholds = classifier.task.fit_thresholds(probs, known, settings.target_precision)
+        classifier.spec = classifier.spec.model_copy(update={"thresholds": thresholds})
+        training = Training(
+            settings=settings,
+            device=engine.backend.describe(),
+            workers=self.workers.size,
+            rows=len(rows.train),
+            truncated=truncated,
+            epochs=best.epochs,
+            chosen_epoch=best.chosen_epoch,
+            resumed_at=resumed_at,
+            seconds=time.monotonic() - started,
         )
-        mix = Mix(engine, general, settings) if settings.mix else None
-        loop = Loop(classifier, work, targets[: len(train)], settings, reporter, mix)
-        selection = Selection(loop, rows[1], targets[len(train) :])
+        # The test rows are first seen here, by the engine that will serve the classifier.
+        test = self._classify(classifier, texts["test"], torch.arange(len(texts["test"])))
+        evaluation, predictions = evaluate(classifier.task, dataset, probs, test)
+        return Trained(classifier, training, evaluation, predictions)
+
+    def _encode(
+        self, spec: ClassifierSpec, dataset: Dataset
+    ) -> tuple[dict[Side, list[Tokens]], int]:
+        """Return each split's tokens, and the number of texts that were cut."""
+        encode = partial(spec.encoding.encode, self.engine.base.tokenizer)
+        encoded = {side: [encode(row.text) for row in dataset.sides[side]] for side in SIDES}
+        if truncated := sum(text.truncated for side in SIDES for text in encoded[side]):
+            limit = spec.encoding.max_tokens
+            self.reporter.say(f"{truncated:,} texts are cut to {limit} tokens (--max-tokens)")
+        return {side: [text.tokens for text in encoded[side]] for side in SIDES}, truncated
+
+    def _assign_rows(
+        self, classifier: Classifier, texts: Sequence[Tokens], targets: Tensor, trained: int
+    ) -> Rows:
+        train, validation = torch.arange(len(texts)).tensor_split([trained])
+        reserved, cost = validation[:0], self.settings.max_exit_cost
+        can_exit = classifier.task.exclusive and not classifier.method.tunes_body
+        if can_exit and self.settings.early_exit and cost:
+            reserved = reserve_rows(texts, validation, cost)
+        choosing = validation[~torch.isin(validation, reserved)]
+        known = choosing[classifier.task.is_known(targets[choosing]).cpu()]
+        fitting, judging = (own[torch.randperm(len(own))[:MAX_POOLED]] for own in (train, known))
+        self.workers.broadcast([fitting, judging, *classifier.state_dict().values()])
+        return Rows(train, validation, choosing, reserved, fitting, judging)
+
+    def _run_epochs(
+        self, classifier: Classifier, cache: ActivationCache, targets: Tensor, rows: Rows
+    ) -> tuple[BestCheckpoint, int]:
+        """Return the best epoch, and the step from which the run resumed."""
+        settings, workers, checkpoints = self.settings, self.workers, self.checkpoints
+        mix = None
+        if settings.mix:
+            mix = Mix(self.engine, cast(TunedBody, classifier), self.general, settings)
+        loop = Loop(classifier, cache, targets[rows.train], settings, self.reporter, mix)
+        best = BestCheckpoint(loop, rows.choosing, targets[rows.choosing])
         if saved := checkpoints and checkpoints.load():
             loop.restore(saved.pop("loop"))
-            selection.restore(saved.pop("selection"))
-            reporter.say(f"Resuming after step {loop.done:,}")
-        team.require_same(resumed_at := loop.done)
-        for loss in loop.steps():
-            if loss is not None:
-                # Only now, because an epoch that is not kept is what yields the features.
-                if classifier.pool_head and not selection.epochs:
-                    fitted, judges = (Judged(work.pooled(side), targets[side]) for side in pooling)
-                    how = loop.prior, spec.multi_label, engine.precision
-                    if team.leads:
-                        fit_pool_head(classifier.pool_head, fitted, judges, *how)
-                    del fitted, judges
-                team.follow(classifier.state_dict().values())  # unlike machines round differently
-                forgetting = examine(classifier) if team.leads else None
-                reporter.say(_in_words(selection.consider(loss, forgetting)))
-            if checkpoints and team.leads and (loss is not None or checkpoints.due):
-                checkpoints.save({"loop": loop.state(), "selection": selection.state()})
+            best.restore(saved.pop("best"))
+            self.reporter.say(f"Resuming after step {loop.steps_done:,}")
+        workers.require_same_step(resumed_at := loop.steps_done)
+        for epoch_loss in loop.steps():
+            if epoch_loss is not None:
+                # Without a filled cache, it is the first epoch that yields the pooled features.
+                if not best.epochs:
+                    self._fit_pool_head(loop, targets, rows)
+                workers.broadcast(classifier.state_dict().values())  # machines round differently
+                forgetting = self.run_suite(classifier) if workers.is_rank_zero else None
+                self.reporter.say(_in_words(best.consider(epoch_loss, forgetting)))
+            if checkpoints and workers.is_rank_zero and (epoch_loss is not None or checkpoints.due):
+                checkpoints.save({"loop": loop.state(), "best": best.state()})
+        return best, resumed_at
 
-        classifier.load_state_dict(selection.weights)
+    def _fit_pool_head(self, loop: Loop, targets: Tensor, rows: Rows) -> None:
+        if head := loop.classifier.pool_head:
+            train = Examples(loop.cache.pooled(rows.fitting), targets[rows.fitting])
+            validation = Examples(loop.cache.pooled(rows.judging), targets[rows.judging])
+            if self.workers.is_rank_zero:
+                task, dtype = loop.classifier.task, self.engine.dtype
+                fit_linear_head(head, train, validation, task, loop.prior, dtype)
+
+    def _finish(
+        self,
+        classifier: Classifier,
+        cache: ActivationCache,
+        targets: Tensor,
+        rows: Rows,
+        best: BestCheckpoint,
+    ) -> Tensor:
+        """Give the classifier its final weights, and return its validation probabilities."""
+        classifier.load_state_dict(best.weights)
         classifier.eval()
-        logits = selection.logits.to(engine.device)
-        team.follow([logits, *classifier.state_dict().values()])  # it alone knows what forgot
-        if isinstance(classifier, Tuned):
-            some = pooling[0][:ROWS_TO_FOLD_BIAS].sort().values
-            fold_bias(classifier.out_head, work.map(partial(classifier.state, work.trunk), some))
-            logits = work.map(partial(classifier, work.trunk), rows[1]) if validation else logits
-        elif isinstance(classifier, Untouched) and settings.early_exit and not spec.multi_label:
-            fitter = ExitFitter(classifier, work, targets, logits)
-            logits = fitter.fit(pooling[0]) if validation else logits
+        logits = best.logits.to(self.engine.device)
+        self.workers.broadcast([logits, *classifier.state_dict().values()])
+        if classifier.method.tunes_body:
+            some = rows.fitting[:ROWS_TO_FOLD_BIAS].sort().values
+            fold_bias(
+                classifier.out_head, cache.map(partial(classifier.state, cache.backbone), some)
+            )
+            logits = cache.map(partial(classifier, cache.backbone), rows.validation)
+        if len(rows.reserved):
+            classify = partial(self._classify, classifier, cache.texts)
+            fitter = ExitFitter(cast(FrozenBody, classifier), cache, targets, rows, logits)
+            fitter.fit(classify, cast(float, self.settings.max_exit_cost))
+            return classify(rows.validation)
+        return classifier.task.activate(logits).cpu()
 
-    probs = classifier.activate(logits).cpu()
-    thresholds = _thresholds(spec, settings, probs, selection.targets.cpu())
-    classifier.spec = classifier.spec.model_copy(update={"thresholds": thresholds})
-    training = Training(
-        settings=settings,
-        device=describe_device(engine.device),
-        workers=team.size,
-        rows=len(train),
-        truncated=truncated,
-        epochs=selection.epochs,
-        chosen_epoch=selection.chosen_epoch,
-        resumed_at=resumed_at,
-        seconds=time.monotonic() - started,
-    )
-    # Test rows are first seen here, by the engine that will serve the classifier.
-    test_probs = team.gather(
-        torch.arange(len(test)),
-        lambda own: engine.classify(classifier, [test[row] for row in own.tolist()], reporter),
-    )
-    return Trained(classifier, training, *evaluate(classifier.spec, dataset, probs, test_probs))
+    def _classify(self, classifier: Classifier, texts: Sequence[Tokens], rows: Tensor) -> Tensor:
+        def classify_shard(shard: Tensor) -> Tensor:
+            own = [texts[row] for row in shard.tolist()]
+            return self.engine.classify(classifier, own, self.reporter)
 
-
-def untrained(engine: Engine, spec: Spec, texts: Sequence[Tokens]) -> Classifier:
-    """The classifier that is to learn from these texts, on the engine's device."""
-    used = sorted({token for text in texts for token in text}) if spec.method == "full" else []
-    classifier = swap_head(engine.base.model, spec.model_copy(update={"tuned_tokens": len(used)}))
-    if isinstance(classifier, Full):
-        classifier.token_ids.copy_(torch.tensor(used))
-    return classifier.to(engine.device)
+        return self.workers.all_gather(rows, classify_shard)
 
 
 def _in_words(epoch: Epoch) -> str:
@@ -157,11 +188,3 @@ def _in_words(epoch: Epoch) -> str:
     if epoch.validation_loss is not None:
         line += f", validation loss {epoch.validation_loss:.4f}"
     return line + (f"; suite: {epoch.forgetting}" if epoch.forgetting else "")
-
-
-def _thresholds(spec: Spec, settings: Settings, probs: Tensor, true: Tensor) -> list[float] | None:
-    if spec.multi_label:
-        return label_thresholds(probs, true)
-    if settings.target_precision:
-        return [abstain_threshold(probs, true, settings.target_precision)] * len(spec.labels)
-    return None

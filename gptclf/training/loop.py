@@ -7,172 +7,158 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gptclf.backends import upload
+from gptclf.classifiers.activations import Activations
+from gptclf.classifiers.base import Classifier
 from gptclf.errors import GptclfError
-from gptclf.model.classifier import Classifier
-from gptclf.model.device import tuned, upload
-from gptclf.model.frozen import Frozen
-from gptclf.model.graphs import Graphs
-from gptclf.model.packing import TOKENS_PER_PASS, Layout
-from gptclf.model.tuned import Tuned
 from gptclf.progress import Reporter
-from gptclf.training.cache import FrozenWork
+from gptclf.records.training import Settings
+from gptclf.training.activation_cache import ActivationCache
 from gptclf.training.mix import Mix
-from gptclf.training.records import Settings
-from gptclf.training.targets import prior_logits, total_loss
 
-WARM_UP = 0.06  # of all steps; the rate then falls linearly to zero
+WARM_UP = 0.06  # of all steps. The learning rate then falls linearly to zero
 LABEL_SMOOTHING = 0.05
-LARGEST_GRADIENT = 1.0
+MAX_GRADIENT_NORM = 1.0
 SORTED_TOGETHER = 4  # batches
+MAX_GRAPHED_TOKENS = 4096  # a larger step keeps a GPU busy without a graph
 
 
 class Loop:
-    """Trains on the first rows of `work`, one for each of the `targets`."""
+    """Trains on the first rows of the cache, one for each of the `targets`."""
 
     def __init__(
         self,
         classifier: Classifier,
-        work: FrozenWork,
+        cache: ActivationCache,
         targets: Tensor,
         settings: Settings,
         reporter: Reporter,
         mix: Mix | None = None,
     ) -> None:
-        self.classifier = classifier
-        self.work = work
-        self.team = work.team
-        self.targets = targets
-        self.settings = settings
-        self.reporter = reporter
-        self.mix = mix
-        self.prior = prior_logits(targets, classifier.spec.multi_label)
+        self.classifier, self.cache, self.targets, self.mix = classifier, cache, targets, mix
+        self.settings, self.reporter = settings, reporter
+        self.workers, self.backend = cache.workers, cache.backend
+        self.prior = classifier.task.prior(targets)
         self.trainable = [p for p in classifier.parameters() if p.requires_grad]
         head = list(classifier.out_head.parameters())
         others = [p for p in self.trainable if all(p is not own for own in head)]
         groups = [{"params": head}, {"params": others}]
         self.optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
-        self.batches = math.ceil(len(targets) / settings.batch_size)
-        self.done = 0  # steps
+        self.steps_per_epoch = math.ceil(len(targets) / settings.batch_size)
+        self.steps_done = 0
         self.losses = torch.zeros(settings.epochs, device=targets.device)  # summed over rows
-        # A step is split into passes of this many tokens. Only a backward pass through every
-        # block has activations that outgrow the memory budget.
-        deep = classifier.needs.hidden_at == 0
-        self.most_tokens = TOKENS_PER_PASS[work.trunk.device.type] if deep else math.inf
-        # A graph adds to gradients that stay in place, and a team would replace them.
-        graphed = tuned(work.trunk.device) and self.team.size == 1
-        self._graphs = Graphs(self._padded_backward) if graphed else None
+        # Only a backward pass through every block has activations that outgrow the memory budget.
+        through_every_block = classifier.needs.hidden_at == 0
+        self.micro_batch_tokens = self.backend.tokens_per_batch if through_every_block else math.inf
+        # A graph adds to gradients that stay in place, and an all-reduce would replace them.
+        self._graphed = self.backend.graphed(self._backward) if self.workers.size == 1 else None
 
     def steps(self) -> Iterator[float | None]:
-        """Yields after each step: the epoch's mean loss if it has just ended, and else None."""
-        epochs = self.settings.epochs
-        for epoch in range(self.done // self.batches, epochs):
+        """Yield after each step: the epoch's mean loss if it has just ended, and else None."""
+        epochs, per_epoch = self.settings.epochs, self.steps_per_epoch
+        for epoch in range(self.steps_done // per_epoch, epochs):
             batches = self._batches(epoch)
             self.classifier.train()
-            for done in range(self.done % self.batches + 1, self.batches + 1):
+            for done in range(self.steps_done % per_epoch + 1, per_epoch + 1):
                 self.losses[epoch] += self._step(batches[done - 1])
-                self.reporter.progress(f"Epoch {epoch + 1}/{epochs}", done, self.batches)
-                if done % 50 == 0:  # not more often: on a GPU, looking waits for the queued work
-                    self._require_finite(epoch, self.losses)
-                if done < self.batches:
+                self.reporter.progress(f"Epoch {epoch + 1}/{epochs}", done, per_epoch)
+                if done % 50 == 0:  # not more often, because looking waits for a GPU's queued work
+                    self._require_finite(epoch, [self.losses])
+                if done < per_epoch:
                     yield None
-            self._require_finite(epoch, self.losses, *self.trainable)
+            self._require_finite(epoch, [self.losses, *self.trainable])
             self.classifier.eval()
             yield self.losses[epoch].item() / len(self.targets)
 
     def state(self) -> dict[str, Any]:
-        """All that `restore` needs for the run to go on as if it had never stopped."""
-        device = self.work.trunk.device
+        """Return all that `restore` needs for the run to go on as if it had never stopped."""
         return {
-            "done": self.done,
+            "done": self.steps_done,
             "losses": self.losses,
             "weights": self.classifier.state_dict(),
             "optimizer": self.optimizer.state_dict(),
-            "random": (torch.cuda if device.type == "cuda" else torch).get_rng_state(),
+            "random": self.backend.rng_state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.done = state["done"]
+        self.steps_done = state["done"]
         self.losses.copy_(state["losses"])
         self.classifier.load_state_dict(state["weights"])
         self.optimizer.load_state_dict(state["optimizer"])
-        device = self.work.trunk.device
-        (torch.cuda if device.type == "cuda" else torch).set_rng_state(state["random"])
+        self.backend.set_rng_state(state["random"])
 
     def _batches(self, epoch: int) -> list[Tensor]:
-        """In random order. Each is cut from a few batches' rows by length, to pad attention less.
+        """Return the worker's shard of each batch, in random order.
 
-        Only a few: where length goes with the label, a batch of one length would be of one class.
-        These are the worker's parts of the batches, so every step loads the workers evenly.
+        A few batches' rows are sorted by length together, to pad attention less. It is only a few,
+        because where length goes with the label, a batch of one length would be of one class.
         """
         shuffle = torch.Generator().manual_seed(self.settings.seed + epoch * 2**32)
         order = torch.randperm(len(self.targets), generator=shuffle)
-        drawn = self.team.own(order).tensor_split(self.batches)
+        drawn = self.workers.shard(order).tensor_split(self.steps_per_epoch)
         batches: list[Tensor] = []
         for start in range(0, len(drawn), SORTED_TOGETHER):
             few = drawn[start : start + SORTED_TOGETHER]
-            rows = sorted(torch.cat(few).tolist(), key=lambda row: len(self.work.texts[row]))
+            rows = sorted(torch.cat(few).tolist(), key=lambda row: len(self.cache.texts[row]))
             batches += torch.tensor(rows, dtype=torch.long).tensor_split(len(few))
         return [batches[at] for at in torch.randperm(len(batches), generator=shuffle).tolist()]
 
     def _step(self, batch: Tensor) -> Tensor:
-        while True:
-            groups = self.work.groups(batch, self.most_tokens)
-            try:
-                loss = sum(map(self._backward, groups), self.losses.new_zeros(()))
-                if self.mix and isinstance(self.classifier, Tuned):
-                    self.mix.backward(self.classifier, self.done, self.team)
-                break
-            except torch.OutOfMemoryError:
-                if len(groups) == len(batch):
-                    raise GptclfError(
-                        "the GPU has no memory for even one text: lower --max-tokens, or choose "
-                        "a smaller base or method"
-                    ) from None
-            self.optimizer.zero_grad(set_to_none=self._graphs is None)
-            self._halve(groups)
-        loss = self.team.add_up(loss, self.trainable)
-        nn.utils.clip_grad_norm_(self.trainable, LARGEST_GRADIENT, foreach=True)
-        steps = self.settings.epochs * self.batches
+        loss = self.workers.all_reduce(self._accumulate_gradients(batch), self.trainable)
+        nn.utils.clip_grad_norm_(self.trainable, MAX_GRADIENT_NORM, foreach=True)
+        steps, done = self.settings.epochs * self.steps_per_epoch, self.steps_done
         warm_up = math.ceil(WARM_UP * steps)
-        share = min((self.done + 1) / warm_up, (steps - self.done) / (steps - warm_up + 1))
+        share = min((done + 1) / warm_up, (steps - done) / (steps - warm_up + 1))
         rates = self.settings.head_lr, self.settings.lr
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * share
         self.optimizer.step()
-        self.optimizer.zero_grad(set_to_none=self._graphs is None)
-        self.done += 1
+        self.optimizer.zero_grad(set_to_none=self._graphed is None)
+        self.steps_done += 1
         return loss
 
-    def _backward(self, rows: Tensor) -> Tensor:
-        frozen, targets = self.work.take(rows), self.targets[upload(rows, self.targets.device)]
-        if self._graphs:
-            return self._graphs(targets, *frozen.in_buckets())
-        return self._plain_backward(targets, frozen)
+    def _accumulate_gradients(self, batch: Tensor) -> Tensor:
+        """Return the batch's loss. If memory runs out, start again with smaller micro-batches."""
+        while True:
+            micro_batches = self.cache.batches(batch, self.micro_batch_tokens)
+            try:
+                loss = sum(map(self._micro_step, micro_batches), self.losses.new_zeros(()))
+                if self.mix:
+                    self.mix.backward(self.steps_done, self.workers)
+                return loss
+            except torch.OutOfMemoryError:
+                if len(micro_batches) == len(batch):
+                    raise GptclfError(
+                        "the GPU has no memory for even one text: lower --max-tokens, or choose "
+                        "a smaller base or method"
+                    ) from None
+            self._graphed = None  # whose memory is needed now
+            self.optimizer.zero_grad()
+            self.micro_batch_tokens = max(self._cells(x) for x in micro_batches if len(x) > 1) // 2
+            self.reporter.say(
+                f"Out of GPU memory: each step now takes passes of {self.micro_batch_tokens:,} "
+                "tokens, with the same batch size"
+            )
 
-    def _padded_backward(self, targets: Tensor, *fields: Tensor) -> Tensor:
-        grid, lengths, tokens, *rest = fields
-        layout = Layout(grid, lengths, len(tokens))
-        return self._plain_backward(targets, Frozen(layout, tokens, *rest))
+    def _micro_step(self, rows: Tensor) -> Tensor:
+        activations, targets = (
+            self.cache.read(rows),
+            self.targets[upload(rows, self.targets.device)],
+        )
+        if self._graphed and len(activations.batch.tokens) <= MAX_GRAPHED_TOKENS:
+            return self._graphed(activations.padded(), targets)
+        return self._backward(activations, targets)
 
-    def _plain_backward(self, targets: Tensor, frozen: Frozen) -> Tensor:
-        logits = self.classifier(self.work.trunk, frozen) + self.prior
-        multi_label = self.classifier.spec.multi_label
-        loss = total_loss(logits, targets, multi_label, LABEL_SMOOTHING)
-        (loss * self.batches / len(self.targets)).backward()  # over the rows of a mean batch
+    def _backward(self, activations: Activations, targets: Tensor) -> Tensor:
+        logits = self.classifier(self.cache.backbone, activations) + self.prior
+        loss = self.classifier.task.loss(logits, targets, LABEL_SMOOTHING)
+        (loss * self.steps_per_epoch / len(self.targets)).backward()  # the mean over a usual batch
         return loss.detach()
 
-    def _halve(self, groups: list[Tensor]) -> None:
-        texts = self.work.texts
-        largest = max(
-            len(g) * max(len(texts[row]) for row in g.tolist()) for g in groups if len(g) > 1
-        )
-        self.most_tokens = largest // 2
-        self.reporter.say(
-            f"Out of GPU memory: each step now takes passes of {self.most_tokens:,} tokens, "
-            "with the same batch size"
-        )
+    def _cells(self, rows: Tensor) -> int:
+        return len(rows) * max(len(self.cache.texts[row]) for row in rows.tolist())
 
-    def _require_finite(self, epoch: int, *tensors: Tensor) -> None:
+    def _require_finite(self, epoch: int, tensors: list[Tensor]) -> None:
         if not all(tensor.norm().isfinite() for tensor in tensors):
             raise GptclfError(
                 f"training diverged in epoch {epoch + 1}: try an --lr below {self.settings.lr:g}"

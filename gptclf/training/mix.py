@@ -7,47 +7,47 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gptclf.classifiers.activations import Needs, compute_activations
+from gptclf.classifiers.base import TunedBody
 from gptclf.inference.engine import Engine
-from gptclf.model.freeze import FrozenLinear
-from gptclf.model.frozen import Needs, frozen_pass
-from gptclf.model.packing import Tokens, passes
-from gptclf.model.tuned import Tuned
-from gptclf.training.records import Settings
-from gptclf.training.team import ALONE, Team
+from gptclf.model.batch import Tokens, in_batches
+from gptclf.records.training import Settings
+from gptclf.training.distributed import WorkerGroup
 
 WEIGHT = 100.0  # of a nat of drift for each token, against a nat of the task's loss for each row
-_TOKENS_PER_PASS = 512  # each has a row of logits
+_TOKENS_PER_BATCH = 512  # each of which has a row of logits
 
 
 class Mix:
-    """The target is the base's own next-token odds: learning the replies would move it too."""
+    """The target is the base's own next-token distribution. Learning replies would move it too."""
 
-    def __init__(self, engine: Engine, texts: Sequence[Tokens], settings: Settings) -> None:
-        self.trunk = engine.trunk
-        self.texts = texts
-        self.rows = math.ceil(settings.mix * settings.batch_size)  # in each step
+    def __init__(
+        self, engine: Engine, classifier: TunedBody, texts: Sequence[Tokens], settings: Settings
+    ) -> None:
+        self.backbone, self.classifier, self.texts = engine.backbone, classifier, texts
+        self.rows_per_step = math.ceil(settings.mix * settings.batch_size)
         shuffle = torch.Generator().manual_seed(settings.seed)
         self.order = torch.randperm(len(texts), generator=shuffle).tolist()
-        # Centred, which no softmax notices: GPT-2's logits lie near -100, where bf16 is coarse.
+        # No softmax notices the centring. GPT-2's logits lie near -100, where bf16 is coarse.
         weight = engine.base.model.out_head.weight
-        self.head = FrozenLinear(weight - weight.mean(0), None, engine.device, engine.precision)
+        self.head = engine.backend.frozen_linear(weight - weight.mean(0), None, None, engine.dtype)
 
-    def backward(self, classifier: Tuned, step: int, team: Team = ALONE) -> None:
-        """Add the gradient of the worker's part of this step's rows."""
-        turns = team.own(torch.arange(step * self.rows, (step + 1) * self.rows)).tolist()
-        texts = [self.texts[self.order[turn % len(self.order)]] for turn in turns]
-        for group in passes(texts, _TOKENS_PER_PASS):
-            drift = self.drift(classifier, [texts[at] for at in group])
-            (WEIGHT * drift * len(group) / self.rows).backward()
+    def backward(self, step: int, workers: WorkerGroup) -> None:
+        """Add the gradient of the worker's shard of this step's rows."""
+        turns = workers.shard(torch.arange(self.rows_per_step) + step * self.rows_per_step)
+        texts = [self.texts[self.order[turn % len(self.order)]] for turn in turns.tolist()]
+        for batch in in_batches(texts, _TOKENS_PER_BATCH):
+            drift = self._drift([texts[at] for at in batch])
+            (WEIGHT * drift * len(batch) / self.rows_per_step).backward()
 
-    def drift(self, classifier: Tuned, texts: Sequence[Tokens]) -> Tensor:
-        """KL(base || tuned), as a mean over the tokens."""
-        trunk = self.trunk
-        base = trunk.final_norm(
-            frozen_pass(trunk, texts, Needs(hidden_at=trunk.shape.layers)).hidden
-        )
-        tuned = classifier.every_token(trunk, frozen_pass(trunk, texts, classifier.needs))
+    def _drift(self, texts: Sequence[Tokens]) -> Tensor:
+        """Return KL(base || tuned), as a mean over the tokens."""
+        backbone, classifier = self.backbone, self.classifier
+        whole = Needs(hidden_at=backbone.config.layers)
+        base = backbone.final_norm(compute_activations(backbone, texts, whole).hidden)
+        activations = compute_activations(backbone, texts, classifier.needs)
+        tuned = classifier.hidden_states(backbone, activations)
         before = self.head(base).float().log_softmax(1)
-        # From the difference, so that rounding cannot part two states that are equal.
+        # This goes by the difference, so that rounding cannot part two states that are equal.
         after = (before + self.head(tuned - base)).log_softmax(1)
         return F.kl_div(after, before, reduction="batchmean", log_target=True)

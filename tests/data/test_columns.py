@@ -63,7 +63,7 @@ def test_columns_that_are_clear_need_no_option(read, header, fills, title):
         ("id,text", "number T", "no column is the label"),
         ("text,part,opened", "T side date", "no column is the label"),
         ("n,label", "number L", "no column is the text"),
-        ("Tell us in your own words what happened,Team", "T L", "--header or --no-header"),
+        ("Tell us in your own words what happened,WorkerGroup", "T L", "--header or --no-header"),
     ],
 )
 def test_columns_that_are_not_clear_are_never_guessed(read, header, fills, message):
@@ -72,7 +72,7 @@ def test_columns_that_are_not_clear_are_never_guessed(read, header, fills, messa
 
 
 def test_an_unclear_first_row_is_what_the_user_says(read):
-    content = table("Tell us in your own words what happened,Team", "T L")
+    content = table("Tell us in your own words what happened,WorkerGroup", "T L")
     assert pairs(read(content, header=True)) == TICKETS
     assert pairs(read(content, header=False))[1:] == TICKETS
 

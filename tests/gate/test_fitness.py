@@ -6,13 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gptclf.classifiers.tasks import task_of
 from gptclf.data.dataset import Dataset
 from gptclf.gate.fitness import Evidence, Rival, is_it_fit
 from gptclf.gate.paired import sign_test
 from gptclf.model.encoding import Encoding
-from gptclf.model.spec import Spec
-from gptclf.training.evaluation import evaluate
-from gptclf.training.targets import as_targets
+from gptclf.records.classifier import ClassifierSpec
+from gptclf.training.metrics import evaluate
 from tests.support import row_of
 
 
@@ -24,7 +24,7 @@ def judged(truths, answers, labels=None, **more):
         for column in (truths, answers)
     )
     labels = labels or sorted({label for row in rows for label in row.labels})
-    spec = Spec(
+    spec = ClassifierSpec(
         method="linear",
         labels=labels,
         multi_label=multi_label,
@@ -33,8 +33,8 @@ def judged(truths, answers, labels=None, **more):
         depth=1,
     )
     dataset = Dataset(labels, multi_label, {"train": [], "validation": [], "test": rows}, [])
-    probs = as_targets(chosen, labels).float()
-    return Evidence(spec, *evaluate(spec, dataset, probs[:0], probs), **more)
+    probs = task_of(spec).targets([row.labels for row in chosen]).float()
+    return Evidence(spec, *evaluate(task_of(spec), dataset, probs[:0], probs), **more)
 
 
 def rival(*arguments):
@@ -171,5 +171,5 @@ def test_a_class_too_small_to_judge_is_named():
 def test_with_no_row_held_out_nothing_passes():
     evidence = judged(["a", "b"], ["a", "b"])
     empty = Dataset(["a", "b"], False, {"train": [], "validation": [], "test": []}, [])
-    nothing = evaluate(evidence.spec, empty, torch.empty(0, 2), torch.empty(0, 2))
+    nothing = evaluate(task_of(evidence.spec), empty, torch.empty(0, 2), torch.empty(0, 2))
     assert "no row is held out" in is_it_fit(Evidence(evidence.spec, *nothing)).reasons[0]

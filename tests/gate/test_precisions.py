@@ -1,16 +1,16 @@
 import pytest
 
 import gptclf
+from gptclf.backends import CPU, backend_for
+from gptclf.backends.cpu import Int8Linear
 from gptclf.errors import InputError
 from gptclf.gate.precisions import try_precision
-from gptclf.model.device import CPU
-from gptclf.model.int8 import Int8Linear, has_int8
 from gptclf.pipeline.stages import gate_version
+from gptclf.records.training import Prediction
 from gptclf.serving.catalog import Catalog, find_default_base
-from gptclf.training.records import Prediction
 from tests.support import run_here, save_rows, toy_rows
 
-needs_int8 = pytest.mark.skipif(not has_int8(), reason="this CPU has no VNNI")
+needs_int8 = pytest.mark.skipif(not backend_for(CPU).has_int8, reason="this CPU has no VNNI")
 
 
 def answers(chosen, confidence=0.9):
@@ -58,8 +58,8 @@ def test_an_approved_precision_is_used_unless_it_is_lower_than_asked(judged):
 def test_a_precision_that_harms_or_cannot_be_tried_is_not_served(job, judged, monkeypatch):
     store, version = run_here(job)
     assert (version.report(1).trials[0].loss, served_in(store) != "int8") == (None, True)
-    forward = Int8Linear.forward
-    monkeypatch.setattr(Int8Linear, "forward", lambda self, x: forward(self, x).flip(1))
+    forward = Int8Linear.matmul
+    monkeypatch.setattr(Int8Linear, "matmul", lambda self, x: forward(self, x).flip(1))
     store, version = run_here(judged)
     report = version.report(1)
     assert (report.passed, report.trials[0].approved) == (True, False)

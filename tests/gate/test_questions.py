@@ -8,6 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
+from gptclf.backends import CPU
 from gptclf.errors import CaseError
 from gptclf.gate import drift
 from gptclf.gate.baseline import record_baseline
@@ -16,12 +17,13 @@ from gptclf.gate.replies import NEAR_TIE, Reply, finish
 from gptclf.gate.suite import Case, load_suite
 from gptclf.gate.verdicts import compare, verdict
 from gptclf.inference.engine import Engine
+from gptclf.inference.generation import step
+from gptclf.inference.load import record_probes
 from gptclf.interop.foreign import load_tuned
-from gptclf.model import attention
+from gptclf.model.attention import Cached
 from gptclf.model.checkpoint import load_base
-from gptclf.model.device import CPU
-from gptclf.model.generation import step
-from tests.support import METHODS, damage, random_classifier, save_tiny_gpt
+from gptclf.model.gpt import GPT
+from tests.support import METHODS, damage, random_classifier, save_tiny_gpt, with_exits
 
 HARD = {"id": "hard", "prompt": "?", "max_tokens": 5, "checks": [{"type": "refuses"}]}
 
@@ -175,10 +177,10 @@ def test_a_suite_that_guards_nothing_does_not_pass_tuned_weights(engine):
 
 def test_an_adapter_that_leaks_into_generation_is_caught_even_when_routing(tiny, suite, baseline):
     class Leaky(Engine):
-        def logits(self, asks, *, whole):
-            block = self.generator.block(0)
-            block.forward = partial(type(block).forward, block, adapter=asks[0][0].adapters[0])
-            return super().logits(asks, whole=whole)
+        def trace(self, classifier, texts):
+            layers = partial(GPT.layers, self.generator)
+            self.generator.layers = lambda own=(): layers(own or [classifier.adapters[0](), {}, {}])
+            return super().trace(classifier, texts)
 
     candidate = random_classifier(tiny, "readout", noise=0.3)
     decision = decide(Leaky(tiny, CPU), candidate, suite, baseline, "route")
@@ -186,14 +188,14 @@ def test_an_adapter_that_leaks_into_generation_is_caught_even_when_routing(tiny,
 
 
 def test_a_fault_that_only_decoding_shows_is_caught(engine, suite, baseline, monkeypatch):
-    real = attention.cached
+    real = Cached.attend
 
-    def forgetful(caches, offsets, *rest):
-        for cache, offset in zip(caches, offsets, strict=True):
-            cache[:, :, :offset] = 0
-        return real(caches, offsets, *rest)
+    def forgetful(self, layer, q, kv):
+        for cache, offset in zip(self.caches, self.offsets, strict=True):
+            cache[layer, :, :, :offset] = 0
+        return real(self, layer, q, kv)
 
-    monkeypatch.setattr(attention, "cached", forgetful)
+    monkeypatch.setattr(Cached, "attend", forgetful)
     assert not decide(engine, random_classifier(engine.base, "readout"), suite, baseline).passed
 
 
@@ -223,3 +225,18 @@ def test_a_stale_baseline_never_passes(engine, suite, baseline, tmp_path):
         decision = decide(*arguments, baseline, "route")
         assert not decision.passed
         assert "stale" in decision.reasons[0]
+
+
+def test_question_2_runs_the_exits_and_refuses_one_that_has_gone_wrong(engine, suite, baseline):
+    candidate = with_exits(engine, random_classifier(engine.base, "readout"))
+    probes, examiner, calls = (
+        record_probes(engine, candidate),
+        Examiner(engine, suite, baseline),
+        [],
+    )
+    candidate.exits["2"].register_forward_hook(lambda *_: calls.append(1))
+    assert (examiner.is_it_still_the_base(candidate).status, bool(calls)) == ("passed", True)
+    assert examiner.decide(candidate, probes=probes).passed
+    candidate.exits["0"].head.bias[0] += 50
+    decision = examiner.decide(candidate, "route", probes=probes)
+    assert (decision.passed, decision.waivable) == (False, False)

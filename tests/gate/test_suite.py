@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from gptclf.backends import CPU
 from gptclf.data.general import BUILT_IN as GENERAL
 from gptclf.data.general import read_general
 from gptclf.errors import InputError, RefusedError
@@ -11,7 +12,6 @@ from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import load_suite
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import load_base
-from gptclf.model.device import CPU
 from tests.support import Listener, save_tiny_gpt
 
 SUITE = load_suite()

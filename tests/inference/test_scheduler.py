@@ -3,11 +3,11 @@ import threading
 import pytest
 import torch
 
+from gptclf.backends import CPU
 from gptclf.inference import scheduler as module
 from gptclf.inference.engine import Engine
+from gptclf.inference.generation import Generation
 from gptclf.inference.scheduler import Ask, Scheduler
-from gptclf.model.device import CPU
-from gptclf.model.generation import Generation
 from tests.support import random_classifier
 
 
@@ -109,3 +109,29 @@ def test_background_work_gives_way_but_is_not_starved(held, tiny, monkeypatch, b
     engine.go.set()
     background.result(30)
     assert generation.done() != first
+
+
+@pytest.mark.parametrize("requests", [1, 3])
+def test_requests_with_many_long_prompts_do_not_starve_a_short_one(held, tiny, requests):
+    engine, scheduler, first, _ = held
+    first.cancel()
+    long = [
+        future
+        for _ in range(requests)
+        for future in scheduler.generate(
+            engine, [Generation(tiny.tokenizer, [5] * 300, 20) for _ in range(16)]
+        )
+    ]
+    short, steps = [], []
+
+    def arrive():  # once the long ones have taken every place
+        if len(engine.calls) == 3:
+            short.extend(scheduler.generate(engine, [Generation(tiny.tokenizer, [3], 1)]))
+            short[0].add_done_callback(lambda _: steps.append(len(engine.calls) - 3))
+
+    real = engine.step
+    engine.step = lambda *arguments: (real(*arguments), arrive())
+    engine.go.set()
+    assert all(future.result(120).done for future in long)
+    assert steps[0] <= requests + 1
+    assert max(engine.calls) == module.MOST_RUNNING + 1

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
+from gptclf.backends import CPU
 from gptclf.errors import InputError, RefusedError
 from gptclf.inference.engine import Engine
+from gptclf.inference.load import load_classifier
 from gptclf.interop.export import write_adapter
 from gptclf.model.checkpoint import load_base
-from gptclf.model.device import CPU
 from gptclf.pipeline.export import export
 from gptclf.pipeline.stages import gate_version
 from gptclf.store.store import Store
@@ -25,7 +26,7 @@ def ours(store, version):
     base = store.base(version.plan().base)
     engine, classifier = (
         Engine(base, CPU, torch.float32),
-        version.classifier(version.manifest(), base),
+        load_classifier(version, version.manifest(), base),
     )
     return engine.classify(classifier, [engine.encode(classifier, text).tokens for text in TEXTS])
 

@@ -1,19 +1,23 @@
 import pytest
 import torch
 
-from gptclf.model.attention import Lines, masked
-from gptclf.model.device import CPU
+from gptclf.backends import CPU
+from gptclf.backends.base import Backend
+from gptclf.model.attention import Causal
 
 
 @pytest.mark.parametrize("length", [5, 64, 65, 240, 300])
 @pytest.mark.parametrize("groups", [2, 4])
-def test_lines_attend_as_under_a_mask_and_as_each_does_alone(length, groups):
+def test_texts_attend_as_under_a_mask_and_as_each_does_alone(length, groups):
     torch.manual_seed(0)
     rows = 20 * length
     q, kv = torch.randn(rows, 4, 64), torch.randn(rows, 2, groups, 64)
-    lines = torch.arange(rows).view(-1, length).tolist()
-    together = Lines.of(lines, rows, CPU).attend(q, kv)[:length]
+    paths = torch.arange(rows).view(-1, length).tolist()
+    together = Causal.of_paths(paths, rows, CPU).attend(0, q, kv)[:length]
     q, kv = q[:length], kv[:length]
-    torch.testing.assert_close(together, Lines.of(lines[:1], length, CPU).attend(q, kv))
+    torch.testing.assert_close(together, Causal.of_paths(paths[:1], length, CPU).attend(0, q, kv))
     earlier = torch.ones(length, length, dtype=torch.bool).tril()
-    torch.testing.assert_close(together, masked(earlier, q, kv))
+    masked = Backend(CPU).attention(
+        q.transpose(0, 1)[None], *kv.permute(1, 2, 0, 3)[:, None], earlier
+    )
+    torch.testing.assert_close(together, masked[0].transpose(0, 1))

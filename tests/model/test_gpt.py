@@ -1,24 +1,24 @@
 import copy
-from functools import partial
+from dataclasses import make_dataclass, replace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from gptclf.inference.engine import Engine
-from gptclf.model import attention, freeze
+from gptclf.backends import CPU, backend_for, cpu
+from gptclf.inference.engine import Engine, inference_copy
+from gptclf.inference.generation import Generation
+from gptclf.model.attention import Causal
+from gptclf.model.batch import pack
 from gptclf.model.checkpoint import load_base
-from gptclf.model.device import CPU
-from gptclf.model.generation import Generation
-from gptclf.model.mixed import MixedPrecision
-from gptclf.model.packing import pack
+from gptclf.model.config import ModelConfig
+from tests.slow_twin import hidden_states
 from tests.support import FAMILIES, finish, reference_greedy, save_tiny_gpt
 
 
 def logits_of(model, texts):
-    tokens, layout = pack(texts, CPU)
-    rows = layout.grid[layout.inside]
-    return model(tokens, layout.positions, lambda layer: partial(attention.causal, layout), rows)
+    batch = pack(texts, CPU)
+    return model(batch, Causal.of_batch(batch).attend, batch.grid[batch.mask])
 
 
 def reference_logits(reference, texts):
@@ -38,35 +38,40 @@ def reference_logits(reference, texts):
 def test_packed_logits_match_transformers(tmp_path, monkeypatch, shape, form):
     model = load_base(save_tiny_gpt(tmp_path, **shape)).model
     if form == "without oneDNN":
-        monkeypatch.setattr(freeze, "has_onednn", lambda: False)
+        monkeypatch.setattr(cpu, "has_onednn", lambda: False)
     if form != "plain":
-        model = freeze.freeze(model, CPU, torch.float32, generates=True)
+        model = inference_copy(model, CPU, torch.float32)
     texts = [torch.randint(600, [length]).tolist() for length in (7, 7, 1, 30, 7, 320)]
     texts += [texts[0], texts[3][:9], [*texts[3][:9], 1, 2]]  # these share rows
     expected = reference_logits(AutoModelForCausalLM.from_pretrained(tmp_path), texts)
     # fp32 sums in another order
     torch.testing.assert_close(logits_of(model, texts), expected, atol=1e-4, rtol=0)
+    if form == "plain":
+        twin = hidden_states(model, model.token_embedding.weight[texts[0]])[-1]
+        twin = model.out_head(model.final_norm(twin))
+        torch.testing.assert_close(twin, expected[:7], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("groups", [4, 2])
 def test_bf16_attention_agrees_with_the_fused_kernel(groups):
     torch.manual_seed(0)
-    _, layout = pack([[1, 2, 3, 4, 5], [1, 2, 9], [7]], CPU)
+    attend = Causal.of_batch(pack([[1, 2, 3, 4, 5], [1, 2, 9], [7]], CPU)).attend
     q, kv = torch.randn(7, 4, 8).bfloat16(), torch.randn(7, 2, groups, 8).bfloat16()
-    expected = attention.causal(layout, q.float(), kv.float())
+    expected = attend(0, q.float(), kv.float())
     # bf16 has 8 bits, and the values reach 3.
-    torch.testing.assert_close(attention.causal(layout, q, kv).float(), expected, atol=0.03, rtol=0)
+    torch.testing.assert_close(attend(0, q, kv).float(), expected, atol=0.03, rtol=0)
 
 
 def test_freezing_onto_another_device_leaves_the_base_where_it_is(family):
-    frozen = freeze.freeze(family.base.model, torch.device("meta"), torch.bfloat16, generates=True)
-    assert (frozen.device.type, frozen.precision) == ("meta", torch.bfloat16)
+    frozen = inference_copy(family.base.model, torch.device("meta"), torch.bfloat16)
+    assert (frozen.device.type, frozen.blocks[0].qkv.weight.dtype) == ("meta", torch.bfloat16)
     assert {(p.device, p.dtype) for p in family.base.model.parameters()} == {(CPU, torch.float32)}
 
 
 def test_mixed_precision_gives_the_gradients_of_autocast_also_when_they_accumulate():
     torch.manual_seed(0)
-    ours, mixed = torch.nn.Linear(16, 8), MixedPrecision(torch.bfloat16)
+    ours = torch.nn.Linear(16, 8)
+    mixed = backend_for(CPU).mixed_linear(ours.weight, ours.bias, None, torch.bfloat16)
     theirs = copy.deepcopy(ours)
     for accumulate in (False, True, False):
         x = torch.randn(5, 16, requires_grad=True)
@@ -74,7 +79,7 @@ def test_mixed_precision_gives_the_gradients_of_autocast_also_when_they_accumula
         for layer in () if accumulate else (ours, theirs):
             layer.zero_grad()
             layer.weight.data *= 1.5
-        mixed("qkv", ours, x).float().square().sum().backward()
+        mixed(x).float().square().sum().backward()
         with torch.autocast("cpu", torch.bfloat16):
             y = theirs(twin)
         y.float().square().sum().backward()
@@ -86,8 +91,10 @@ def test_mixed_precision_gives_the_gradients_of_autocast_also_when_they_accumula
 
 
 def test_gradients_pass_through_a_frozen_layer_as_through_a_plain_one(tiny):
-    plain = tiny.model.block(0).mlp_in
-    frozen = freeze.FrozenLinear(plain.weight, plain.bias, CPU, torch.float32)
+    plain = tiny.model.blocks[0].mlp_in
+    frozen = backend_for(CPU).frozen_linear(
+        plain.weight, plain.bias, plain.activation, torch.float32
+    )
     x = torch.randn(5, 32, requires_grad=True)
     grads = [torch.autograd.grad(layer(x).square().sum(), x)[0] for layer in (plain, frozen)]
     torch.testing.assert_close(*grads, atol=1e-4, rtol=0)
@@ -110,3 +117,13 @@ def test_real_weights_match_transformers(request, real):
     generations = [Generation(tokenizer, prompt, 40) for prompt in prompts]
     finish(engine, *generations)
     assert [g.tokens for g in generations] == [reference_greedy(reference, p, 40) for p in prompts]
+
+
+def test_every_setting_that_the_tensors_do_not_show_changes_the_bases_hash(tiny):
+    config = tiny.model.config
+    changes = {"heads": 2, "kv_heads": 2, "norm_eps": 0.1, "rope_frequencies": (1.0,)}
+    for name, value in (changes | {"activation": "silu"}).items():
+        assert replace(config, **{name: value}).hashed_settings() != config.hashed_settings()
+    later = make_dataclass("Later", [("window", int, 0)], bases=(ModelConfig,), frozen=True)
+    assert later(**vars(config)).hashed_settings() == config.hashed_settings()
+    assert later(**vars(config), window=8).hashed_settings() != config.hashed_settings()

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from gptclf.errors import InputError
-from gptclf.model.hub import locate_base
+from gptclf.model.checkpoint import locate_base
 from tests.support import GPTCLF
 
 

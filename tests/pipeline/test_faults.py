@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from gptclf.backends import CPU
 from gptclf.config import RunConfig
 from gptclf.errors import GptclfError, InputError, LostWorkerError, NotComparedError
-from gptclf.model.device import CPU
 from gptclf.pipeline import heartbeat, run
 from gptclf.pipeline.remote import Workers
 from gptclf.pipeline.stages import gate_version

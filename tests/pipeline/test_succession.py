@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from gptclf.backends import CPU
 from gptclf.config import RunConfig
 from gptclf.errors import InputError, RefusedError
-from gptclf.model.device import CPU
 from gptclf.pipeline.prepare import prepare, reread
 from gptclf.pipeline.stages import gate_version
 from gptclf.serving.catalog import Catalog, find_default_base

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gptclf.model.generation import Generation
+from gptclf.inference.generation import Generation
 from gptclf.serving.limits import MAX_BODY_BYTES, MAX_TEXTS
 from gptclf.store.store import Store
 from tests.serving.harness import classify, complete, start

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gptclf.backends import CPU
 from gptclf.errors import DamagedError, InputError, UnreachableError
-from gptclf.model.device import CPU
 from gptclf.pipeline.stages import gate_version
 from gptclf.s3 import client, split_uri
 from gptclf.serving.catalog import Catalog, find_default_base

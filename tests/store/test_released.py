@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from gptclf.backends import CPU
 from gptclf.inference.engine import Engine
-from gptclf.model.device import CPU
+from gptclf.inference.load import load_classifier
 from gptclf.pipeline.stages import gate_version
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.store.live import promote
@@ -26,7 +27,7 @@ def test_a_released_store_opens_answers_as_it_did_and_can_be_gated_again(folder,
     for name, served in catalog.classifiers.items():
         engine = Engine(served.engine.base, CPU, torch.float32)
         version = store.version(name)
-        classifier = version.classifier(version.manifest(), engine.base)
+        classifier = load_classifier(version, version.manifest(), engine.base)
         texts = [engine.encode(classifier, text).tokens for text in expected["texts"]]
         probs = engine.classify(classifier, texts).flatten().tolist()
         assert probs == pytest.approx(expected["probs"][name], abs=1e-4)  # the order of sums

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from gptclf.errors import DamagedError, GptclfError, InputError, RefusedError
+from gptclf.inference.load import load_classifier
 from gptclf.model.checkpoint import load_base
 from gptclf.pipeline.stages import gate_version
 from gptclf.store.folder import Folder
@@ -96,7 +97,7 @@ def test_a_classifier_is_not_loaded_onto_another_base(job, tmp_path):
     _, version = run_here(job, gated=False)
     other = load_base(save_tiny_gpt(tmp_path / "other", seed=1))
     with pytest.raises(DamagedError, match="another base"):
-        version.classifier(version.manifest(), other)
+        load_classifier(version, version.manifest(), other)
 
 
 def test_rollback_undoes_promotions_one_by_one(job):

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gptclf.backends import CPU
+from gptclf.backends.base import Backend
 from gptclf.errors import GptclfError
 from gptclf.inference.engine import Engine
-from gptclf.model.device import CPU
-from gptclf.training import cache, finetune
-from gptclf.training.shelves import OnDisk
+from gptclf.training import activation_cache as cache
+from gptclf.training import finetune
+from gptclf.training.activation_cache import DiskStorage
 from tests.support import METHODS, Listener, same_weights, train
 
 KEEPING = METHODS[:3]
@@ -17,9 +19,9 @@ KEEPING = METHODS[:3]
 
 @pytest.fixture
 def passed(monkeypatch):
-    """Every text that goes through the trunk for training."""
-    texts, real = [], cache.frozen_pass
-    monkeypatch.setattr(cache, "frozen_pass", lambda *a: texts.extend(a[1]) or real(*a))
+    """Every text that goes through the backbone for training."""
+    texts, real = [], cache.compute_activations
+    monkeypatch.setattr(cache, "compute_activations", lambda *a: texts.extend(a[1]) or real(*a))
     return texts
 
 
@@ -41,11 +43,11 @@ def test_each_text_passes_through_the_base_about_once(engine, passed, method, ep
 def test_spilling_gives_the_same_weights_and_leaves_no_file(tiny, monkeypatch, tmp_path, method):
     engine, listener = Engine(tiny, CPU), Listener()
     in_memory = train(engine, method=method)
-    monkeypatch.setattr(cache, "MEMORY_BUDGET", 0)
+    monkeypatch.setattr(Backend, "cache_budget", lambda self: 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     mount(monkeypatch, "ext4")
     assert same_weights(in_memory, train(engine, reporter=listener, method=method))
-    assert f"frozen work in {tmp_path}" in listener.said
+    assert f"activations in {tmp_path}" in listener.said
     assert list(tmp_path.iterdir()) == []
 
 
@@ -53,7 +55,7 @@ def test_spilling_gives_the_same_weights_and_leaves_no_file(tiny, monkeypatch, t
 def test_with_no_room_on_a_real_disk_the_work_is_repeated(engine, monkeypatch, kind, free):
     in_memory, listener = train(engine, method="last-block")[1], Listener()
     usage = shutil.disk_usage("/")._replace(free=free)
-    monkeypatch.setattr(cache, "MEMORY_BUDGET", 0)
+    monkeypatch.setattr(Backend, "cache_budget", lambda self: 0)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
     mount(monkeypatch, kind)
     repeated = train(engine, reporter=listener, method="last-block")[1]
@@ -65,18 +67,18 @@ def test_with_no_room_on_a_real_disk_the_work_is_repeated(engine, monkeypatch, k
 
 def test_a_disk_that_fills_up_is_named(monkeypatch):
     with open("/dev/full", "wb", buffering=0) as full:  # noqa: PTH123
-        shelf = OnDisk(
+        storage = DiskStorage(
             torch.zeros(1, 4), SimpleNamespace(enter_context=lambda f: f.close() or full)
         )
         with pytest.raises(GptclfError, match="No space left"):
-            shelf.append(torch.zeros(2, 4))
+            storage.append(torch.zeros(2, 4))
 
 
 def test_the_pooled_head_is_fitted_on_a_bounded_sample(engine, monkeypatch):
-    sizes, real = [], finetune.fit_pool_head
-    monkeypatch.setattr(finetune, "MOST_POOLED", 50)
+    sizes, real = [], finetune.fit_linear_head
+    monkeypatch.setattr(finetune, "MAX_POOLED", 50)
     monkeypatch.setattr(
-        finetune, "fit_pool_head", lambda *a: sizes.append(len(a[1].values)) or real(*a)
+        finetune, "fit_linear_head", lambda *a: sizes.append(len(a[1].inputs)) or real(*a)
     )
     assert train(engine, epochs=1)[2].test.accuracy > 0.8
     assert sizes == [50]

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from gptclf.backends import CPU
+from gptclf.classifiers.base import Classifier
 from gptclf.errors import GptclfError, InputError
 from gptclf.inference.engine import Engine
-from gptclf.model.classifier import Classifier
-from gptclf.model.device import CPU
 from gptclf.progress import SILENT, Reporter
 from gptclf.store.folder import Folder
 from gptclf.training import checkpoints

@@ -1,12 +1,13 @@
 import pytest
 import torch
 
+from gptclf.classifiers.activations import compute_activations
 from gptclf.gate.baseline import record_baseline
 from gptclf.gate.questions import Examiner, tuned_base
 from gptclf.gate.suite import load_suite
-from gptclf.model.frozen import frozen_pass
-from gptclf.model.generation import Generation, step
-from gptclf.training.records import Forgetting
+from gptclf.inference.generation import Generation, step
+from gptclf.inference.load import load_classifier
+from gptclf.records.training import Forgetting
 from tests.support import METHODS, random_classifier, run_here, train
 
 
@@ -58,7 +59,7 @@ def test_a_refusal_lists_the_remedies_that_apply_cheapest_first(job):
 def test_rank_and_modules_decide_what_is_stored(job, method):
     store, version = run_here(job, gated=False, method=method, rank=2, modules="mlp_out, qkv")
     manifest = version.manifest()
-    adapter = version.classifier(manifest, store.base(manifest.base)).adapters[0]
+    adapter = load_classifier(version, manifest, store.base(manifest.base)).adapters[0]
     assert {name: up.shape[0] for name, up in adapter.up.items()} == {"qkv": 2, "mlp_out": 2}
 
 
@@ -66,7 +67,9 @@ def test_rank_and_modules_decide_what_is_stored(job, method):
 def test_the_mix_sees_the_model_that_the_gate_sees(family, method):
     candidate = random_classifier(family.base, method)
     text, seen = list(range(3, 303)), []  # longer than any text that it classifies
-    states = candidate.every_token(family.trunk, frozen_pass(family.trunk, [text], candidate.needs))
+    states = candidate.hidden_states(
+        family.backbone, compute_activations(family.backbone, [text], candidate.needs)
+    )
     generation = Generation(family.base.tokenizer, text, 1)
     generation.accept = seen.append
     step(tuned_base(family.base, candidate).model, [generation])

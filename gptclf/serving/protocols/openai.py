@@ -13,9 +13,9 @@ from starlette.responses import Response, StreamingResponse
 
 from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
+from gptclf.inference.generation import Generation, SampledGeneration
+from gptclf.model.batch import Tokens
 from gptclf.model.chat import TRANSCRIPT_STOPS, as_transcript
-from gptclf.model.generation import Generation, SampledGeneration
-from gptclf.model.packing import Tokens
 from gptclf.serving.errors import ApiError
 from gptclf.serving.limits import MAX_CONTEXT
 from gptclf.serving.protocols import openai_shapes as shapes
@@ -66,7 +66,7 @@ async def chat(router: Router, call: Call, body: shapes.ChatRequest, _: Request)
 
 
 def _context(engine: Engine) -> int:
-    return min(engine.base.model.shape.context, MAX_CONTEXT)
+    return min(engine.base.model.config.context, MAX_CONTEXT)
 
 
 def _too_long(context: int) -> ApiError:
@@ -139,7 +139,7 @@ async def _events(
             return
         events = []
         for index in list(sent):
-            reason, text = generations[index].finish_reason, generations[index].certain
+            reason, text = generations[index].finish_reason, generations[index].stable_text
             if reason or text[sent[index] :]:
                 events.append(
                     event(choices=[_choice(envelope, index, text[sent[index] :], reason)])

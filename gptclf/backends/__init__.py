@@ -1,0 +1,70 @@
+"""Where the model runs, and in which precision. `choose_device` picks CUDA, or else the CPU."""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from gptclf.backends.base import Backend
+from gptclf.backends.cpu import CpuBackend, return_freed_memory
+from gptclf.backends.cuda import CudaBackend
+from gptclf.choices import Precision
+from gptclf.errors import InputError
+from gptclf.records.classifier import Method
+
+CPU = torch.device("cpu")
+DTYPES: dict[Precision, torch.dtype] = {
+    "int8": torch.int8,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+}
+
+
+def choose_device(wanted: str = "auto", *, strict: bool = False) -> torch.device:
+    """Choose CUDA if it is there and the CPU was not asked for.
+
+    If `strict`, asking for "cuda" where there is none is an error.
+    """
+    if wanted != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda")
+    if strict and wanted == "cuda":
+        raise InputError("the device 'cuda' was asked for, but CUDA is not available")
+    return CPU
+
+
+@cache
+def backend_for(device: torch.device) -> Backend:
+    return {"cpu": CpuBackend, "cuda": CudaBackend}.get(device.type, Backend)(device)
+
+
+def describe_device(device: torch.device) -> str:
+    return backend_for(device).describe()
+
+
+def native_precisions(device: torch.device, method: Method) -> list[Precision]:
+    """List them from the fastest. int8 is only for the methods that leave the body frozen."""
+    backend = backend_for(device)
+    found: list[Precision] = ["int8"] if not method.tunes_body and backend.has_int8 else []
+    return [*found, "bf16", "fp32"] if backend.has_bf16 else [*found, "fp32"]
+
+
+def choose_precision(
+    lowest: Precision, approved: Collection[Precision], device: torch.device, method: Method
+) -> Precision:
+    """Choose the fastest that is approved, native here, and no lower than asked. fp32 always is."""
+    allowed = list(DTYPES)[list(DTYPES).index(lowest) :]
+    usable = (p for p in native_precisions(device, method) if p in approved and p in allowed)
+    return next(usable, "fp32")
+
+
+def upload(values: Tensor | Sequence[object], device: torch.device) -> Tensor:
+    """Send a tensor, or whole numbers, to the device without waiting for its queued work."""
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.long)
+    return backend_for(device).upload(tensor)
+
+
+def return_free_memory() -> None:
+    """Give unused memory back to the system and the GPU, where other processes may need it."""
+    return_freed_memory()
+    torch.cuda.empty_cache()  # which does nothing if CUDA is not in use

@@ -1,0 +1,191 @@
+"""What a backend provides, in plain PyTorch. cpu.py and cuda.py override what they do faster."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gptclf.choices import Precision
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+Adapter = Callable[[Tensor, Tensor], Tensor]
+
+
+class Linear(nn.Module):
+    """Replaces a model's `Projection`, and does its matmul in another precision or layout.
+
+    This one keeps the fp32 parameters, so that they can be trained, and casts them in each call.
+    """
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.weight, self.bias, self.activation = weight, bias, activation
+        self.dtype = dtype  # of the inputs and outputs
+
+    def forward(self, x: Tensor, adapter: Adapter | None = None) -> Tensor:
+        x = x.to(self.dtype)
+        y = adapter(x, self.matmul(x)) if adapter else self.matmul(x)
+        return y if self.activation is None else cast(Tensor, self.activation(y))
+
+    def matmul(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(self.dtype)
+        return F.linear(x, self.weight.to(self.dtype), bias)
+
+
+class FrozenLinear(Linear):
+    """Casts the weights once. They cannot be trained, but gradients pass through to the input."""
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: nn.Module | None,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        weight = self.prepared(weight.detach().to(device, dtype).contiguous())
+        bias = None if bias is None else bias.detach().to(device, dtype)
+        super().__init__(weight, bias, activation, dtype)
+
+    def prepared(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def matmul(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class Backend:
+    # These make the matmuls large enough for their peak rate, and keep them in a CPU's cache.
+    tokens_per_batch = 2048
+    tokens_per_bulk_batch = 1024  # of a multi-head pass, whose activations are fp32 even in int8
+    tokens_per_served_batch = 512  # smaller still, because requests are waiting for it
+    max_graphed_rows = 0  # in a served batch that is worth replaying as a graph
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @property
+    def has_bf16(self) -> bool:
+        """Whether the hardware multiplies bf16 natively. Emulated, it is slower than fp32."""
+        return False
+
+    @property
+    def has_int8(self) -> bool:
+        return False
+
+    @property
+    def training_precision(self) -> Precision:
+        return "bf16" if self.has_bf16 else "fp32"
+
+    def describe(self) -> str:
+        return str(self.device)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=self.device.type != "cpu")
+
+    def cache_budget(self) -> int:
+        """Return the bytes of the device's memory that training's activation cache may take."""
+        return 3 * 2**29
+
+    def rng_state(self) -> Tensor:
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state: Tensor) -> None:
+        torch.set_rng_state(state)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seed the CPU and this device, and afterwards give the host program its own state back."""
+        cpu_state, device_state = torch.get_rng_state(), self.rng_state()
+        torch.set_rng_state(torch.Generator().manual_seed(seed).get_state())
+        self.set_rng_state(torch.Generator(self.device).manual_seed(seed).get_state())
+        try:
+            yield
+        finally:
+            self.set_rng_state(device_state)
+            torch.set_rng_state(cpu_state)
+
+    def freeze(self, module: nn.Module, dtype: torch.dtype) -> None:
+        """Replace the module's projections with quick ones that cannot be trained."""
+        _replace_linears(module, self.frozen_linear, dtype)
+
+    def autocast(self, module: nn.Module, dtype: torch.dtype) -> None:
+        """Replace the module's projections with trainable ones that multiply in `dtype`."""
+        if dtype != torch.float32:
+            _replace_linears(module, self.mixed_linear, dtype)
+
+    def frozen_linear(
+        self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
+    ) -> Linear:
+        return FrozenLinear(weight, bias, activation, dtype, self.device)
+
+    def mixed_linear(
+        self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
+    ) -> Linear:
+        return Linear(weight, bias, activation, dtype)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
+    ) -> Tensor:
+        """Attend with q [B, H, queries, D] over k and v [B, G, keys, D]."""
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
+
+    def causal_attention(
+        self, q: Tensor, kv: Tensor, starts: Tensor, groups: Sequence[tuple[int, int]]
+    ) -> Tensor:
+        """Attend within padded texts that lie end to end. See `Causal` for the arguments."""
+        parts, start = [], 0
+        for texts, length in groups:
+            rows = slice(start, start := start + texts * length)
+            queries = q[rows].unflatten(0, (texts, length)).transpose(1, 2)
+            k, v = kv[rows].unflatten(0, (texts, length)).permute(2, 0, 3, 1, 4)
+            parts.append(self.square_attention(queries, k, v).transpose(1, 2).flatten(0, 1))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def square_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self.attention(q, k, v, causal=True)
+
+    def batched_lora(
+        self, owners: Tensor, only_owner: int | None, dtype: torch.dtype
+    ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """Return a function of (x, down, up) whose row i is x[i] @ down[owners[i]] @ up[owners[i]].
+
+        `only_owner` is the owner of every row, if they all have the same one.
+        """
+        if only_owner is not None:
+            return lambda x, down, up: x @ down[only_owner] @ up[only_owner]
+        return lambda x, down, up: (x[:, None] @ down[owners] @ up[owners])[:, 0]
+
+    def padded_rows(self, rows: int) -> int:
+        """Return the number of rows to pad a batch to, so that the backend meets few shapes."""
+        return rows
+
+    def graphed(self, function: Function) -> Function | None:
+        """Return the function as replayed graphs, if the backend has them. See `CudaGraphs`."""
+        return None
+
+    def full_precision(self) -> AbstractContextManager[None]:
+        """Within this, fp32 matmuls are really fp32, whatever the host program has chosen."""
+        return nullcontext()
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """Run independent batches, side by side where that is faster."""
+        return map(work, items)
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _replace_linears(module: nn.Module, make: Callable[..., Linear], dtype: torch.dtype) -> None:
+    for parent in list(module.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, make(child.weight, child.bias, child.activation, dtype))

@@ -1,0 +1,133 @@
+"""All that is particular to CUDA: flash attention, CUDA graphs, and uploads that do not wait."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gptclf.backends.base import Backend, Function, next_power_of_two
+
+PLAIN_CALLS = 2  # with a shape, before it is captured. They also let the libraries set up
+MAX_GRAPHS = 64
+_MAX_COUNTED_SHAPES = 4096
+_CAPTURING = threading.Lock()  # torch allows one capture at a time
+
+
+class CudaBackend(Backend):
+    tokens_per_batch = tokens_per_bulk_batch = 16384
+    tokens_per_served_batch = 4096
+    max_graphed_rows = 256
+
+    @cached_property
+    def has_bf16(self) -> bool:
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
+    def describe(self) -> str:
+        return f"CUDA ({torch.cuda.get_device_name(self.device)}, {self.training_precision})"
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return super().upload(tensor.pin_memory() if tensor.is_cpu and tensor.numel() else tensor)
+
+    def cache_budget(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] // 2
+
+    def rng_state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self.device)
+
+    def set_rng_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state, self.device)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
+    ) -> Tensor:
+        """Steer torch to its memory-efficient kernel, by fp32 and as many keys as queries.
+
+        In bf16 it would choose cuDNN, which plans each new shape for up to half a second. With
+        grouped keys it would choose plain matmuls, some of which need a C compiler.
+        """
+        (texts, heads, queries, head_size), kv_heads = q.shape, k.shape[1]
+        if queries == 1 and mask is None:  # one token's heads can share their keys uncopied
+            grouped = q.reshape(texts, kv_heads, -1, head_size)
+            attended = F.scaled_dot_product_attention(grouped.float(), k.float(), v.float())
+            return attended.reshape(q.shape).to(q.dtype)
+        if heads != kv_heads:
+            k, v = (part.repeat_interleave(heads // kv_heads, 1) for part in (k, v))
+        attended = F.scaled_dot_product_attention(
+            q.float(), k.float(), v.float(), mask, is_causal=causal
+        )
+        return attended.to(q.dtype)
+
+    def causal_attention(
+        self, q: Tensor, kv: Tensor, starts: Tensor, groups: Sequence[tuple[int, int]]
+    ) -> Tensor:
+        """Flash attention takes texts of every length in one call."""
+        if q.dtype != torch.bfloat16 or q.shape[-1] % 8:
+            return super().causal_attention(q, kv, starts, groups)
+        (k, v), longest = kv.unbind(1), groups[-1][1]
+        flash = torch.ops.aten._flash_attention_forward.default
+        return cast(Tensor, flash(q, k, v, starts, starts, longest, longest, 0.0, True, False)[0])
+
+    def padded_rows(self, rows: int) -> int:
+        return max(16, next_power_of_two(rows)) if rows <= self.max_graphed_rows else rows
+
+    def graphed(self, function: Function) -> Function:
+        return cast(Function, CudaGraphs(function))
+
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
+        """TF32 would move the logits by more than the gate's near-tie margin."""
+        matmul = torch.backends.cuda.matmul
+        chosen, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+        try:
+            yield
+        finally:
+            matmul.fp32_precision = chosen
+
+
+class CudaGraphs:
+    """Calls a function by replaying a CUDA graph, once its arguments' shapes have recurred.
+
+    Small work on a GPU is mostly the launching of kernels, which a graph does all at once. The
+    function must not read a tensor's values or upload any. Its arguments are tensors on the device
+    and hashable values, perhaps in tuples. Any other tensor that it uses must stay in place.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Any]] = {}
+        self._calls: Counter[Hashable] = Counter()
+        self._lock = threading.Lock()
+
+    def __call__(self, *arguments: Any) -> Any:
+        shapes = tree_map_only(Tensor, lambda tensor: (*tensor.shape, tensor.dtype), arguments)
+        with self._lock:
+            if shapes not in self.graphs:
+                if len(self._calls) >= _MAX_COUNTED_SHAPES:
+                    self._calls.clear()
+                self._calls[shapes] += 1
+                if self._calls[shapes] <= PLAIN_CALLS or len(self.graphs) >= MAX_GRAPHS:
+                    return self.function(*arguments)
+                self.graphs[shapes] = self._capture(tree_map_only(Tensor, torch.clone, arguments))
+            graph, inputs, result = self.graphs[shapes]
+            for captured, given in zip(inputs, _tensors(arguments), strict=True):
+                captured.copy_(given)
+            graph.replay()
+            return tree_map_only(Tensor, torch.clone, result)  # the graphs share their memory
+
+    def _capture(self, arguments: Any) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Any]:
+        graph = torch.cuda.CUDAGraph()
+        pool = next((earlier.pool() for earlier, _, _ in self.graphs.values()), None)
+        with _CAPTURING, torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            result = self.function(*arguments)
+        return graph, _tensors(arguments), result
+
+
+def _tensors(values: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]

@@ -1,0 +1,99 @@
+"""What a classifier needs from the frozen base, and the pass that computes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gptclf.backends.base import next_power_of_two
+from gptclf.model.attention import Causal
+from gptclf.model.batch import Batch, Tokens, pack
+from gptclf.model.gpt import GPT
+
+# One normalized vector for each text, at a depth. A depth is the number of blocks passed.
+Feature = tuple[Literal["mean", "last", "readout"], int]
+Features = dict[Feature, Tensor]  # each [B, W]
+
+
+@dataclass(frozen=True)
+class Needs:
+    kv_depth: int = 0  # the keys and values of this many blocks
+    hidden_at: int | None = None  # every token's hidden state at this depth
+    pooled: tuple[Feature, ...] = ()  # the mean or the last token, at these depths
+
+    @property
+    def depth(self) -> int:
+        """The blocks that must be run whole. Keys and values take only a block's first matmul."""
+        return max((self.kv_depth - 1, self.hidden_at or 0, *(depth for _, depth in self.pooled)))
+
+
+EMBEDDINGS = Needs(pooled=(("mean", 0),))  # all that an exit before the first block reads
+
+
+class Activations(NamedTuple):
+    """What was not needed has a size of 0 on its second axis."""
+
+    batch: Batch
+    kv: Tensor  # [T, kv_depth, 2, G, D], in the backbone's precision
+    hidden: Tensor  # [T, W]
+    pooled: Tensor  # [B, W for each pooled feature]
+
+    def padded(self) -> "Activations":
+        """Add rows and cells that nothing reads, to give them a shape that recurs."""
+        tokens, positions, grid, lengths = self.batch
+        rows, length = next_power_of_two(len(tokens)), next_power_of_two(grid.shape[1])
+        grid = torch.cat([grid, grid[:, -1:].expand(-1, length - grid.shape[1])], 1)
+        tokens, positions, kv, hidden = (
+            torch.cat([part, part.new_zeros(rows - len(part), *part.shape[1:])])
+            for part in (tokens, positions, self.kv, self.hidden)
+        )
+        return Activations(Batch(tokens, positions, grid, lengths), kv, hidden, self.pooled)
+
+
+@torch.no_grad()
+def compute_activations(backbone: GPT, texts: Sequence[Tokens], needs: Needs) -> Activations:
+    """Run only as much of the backbone as `needs` calls for."""
+    batch = pack(texts, backbone.device)
+    x = backbone.add_positions(backbone.token_embedding(batch.tokens), batch.positions)
+    causal, all_kv, hidden = Causal.of_batch(batch), x[:, :0], x[:, :0]
+    features: Features = {}
+
+    def keep(layer: int, kv: Tensor) -> None:
+        nonlocal all_kv
+        if layer == 0:
+            all_kv = kv.new_empty(len(kv), needs.kv_depth, *kv.shape[1:])
+        if layer < needs.kv_depth:
+            all_kv[:, layer] = kv
+
+    def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        keep(layer, kv)
+        return causal.attend(layer, q, kv)
+
+    outputs = backbone.run(x, batch.positions, attend, backbone.layers()[: needs.depth])
+    for depth, x in enumerate(chain([x], outputs)):  # noqa: B020
+        features |= pool(x, depth, batch, needs.pooled)
+        if depth == needs.hidden_at:
+            hidden = x
+    if needs.kv_depth > needs.depth:
+        block, rope = backbone.blocks[needs.depth], backbone.rope(batch.positions)
+        keep(needs.depth, block.before_attention(x, rope, {})[1])
+    pooled = [x.new_empty(len(texts), 0), *(features[feature] for feature in needs.pooled)]
+    return Activations(batch, all_kv, hidden, torch.cat(pooled, 1))
+
+
+def pool(x: Tensor, depth: int, batch: Batch, wanted: Sequence[Feature]) -> Features:
+    """Take the wanted features of this depth from its hidden states x [T, W]."""
+    features: Features = {}
+    if ("mean", depth) in wanted:
+        features["mean", depth] = batch.mean(normalized(x))
+    if ("last", depth) in wanted:
+        features["last", depth] = normalized(x[batch.last_rows])
+    return features
+
+
+def normalized(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[1:])

@@ -1,0 +1,160 @@
+"""Generation through a KV cache. Any set of generations can take their next step together."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gptclf.backends import backend_for, upload
+from gptclf.model.attention import Cached
+from gptclf.model.batch import Batch, Tokens
+from gptclf.model.gpt import GPT
+from gptclf.model.tokenizer import Tokenizer
+
+
+class Generation:
+    """One greedy reply in the making.
+
+    A `draft` is a guess at the reply. It is checked in the same pass as the prompt and kept as
+    far as it is right, so it changes the cost and never the result.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Tokens,
+        max_tokens: int,
+        stop: Sequence[str] = (),
+        draft: Tokens = (),
+    ) -> None:
+        assert prompt
+        assert max_tokens > 0
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self.max_tokens = max_tokens
+        self.stop = stop
+        self.draft = draft[: max_tokens - 1]
+        self.tokens: list[int] = []  # with the one that ended the reply
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.cache: Tensor | None = None  # [layers, 2, G, capacity, D]
+        self.cached = 0  # tokens
+
+    @property
+    def done(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def text(self) -> str:
+        """The reply up to its first stop string."""
+        text = self.tokenizer.decode(self.tokens)
+        return text[: min((text.index(s) for s in self.stop if s in text), default=None)]
+
+    @property
+    def stable_text(self) -> str:
+        """As much of the text as no later token can change. Another thread may be adding them."""
+        done, text = self.done, self.text
+        if done:
+            return text
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # a character's bytes can span tokens
+        begun = (n for s in self.stop for n in range(1, len(s)) if text.endswith(s[:n]))
+        return text[: len(text) - max(begun, default=0)]
+
+    def choose(self, logits: Tensor) -> int:
+        return int(logits.numpy().argmax())  # several times as quick as torch's
+
+    def take(self, token: int) -> None:
+        self.tokens.append(token)
+        text = self.tokenizer.decode(self.tokens) if self.stop else ""
+        if token in self.tokenizer.ends or any(s in text for s in self.stop):
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self.max_tokens:
+            self.finish_reason = "length"
+
+    def accept(self, logits: Tensor) -> None:
+        """Take a token from each row of logits, up to the first that departs from the draft."""
+        for row, guess in zip(logits, [*self.draft, None], strict=True):
+            self.take(self.choose(row))
+            if self.finish_reason or self.tokens[-1] != guess:
+                break
+        self.draft = ()
+        self.cached = len(self.prompt) + len(self.tokens) - 1
+        if self.finish_reason:
+            self.cache = None
+
+
+class SampledGeneration(Generation):
+    """Draws each token from the likeliest ones that together hold `top_p` of the probability."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Tokens,
+        max_tokens: int,
+        stop: Sequence[str],
+        temperature: float,
+        top_p: float,
+        seed: int,
+    ) -> None:
+        super().__init__(tokenizer, prompt, max_tokens, stop)
+        self.temperature = temperature
+        self.top_p = top_p
+        self.random = torch.Generator().manual_seed(seed)
+
+    def choose(self, logits: Tensor) -> int:
+        # Shifted and in fp64, so that no temperature is small enough to overflow.
+        probs = ((logits - logits.max()).double() / self.temperature).softmax(0)
+        if self.top_p < 1:
+            ranked, order = probs.sort(descending=True)
+            probs[order[1:][ranked.cumsum(0)[:-1] >= self.top_p]] = 0
+        return int(torch.multinomial(probs, 1, generator=self.random))
+
+
+@torch.inference_mode()
+def step(
+    model: GPT,
+    running: Sequence[Generation],
+    max_prompt_tokens: int = sys.maxsize,
+    before_layer: Callable[[], None] = lambda: None,
+) -> None:
+    """Advance each generation: a new one by its prompt and its draft, the others by one token.
+
+    Prompts are read in order up to `max_prompt_tokens`, and the rest is left for later steps.
+    """
+    config, room = model.config, max_prompt_tokens
+    tokens: list[int] = []
+    positions: list[int] = []
+    paths, caches, offsets, choosing = [], [], [], []
+    choosing_rows: list[int] = []
+    for one in running:
+        new = one.tokens[-1:] or list(one.prompt[one.cached : one.cached + room])
+        if not new:
+            continue
+        room -= 0 if one.tokens else len(new)
+        has_read_prompt = one.cached + len(new) >= len(one.prompt)
+        new += one.draft if has_read_prompt else ()
+        paths.append(list(range(len(tokens), len(tokens) + len(new))))
+        tokens += new
+        positions += range(one.cached, one.cached + len(new))
+        if has_read_prompt:
+            choosing.append(one)
+            choosing_rows += paths[-1][-1 - len(one.draft) :]
+        if one.cache is None:
+            capacity = len(one.prompt) + one.max_tokens
+            size = (config.layers, 2, config.kv_heads, capacity, config.head_size)
+            one.cache = torch.empty(size, dtype=torch.float32, device=model.device)
+        caches.append(one.cache)
+        offsets.append(one.cached)
+        one.cached += len(new)
+    batch = Batch.of(tokens, positions, paths, model.device)
+    cached = Cached(caches, offsets, [len(path) for path in paths])
+
+    def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        before_layer()
+        return cached.attend(layer, q, kv)
+
+    with backend_for(model.device).full_precision():
+        logits = model(batch, attend, upload(choosing_rows, model.device)).cpu()
+    for one, own in zip(choosing, logits.split([len(g.draft) + 1 for g in choosing]), strict=True):
+        one.accept(own)

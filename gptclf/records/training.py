@@ -1,0 +1,131 @@
+"""What is remembered of a training run. None of it is a user's text."""
+
+from typing import Literal, NamedTuple
+
+from pydantic import Field
+
+from gptclf.choices import OnForgetting, Precision
+from gptclf.data.splits import Side
+from gptclf.schema import Schema
+
+Interval = tuple[float, float]  # at 95% confidence
+Status = Literal["weights untouched", "passed", "failed", "not covered"]  # of a run of the suite
+
+
+class Settings(Schema):
+    lr: float
+    head_lr: float
+    epochs: int
+    batch_size: int
+    seed: int
+    target_precision: float | None = None
+    mix: float = 0
+    on_forgetting: OnForgetting = "block"
+    early_exit: bool = False
+    max_exit_cost: float | None = None
+
+
+class Forgetting(Schema):
+    """What the suite found in one checkpoint."""
+
+    status: Status
+    broken: list[str]  # the cases that regressed or errored
+    drift: dict[str, float]  # by category
+
+    @property
+    def blocks(self) -> bool:
+        return self.status in ("failed", "not covered")
+
+    def __str__(self) -> str:
+        return f"{len(self.broken)} broken" if self.broken else self.status
+
+
+class Epoch(Schema):
+    """Each ends in a checkpoint."""
+
+    train_loss: float
+    validation_loss: float | None
+    validation_accuracy: float | None = None
+    forgetting: Forgetting | None = None
+
+
+class Training(Schema):
+    settings: Settings
+    device: str
+    workers: int = 1
+    rows: int
+    truncated: int  # texts on any side
+    epochs: list[Epoch]
+    chosen_epoch: int  # from 1
+    resumed_at: int  # the step that a checkpoint gave, or 0
+    seconds: float
+
+    @property
+    def precision(self) -> Precision:
+        return "bf16" if "bf16" in self.device else "fp32"
+
+    @property
+    def held_back(self) -> bool:
+        """Whether a better checkpoint was passed over, because it forgot."""
+        losses = [epoch.validation_loss or 0 for epoch in self.epochs]
+        return min(losses) < losses[self.chosen_epoch - 1]
+
+
+class ClassScores(Schema):
+    rows: int
+    precision: float
+    recall: float
+    f1: float
+    precision_interval: Interval
+    recall_interval: Interval
+    f1_interval: Interval
+
+
+class Abstention(Schema):
+    coverage: float  # the share of rows answered
+    precision: float  # the share of those answers that are right
+    precision_interval: Interval
+
+
+class Bin(Schema):
+    """Answers of about one confidence."""
+
+    rows: int
+    confidence: float
+    accuracy: float
+
+
+class Scores(Schema):
+    """Where a classifier may abstain, all but `abstention` score its likeliest label."""
+
+    rows: int
+    accuracy: float  # for multi-label rows, the share with exactly the right labels
+    accuracy_interval: Interval
+    macro_f1: float  # over the classes that occur or are predicted
+    macro_f1_interval: Interval
+    calibration_error: float
+    calibration: list[Bin] = Field(default_factory=list)
+    abstention: Abstention | None
+    classes: dict[str, ClassScores]
+
+
+class Evaluation(Schema):
+    """A side with no rows has no scores."""
+
+    validation: Scores | None
+    test: Scores | None
+    test_unseen: Scores | None  # without the rows that also occur in training
+    held_out: Scores | None = None  # validation and test together, without such rows
+    unevaluated: list[str]  # classes with no test row
+
+
+class Prediction(NamedTuple):
+    row: str  # its hash
+    side: Side
+    labels: tuple[str, ...]
+    chosen: tuple[str, ...]
+    confidence: float
+
+    @property
+    def right(self) -> bool:
+        return set(self.labels) == set(self.chosen)
