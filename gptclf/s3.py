@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from gptclf.errors import InputError, UnreachableError
+from gptclf.errors import GptclfError, InputError, UnreachableError
 
 # The pauses between them add up to about half a minute. In boto's `standard` mode they would be
 # three seconds, and a few outages would use up a quota of retries.
@@ -44,16 +44,36 @@ def client(*, patient: bool = True) -> Any:
 
 @contextmanager
 def reaching(uri: str) -> Iterator[None]:
-    """Gives S3's failures their meaning. A missing object is a FileNotFoundError."""
+    """Give S3's failures their meaning.
+
+    A missing object is a FileNotFoundError. Only an outage is an UnreachableError, because callers
+    try those again.
+    """
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError
+    from s3transfer.exceptions import RetriesExceededError
 
     try:
         yield
-    except (BotoCoreError, Boto3Error, ClientError) as error:
+    except (BotoCoreError, Boto3Error, ClientError, RetriesExceededError) as error:
         code = error.response["Error"].get("Code") if isinstance(error, ClientError) else None
         if code in ("NoSuchKey", "404"):
             raise FileNotFoundError(2, "No such object", uri) from None
         if code == "NoSuchBucket":
             raise InputError(f"the bucket of {uri} does not exist") from None
-        raise UnreachableError(f"cannot reach {uri}: {error}") from None
+        if isinstance(error, RetriesExceededError) or _is_outage(error):
+            raise UnreachableError(f"cannot reach {uri}: {error}") from None
+        hint = ". Check the credentials, and the permissions that docs/store.md lists"
+        denied = code in ("AccessDenied", "403")
+        raise GptclfError(f"cannot use {uri}: {error}{hint if denied else ''}") from None
+
+
+def _is_outage(error: Exception) -> bool:
+    from botocore import exceptions
+
+    if isinstance(error, exceptions.ClientError):
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        timed_out = error.response["Error"].get("Code") == "RequestTimeout"
+        return timed_out or status in (408, 429) or (status >= 500 and status != 501)
+    broken = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError
+    return isinstance(error, broken) and "CERTIFICATE_VERIFY_FAILED" not in str(error)

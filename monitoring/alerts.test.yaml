@@ -355,3 +355,34 @@ tests:
               report: http://watch:9108/reports
               store: s3://b/p
               runbook: docs/monitoring.md#gptclfstoreunreadable
+
+  - name: a damaged old record warns once and pages nobody, until it is restored
+    interval: 1m
+    input_series:
+      - *url
+      - *store
+      - { series: 'gptclf_store_readable{job="gptclf-exporter"}', values: 1x4 0x14 1x9 }
+      - { series: 'gptclf_store_read_timestamp_seconds{job="gptclf-exporter"}', values: 0+60x30 }
+      - { series: 'gptclf_classifier_readable{job="gptclf-exporter", classifier="spam"}', values: 1x30 }
+      - { series: 'gptclf_damaged_records{job="gptclf-exporter", classifier="spam"}', values: 0x4 2x14 0x9 }
+      - { series: 'gptclf_damaged_records{job="gptclf-server", classifier="spam"}', values: 0x4 2x14 0x9 }
+      - { series: 'gptclf_damaged_records{job="gptclf-exporter"}', values: 0x4 1x14 0x9 }
+    alert_rule_test:
+      - { alertname: GptclfRecordDamaged, eval_time: 7m, exp_alerts: [] }
+      - { alertname: GptclfStoreUnreadable, eval_time: 15m, exp_alerts: [] }
+      - alertname: GptclfRecordDamaged
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: *warning
+            exp_annotations:
+              summary: "spam has damaged records: 2."
+              report: *report
+              store: s3://b/p
+              runbook: docs/monitoring.md#gptclfrecorddamaged
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: "The store has damaged records: 1."
+              report: http://watch:9108/reports
+              store: s3://b/p
+              runbook: docs/monitoring.md#gptclfrecorddamaged
+      - { alertname: GptclfRecordDamaged, eval_time: 21m, exp_alerts: [] }

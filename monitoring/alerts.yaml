@@ -62,6 +62,19 @@ groups:
           store: *store
           runbook: docs/monitoring.md#gptclfcpufallback
 
+      # With no `classifier`, it is a baseline or a stray folder.
+      - alert: GptclfRecordDamaged
+        expr: max by (namespace, classifier) (gptclf_damaged_records) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ or $labels.classifier "The store" }} has damaged records: {{ $value }}.'
+          report: &report_or_index >-
+            {{ with printf "gptclf_exporter_info{namespace=%q}" $labels.namespace | query }}{{ . | first | label "url" }}{{ end }}/reports{{ with $labels.classifier }}/{{ . }}{{ end }}
+          store: *store
+          runbook: docs/monitoring.md#gptclfrecorddamaged
+
   - name: gptclf-pages
     rules:
       - alert: GptclfBaseDiffers
@@ -173,17 +186,17 @@ groups:
           store: *store
           runbook: docs/monitoring.md#gptclfexporterabsent
 
-      # For each damaged classifier, or else for the whole store.
+      # For each damaged classifier, or else for the whole store. A target that could survey the
+      # store gives the time of its survey, and what it skipped is only GptclfRecordDamaged.
       - alert: GptclfStoreUnreadable
         expr: |
           min by (namespace, classifier) (gptclf_classifier_readable) == 0
-          or on (namespace) min by (namespace) (gptclf_store_readable) == 0
+          or on (namespace) min by (namespace) (gptclf_store_readable unless gptclf_store_read_timestamp_seconds) == 0
         for: 5m
         labels:
           severity: page
         annotations:
           summary: '{{ with $labels.classifier }}A record of {{ . }}{{ else }}The store{{ end }} cannot be read.'
-          report: >-
-            {{ with printf "gptclf_exporter_info{namespace=%q}" $labels.namespace | query }}{{ . | first | label "url" }}{{ end }}/reports{{ with $labels.classifier }}/{{ . }}{{ end }}
+          report: *report_or_index
           store: *store
           runbook: docs/monitoring.md#gptclfstoreunreadable

@@ -1,5 +1,7 @@
 """A real S3 server on loopback."""
 
+import json
+import re
 import socket
 import threading
 from contextlib import contextmanager, suppress
@@ -17,6 +19,7 @@ class Link:
         self.port = port
         self.down = False
         self.replies_to_lose = 0  # of conditional PUTs, which the server still carries out
+        self.requests = []  # the first line of each
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -42,6 +45,8 @@ class Link:
     def _carry(self, source, target, doomed, replies):
         with source, suppress(OSError):
             while (chunk := source.recv(2**16)) and not self.down:
+                if not replies and (line := re.match(rb"[A-Z]+ /\S*(?= HTTP/)", chunk)):
+                    self.requests.append(line[0].decode())
                 if self.replies_to_lose and b"If-None-Match" in chunk:
                     self.replies_to_lose -= 1
                     doomed.set()
@@ -53,7 +58,8 @@ class Link:
 
 
 @contextmanager
-def seaweed(folder):
+def seaweed(folder, users=None):
+    """`users` maps each access key, which is also its secret, to the actions that it may take."""
     command = [program("weed"), "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
     command += ["-master.telemetry=false", f"-dir={folder}", "-volume.max=100"]
     command += ["-master.volumeSizeLimitMB=256", "-volume.preStopSeconds=0"]
@@ -61,6 +67,13 @@ def seaweed(folder):
     for part, port in ports.items():
         command += [f"-{part}.port={port}", f"-{part}.port.grpc={free_port()}"]
     command += ["-s3.port.iceberg=0"]
+    if users:
+        identities = [
+            {"name": key, "credentials": [{"accessKey": key, "secretKey": key}], "actions": actions}
+            for key, actions in users.items()
+        ]
+        (folder / "users.json").write_text(json.dumps({"identities": identities}))
+        command += [f"-s3.config={folder / 'users.json'}"]
 
     def answers():
         with suppress(httpx.TransportError):

@@ -31,7 +31,7 @@ def exporter(
     from gptclf.config import store_location
     from gptclf.monitoring.exporter import build_exporter
     from gptclf.serving.access import Access, listen
-    from gptclf.store.locations import files_at
+    from gptclf.store.files import files_at
 
     # No user name or password, because the open metrics show it.
     if url and not re.fullmatch(r"https?://[^\s/@?#]+[^\s@?#]*", url):

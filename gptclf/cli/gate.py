@@ -57,8 +57,7 @@ def gate(
     from gptclf.gate.suite import load_suite
     from gptclf.reports.files import clear_report, write_report
     from gptclf.reports.page import as_page
-    from gptclf.store.files import MARKER
-    from gptclf.store.locations import files_at
+    from gptclf.store.files import MARKER, files_at
 
     output = output or (DEFAULT_OUTPUT if checkpoint else None)
     if output:

@@ -1,13 +1,17 @@
 """Commands that look after a store."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from gptclf.cli import options
 from gptclf.cli.job import open_store
+from gptclf.errors import GptclfError
 from gptclf.terminal import terminal
+
+if TYPE_CHECKING:
+    from gptclf.store.version import Version
 
 
 def promote(
@@ -54,23 +58,18 @@ def release(name: options.Name, store: options.Store = None, as_json: options.Js
 
 def list_versions(store: options.Store = None, as_json: options.Json = False) -> None:
     """Show every version, its gate result, and what is live."""
-    from gptclf.store.live import history
+    from gptclf.store.live import read_log
 
     opened = open_store(store)
-    lines, rows = [], []
+    lines, rows = [f"{'NAME':<20} VERSION  {'METHOD':<10}  ACCURACY  STATE"], []
     for name in opened.names():
-        entries = history(opened, name)
-        pointer = entries[-1] if entries else None
-        accepted = {entry.version: entry.accepted for entry in entries}
+        log = read_log(opened, name)
+        pointer = log.recent[-1] if log.recent else None
+        accepted = {entry.version: entry.accepted for entry in log.entries}
         for version in opened.versions(name):
-            report = version.latest_report()
-            state = "trained" if version.trained else "prepared"
-            if report:
-                state = "passed" if report.passed else "refused"
-            test = version.manifest().evaluation.test if version.trained else None
-            method = version.plan().spec.method
+            method, state, accuracy = _describe(version)
             is_live = pointer is not None and pointer.version == version.number
-            held = is_live and entries[-1].action == "rollback"
+            held = is_live and log.recent[-1].action == "rollback"
             reason = accepted.get(version.number)
             rows.append(
                 {
@@ -78,18 +77,34 @@ def list_versions(store: options.Store = None, as_json: options.Json = False) ->
                     "version": version.number,
                     "method": method,
                     "state": state,
-                    "accuracy": test and test.accuracy,
+                    "accuracy": accuracy,
                     "live": is_live,
                     "held": held,
                     "accepted": reason,
                 }
             )
-            accuracy = f"{test.accuracy:.2%}" if test else "-"
-            line = f"{name:<20} {version.number:>7}  {method:<10}  {accuracy:>8}  {state}"
+            score = "-" if accuracy is None else f"{accuracy:.2%}"
+            line = f"{name:<20} {version.number:>7}  {method or '-':<10}  {score:>8}  {state}"
             line += f", accepted ({reason})" if reason else ""
-            lines.append(line + ", live" * is_live + ", held by a rollback" * held)
-    header = f"{'NAME':<20} VERSION  {'METHOD':<10}  ACCURACY  STATE"
-    terminal.result([header, *lines], {"versions": rows}, as_json)
+            line += ", live" if is_live else ""
+            lines.append(line + (", held by a rollback" if held else ""))
+    terminal.result(lines, {"versions": rows, "skipped": opened.folder.skipped}, as_json)
+
+
+def _describe(version: "Version") -> tuple[str | None, str, float | None]:
+    """Return a version's method, state and accuracy, as far as its records can be read."""
+    files, method, accuracy = version.folder, None, None
+    skipped = len(files.skipped)
+    state = "trained" if version.trained else "prepared"
+    with files.skipping():
+        method = version.plan().spec.method
+    with files.skipping():
+        if state == "trained" and (test := version.manifest().evaluation.test):
+            accuracy = test.accuracy
+    with files.skipping():
+        if report := version.latest_report():
+            state = "passed" if report.passed else "refused"
+    return method, "damaged" if len(files.skipped) > skipped else state, accuracy
 
 
 def prune(
@@ -100,12 +115,18 @@ def prune(
     as_json: options.Json = False,
 ) -> None:
     """Delete old versions for good. The live one and its rollback target always stay."""
-    from gptclf.store.pruning import prunable, prune
+    from gptclf.store.live import prunable, prune
 
     opened, act = open_store(store), prunable if dry_run else prune
     gone = [v for own in ([name] if name else opened.names()) for v in act(opened, own, keep)]
     lines = [f"{'Would delete' if dry_run else 'Deleted'} {version}." for version in gone]
-    values = {"pruned": [{"name": v.name, "version": v.number} for v in gone], "dry_run": dry_run}
+    if not dry_run:
+        try:
+            lines += [f"Removed the unfinished {place}." for place in opened.folder.clean_up()]
+        except GptclfError as error:
+            opened.folder.skip(f"unfinished writes were not looked for: {error}")
+    pruned = [{"name": version.name, "version": version.number} for version in gone]
+    values = {"pruned": pruned, "dry_run": dry_run, "skipped": opened.folder.skipped}
     terminal.result(lines or ["There is nothing to prune."], values, as_json)
 
 

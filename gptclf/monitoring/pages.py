@@ -4,8 +4,8 @@ from html import escape
 from urllib.parse import quote
 
 from gptclf.errors import DamagedError
-from gptclf.monitoring.listing import list_store
-from gptclf.monitoring.versions import newest_gated
+from gptclf.monitoring.series import newest_gated
+from gptclf.monitoring.survey import list_store
 from gptclf.serving.errors import ApiError
 from gptclf.store.store import Store
 

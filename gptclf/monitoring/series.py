@@ -1,12 +1,23 @@
 """The gauges that come from a store. No label holds a version, a class or a text."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gptclf.errors import InputError, RefusedError
+from gptclf.gate.report import Answer
+from gptclf.store.jobs import Job, Stage
+from gptclf.store.live import live
+from gptclf.store.store import Store
+from gptclf.store.version import Version
+
+_REASONS = {None: "killed", InputError.exit_code: "input", 130: "stopped"}
+_OTHERWISE = "error"
 _BY_CATEGORY = "classifier question category"
 
 # Each one's labels and help.
@@ -34,7 +45,8 @@ GAUGES = {
     "job_stage_seconds": ("classifier stage", "Of the newest job that reached the stage."),
     "job_device": ("classifier device", "1 for the device that the newest training got."),
     "job_cpu_fallback": ("classifier", "1 if that training wanted CUDA and got the CPU."),
-    "classifier_readable": ("classifier", "0 if one of its records could not be read."),
+    "classifier_readable": ("classifier", "0 if a record that is in use could not be read."),
+    "damaged_records": ("classifier", "Records, however old, that could not be read."),
     "store_readable": ("", "0 if a record could not be read."),
     "store_read_timestamp_seconds": ("", "When the store was as these gauges say."),
     "store_info": ("store", "Where the store is."),
@@ -70,3 +82,94 @@ class _Families(Collector):
             encodable = [one.encode(errors="backslashreplace").decode() for one in values]
             found[gauge].add_metric(encodable, value)
         return found.values()
+
+
+def newest_gated(store: Store, name: str) -> Version | None:
+    return next((version for version in store.versions(name) if version.reports()), None)
+
+
+def gate_samples(store: Store, name: str) -> Iterator[Sample]:
+    if not ((version := newest_gated(store, name)) and (report := version.latest_report())):
+        return
+    untouched = report.forgetting and report.forgetting.status == "weights untouched"
+    yield Sample("gate_passed", report.passed)
+    yield Sample("gate_regressions", report.regressions)
+    yield Sample("gate_weights_untouched", bool(untouched))
+    yield Sample("gate_version", report.version)
+    yield Sample("gate_timestamp_seconds", report.created.timestamp())
+    if report.fitness:
+        yield Sample("gate_fit", report.fitness.status == "passed")
+    for question, answer in ("forgetting", report.forgetting), ("serving", report.serving):
+        if answer:
+            yield from _categories(question, answer)
+    yield from _scores(version, "gated")
+
+
+def live_samples(store: Store, name: str) -> Iterator[Sample]:
+    if pointer := live(store, name):
+        yield Sample("live_version", pointer.version)
+        yield from _scores(store.version(name, pointer.version), "live")
+
+
+def _categories(question: str, answer: Answer) -> Iterator[Sample]:
+    for name, counts in answer.verdicts.items():
+        for verdict, count in counts.items():
+            yield Sample("gate_cases", count, (question, name, verdict))
+    for name, category in answer.categories.items():
+        cases = len(category.guarded) + len(category.unguarded)
+        yield Sample("gate_coverage_ratio", len(category.guarded) / cases, (question, name))
+        if category.drift is not None:
+            yield Sample("gate_drift_nats", category.drift, (question, name))
+
+
+def _scores(version: Version, role: str) -> Iterator[Sample]:
+    if test := version.manifest().evaluation.test:
+        yield Sample("test_accuracy", test.accuracy, (role,))
+        yield Sample("test_macro_f1", test.macro_f1, (role,))
+        yield Sample("test_calibration_error", test.calibration_error, (role,))
+        yield Sample("test_rows", test.rows, (role,))
+        if recalls := [scores.recall for scores in test.classes.values() if scores.rows]:
+            yield Sample("test_lowest_recall", min(recalls), (role,))
+
+
+def job_samples(jobs: Sequence[Job], now: datetime) -> Iterator[Sample]:
+    """`jobs` are newest first."""
+    if not jobs:
+        return
+    running = [job for job in jobs if job.alive(now)]
+    yield Sample("jobs_running", len(running))
+    yield Sample("job_started_timestamp_seconds", jobs[0].started.timestamp())
+    yield Sample("job_heartbeat_timestamp_seconds", max(j.heartbeat for j in jobs).timestamp())
+
+    failed = Counter(
+        _REASONS.get(job.exit_code, _OTHERWISE)
+        for place, job in enumerate(jobs)
+        if not (job.alive(now) or _finished(job))
+        and not any(_makes_up_for(job, later) for later in jobs[:place])
+    )
+    for reason in (*_REASONS.values(), _OTHERWISE):
+        yield Sample("jobs_failed", failed[reason], (reason,))
+
+    idle: dict[Stage, float] = {}
+    for job in running:
+        idle[job.stage] = max(idle.get(job.stage, 0), (now - job.progressed).total_seconds())
+    durations = {stage: seconds for job in reversed(jobs) for stage, seconds in job.seconds.items()}
+    for gauge, values in ("job_idle_seconds", idle), ("job_stage_seconds", durations):
+        for stage, seconds in values.items():
+            yield Sample(gauge, seconds, (stage,))
+
+    if trained := next((job for job in jobs if job.device), None):
+        yield Sample("job_device", 1, (str(trained.device),))
+        yield Sample("job_cpu_fallback", trained.fallback)
+
+
+def _finished(job: Job) -> bool:
+    """A refusal before the gate leaves no report, so nothing else would tell of it."""
+    refused = job.exit_code == RefusedError.exit_code and job.stage in ("gate", "promote")
+    return job.exit_code == 0 or refused
+
+
+def _makes_up_for(failed: Job, later: Job) -> bool:
+    """One that ended before the failure, or only prepared, does not show that the cause is gone."""
+    worked = later.stage not in ("prepare", "wait")
+    return _finished(later) and worked and later.heartbeat >= failed.heartbeat

@@ -15,7 +15,7 @@ from gptclf.errors import InputError, NotComparedError, RefusedError
 from gptclf.pipeline.heartbeat import Heartbeat, recorded
 from gptclf.pipeline.inputs import Given, name_of, read_sides
 from gptclf.progress import SILENT, Reporter
-from gptclf.store.locations import files_at
+from gptclf.store.files import files_at
 
 if TYPE_CHECKING:
     from gptclf.gate.report import GateReport

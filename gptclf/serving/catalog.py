@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from gptclf.choices import Precision
-from gptclf.errors import GptclfError, InputError
+from gptclf.errors import GptclfError, InputError, UnreachableError
 from gptclf.gate.records import BaseRef
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import Base, checkpoint_files, load_base, read_shape
@@ -20,9 +20,10 @@ from gptclf.model.classifier import Classifier
 from gptclf.model.device import choose_precision, return_free_memory
 from gptclf.model.generation import Generation
 from gptclf.model.hub import locate_base
-from gptclf.store.live import approved, history, live
+from gptclf.store.live import Watcher, approved, live, read_log
 from gptclf.store.records import Pointer
 from gptclf.store.store import Store
+from gptclf.store.version import Version
 
 SECONDS_BETWEEN_RETRIES = 30.0  # of a refused version, which can cost the loading of a base
 
@@ -72,7 +73,8 @@ class Catalog:
         self.device = device
         self.classifiers: dict[str, Served] = {}
         self.refused: dict[str, str] = {}  # why a live version is not served, by name
-        self._tried: dict[str, tuple[Pointer, float]] = {}
+        self._tried: dict[str, tuple[Pointer, float]] = {}  # what was refused, and when
+        self._watcher = Watcher(store)
         self.default_base, load = default_base  # answers completions that name no model
         self._default_engine = in_passing(lambda: self._start(load()))
         self.refresh()
@@ -86,35 +88,48 @@ class Catalog:
         return engines | {self.default_base: self._default_engine}
 
     def refresh(self) -> None:
-        """Follow the live pointers. Whatever cannot be loaded leaves its predecessor serving."""
-        for name in self.store.names():
+        """Follow the live pointers. A version that cannot be loaded leaves an earlier one."""
+        due = {name for name in self.refused if not self._tried_lately(name)}
+        for name in sorted(self._watcher.moved() | due):
             try:
                 self._follow(name)
             except Exception as error:  # even a full GPU must not stop the other classifiers
-                first = name not in self.refused
                 if self.refused.get(name) != str(error):
                     logger.warning("Not loading the live version of %s: %s", name, error)
                 self.refused = self.refused | {name: str(error)}
-                if first and name not in self.classifiers:
-                    self._fall_back(name)
+                if isinstance(error, UnreachableError):  # which says nothing of the version
+                    self._tried.pop(name, None)
 
-    def _fall_back(self, name: str) -> None:
-        """To what a server that had been running all along would still be serving."""
-        with suppress(GptclfError, OSError):
-            for pointer in reversed(history(self.store, name)[:-1]):
-                with suppress(GptclfError):
-                    self.classifiers = self.classifiers | {name: self._load(name, pointer)}
-                    return
+    def _tried_lately(self, name: str) -> bool:
+        tried = self._tried.get(name)
+        return tried is not None and time.monotonic() - tried[1] < SECONDS_BETWEEN_RETRIES
 
     def _follow(self, name: str) -> None:
         pointer, current = live(self.store, name), self.classifiers.get(name)
         if pointer and (current is None or current.pointer != pointer):
-            tried, when = self._tried.get(name, (None, 0.0))
-            if tried == pointer and time.monotonic() - when < SECONDS_BETWEEN_RETRIES:
+            if self._tried_lately(name) and self._tried[name][0] == pointer:
                 return
-            self._tried[name] = pointer, time.monotonic()
-            self.classifiers = self.classifiers | {name: self._load(name, pointer)}
+            try:
+                self.classifiers = self.classifiers | {name: self._load(name, pointer)}
+            except UnreachableError:
+                raise
+            except Exception:
+                self._tried[name] = pointer, time.monotonic()
+                self._fall_back(name)
+                raise
+        self._tried.pop(name, None)
         self.refused = {key: why for key, why in self.refused.items() if key != name}
+
+    def _fall_back(self, name: str) -> None:
+        """Serve the newest earlier version that loads, and never one that was rolled back."""
+        log, current = read_log(self.store, name), self.classifiers.get(name)
+        if current and current.pointer.version not in log.withdrawn():
+            return
+        for pointer in log.fallbacks():
+            with suppress(Exception):
+                self.classifiers = self.classifiers | {name: self._load(name, pointer)}
+                return
+        self.classifiers = {key: own for key, own in self.classifiers.items() if key != name}
 
     def _load(self, name: str, pointer: Pointer) -> Served:
         return in_passing(partial(self._read, name, pointer))
@@ -144,16 +159,31 @@ def find_default_base(store: Store, wanted: str | None) -> Source:
 
     With no id: that of the first live classifier, or else of the first prepared one.
     """
-    for only_live in (True, False):
-        for name in store.names():
-            with suppress(GptclfError):  # one damaged classifier must not stop the others
-                pointer = live(store, name)
-                ref = store.version(name, pointer.version if pointer else None).plan().base
-                if (pointer or not only_live) and wanted in (None, ref.id):
+    for version in _live_versions_first(store):
+        for record in version.plan, version.manifest:
+            with suppress(GptclfError):  # one damaged record must not stop the server
+                ref = record().base
+                if wanted in (None, ref.id):
                     return ref.id, partial(store.base, ref)
+                break
     if wanted is None:
         raise InputError(f"{store} holds no classifier: run one, or give --base")
     folder = locate_base(wanted).absolute()
     read_shape(folder)
     checkpoint_files(folder)
     return wanted, partial(load_base, folder)
+
+
+def _live_versions_first(store: Store) -> Iterator[Version]:
+    """Yield each classifier's live version, and then the versions of those that have none."""
+    others = []
+    for name in store.names():
+        pointer = None
+        with suppress(GptclfError):
+            pointer = live(store, name)
+        if pointer:
+            yield store.at(name, pointer.version)
+        else:
+            others.append(name)
+    for name in others:
+        yield from store.versions(name)

@@ -1,25 +1,43 @@
 """The store's few operations, wherever it lies. Nothing that is being written shows in part."""
 
+import logging
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from gptclf.errors import DamagedError
+from gptclf.errors import DamagedError, InputError
 from gptclf.hashing import hash_bytes
+from gptclf.s3 import is_uri
 from gptclf.schema import Schema, describe
+from gptclf.terminal import printable
 
 Record = TypeVar("Record", bound=Schema)
 Loaded = TypeVar("Loaded")
 
 MARKER = "store.json"  # what makes a place a store
 
+logger = logging.getLogger(__name__)
+
+
+class MissingError(DamagedError):
+    """A file is not in the store. If it was listed a moment ago, it has just been deleted."""
+
+
+class Stat(NamedTuple):
+    stamp: str  # changes when the file does
+    modified: float  # seconds since the epoch
+
 
 class Files(ABC):
     """Keys are relative paths. Names that start with a dot are unfinished writes."""
+
+    logs_skips = True
 
     def __str__(self) -> str:
         return self.location("")
@@ -35,6 +53,10 @@ class Files(ABC):
     @abstractmethod
     def names(self, key: str) -> list[str]:
         """Of the files and folders in a folder, in order."""
+
+    @abstractmethod
+    def walk(self, key: str) -> dict[str, Stat]:
+        """List every file below a folder, by its key. On S3, one request lists 1,000."""
 
     @abstractmethod
     def reading(self, key: str) -> AbstractContextManager[IO[bytes]]:
@@ -60,16 +82,40 @@ class Files(ABC):
     def delete(self, key: str) -> None:
         """A file or a whole folder, if it is there."""
 
-    def numbers(self, key: str) -> list[int]:
-        """Of the entries named N or N.json, in order."""
-        stems = (name.removesuffix(".json") for name in self.names(key))
-        return sorted(int(stem) for stem in stems if stem.isdecimal())
+    @abstractmethod
+    def clean_up(self) -> list[str]:
+        """Remove the unfinished writes of killed processes, and return their locations."""
+
+    @cached_property
+    def skipped(self) -> list[str]:
+        """What was wrong with each record that has been skipped."""
+        return []
+
+    def skip(self, problem: str) -> None:
+        if problem not in self.skipped:
+            self.skipped.append(problem)
+            if self.logs_skips:
+                logger.warning("Skipped: %s", printable(problem))
+
+    @contextmanager
+    def skipping(self) -> Iterator[None]:
+        """End the block at a damaged record, and name that record. An outage is still raised."""
+        try:
+            yield
+        except DamagedError as error:
+            self.skip(str(error))
+
+    def numbers(self, key: str, suffix: str = r"\.json") -> list[int]:
+        """List the numbers that name entries, in order. `suffix` is a pattern for what follows."""
+        found = (re.fullmatch(rf"([1-9][0-9]*){suffix}", name) for name in self.names(key))
+        return sorted({int(match[1]) for match in found if match})
 
     def read(self, key: str, expected_hash: str | None = None) -> bytes:
         try:
             content = self._read(key)
         except OSError as error:
-            raise DamagedError(f"cannot read {self.location(key)}: {error.strerror}") from None
+            kind = MissingError if isinstance(error, FileNotFoundError) else DamagedError
+            raise kind(f"cannot read {self.location(key)}: {error.strerror}") from None
         if expected_hash not in (None, hash_bytes(content)):
             raise DamagedError(f"{self.location(key)} has changed: it does not match its hash")
         return content
@@ -93,3 +139,20 @@ class Files(ABC):
     def _read(self, key: str) -> bytes:
         with self.reading(key) as file:
             return file.read()
+
+
+def files_at(location: str | Path, *, patient: bool = True) -> Files:
+    """Return the files of a folder or an S3 URI, untouched. See `s3.client` for `patient`."""
+    if is_uri(location):
+        from gptclf.store.bucket import Bucket
+
+        return Bucket(str(location), patient=patient)
+    from gptclf.store.folder import Folder
+
+    root = Path(location).expanduser().absolute()
+    if "working_dir_files" in root.parts:
+        raise InputError(
+            f"the store {location} would lie in the job's working folder, which Ray deletes: "
+            "give --store an S3 URI or the full path of a shared folder"
+        )
+    return Folder(root)

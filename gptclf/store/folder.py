@@ -3,13 +3,13 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from gptclf.errors import GptclfError
-from gptclf.staging import beside, remove, replacing, sync
-from gptclf.store.files import Files, Loaded
+from gptclf.staging import beside, remove, remove_abandoned, remove_staged_for, replacing, sync
+from gptclf.store.files import Files, Loaded, Stat
 
 
 class Folder(Files):
@@ -31,6 +31,17 @@ class Folder(Files):
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def walk(self, key: str) -> dict[str, Stat]:
+        """It passes over what it cannot open, which then fails only for those who need it."""
+        top, found = str(self.path(key)), {}
+        for parent, _, names in os.walk(top):
+            for name in names:
+                with suppress(OSError):
+                    stat = os.stat(f"{parent}/{name}")  # noqa: PTH116 (pathlib doubles the time)
+                    stamp = f"{stat.st_ino} {stat.st_size} {stat.st_ctime_ns}"
+                    found[f"{key}{parent[len(top) :]}/{name}"] = Stat(stamp, stat.st_mtime)
+        return found
+
     def reading(self, key: str) -> IO[bytes]:
         return self.path(key).open("rb")
 
@@ -50,30 +61,37 @@ class Folder(Files):
             yield file
 
     def create_copies(self, key: str, files: Iterable[Path]) -> None:
-        if not self.exists(key):
-            with self.filling(key) as staged:
-                for file in files:
-                    shutil.copyfile(file, staged / file.name)
+        def copy(staged: Path) -> None:
+            for file in files:
+                shutil.copyfile(file, staged / file.name)
 
-    @contextmanager
-    def filling(self, key: str) -> Iterator[Path]:
-        """An empty folder, which takes the key as the block ends, unless another was first."""
-        with self._writing(key) as path, beside(path) as staged:
-            staged.mkdir()
-            yield staged
-            for part in (*staged.iterdir(), staged):
-                sync(part)
-            try:
-                staged.rename(path)
-            except OSError:
-                if not self.exists(key):
-                    raise
+        self.create_folder(key, copy)
+
+    def create_folder(self, key: str, fill: Callable[[Path], None]) -> None:
+        """Have `fill` write into an empty folder, which then takes the key, unless it is taken."""
+        remove_abandoned(self.path(key).parent)
+        if not self.exists(key):
+            with self._writing(key) as path:
+                try:
+                    with beside(path) as staged:
+                        staged.mkdir()
+                        fill(staged)
+                        for part in (*staged.iterdir(), staged):
+                            sync(part)
+                        staged.rename(path)
+                except OSError:
+                    if not self.exists(key):  # or else another writer was first
+                        raise
+        remove_staged_for(self.path(key))
 
     def load_copies(self, key: str, load: Callable[[Path], Loaded]) -> Loaded:
         return load(self.path(key))
 
     def delete(self, key: str) -> None:
         remove(self.path(key))
+
+    def clean_up(self) -> list[str]:
+        return [str(path) for path in remove_abandoned(self.root)]
 
     @contextmanager
     def _writing(self, key: str) -> Iterator[Path]:

@@ -5,12 +5,12 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Literal
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from gptclf.config import check_name
 from gptclf.errors import DamagedError
 from gptclf.schema import Schema
-from gptclf.store.files import Files
+from gptclf.store.files import Files, MissingError
 
 Stage = Literal["prepare", "wait", "finetune", "gate", "promote"]
 
@@ -23,9 +23,9 @@ class Job(Schema):
     """One `run`, `prepare`, `finetune` or `gate`. It holds no message, which could quote a text."""
 
     format: Literal[1] = 1
-    started: datetime
-    heartbeat: datetime  # once the job has ended, when it did
-    progressed: datetime  # when the work was last seen to move
+    started: AwareDatetime
+    heartbeat: AwareDatetime  # once the job has ended, when it did
+    progressed: AwareDatetime  # when the work was last seen to move
     stage: Stage  # the present one, or the last; "wait" is for Ray and its nodes
     seconds: dict[Stage, float] = Field(default_factory=dict)  # so far
     version: int | None = None
@@ -46,13 +46,24 @@ class Jobs:
         self.key = f"classifiers/{check_name(name)}/jobs"
 
     def __iter__(self) -> Iterator[Job]:
-        """Newest first."""
+        """Yield the readable records, newest first."""
         for number in reversed(self.files.numbers(self.key)):
-            try:
+            with self.files.skipping(), suppress(MissingError):  # a new job has just dropped it
                 yield self.files.load(self._key(number), Job)
-            except DamagedError:
-                if self.files.exists(self._key(number)):  # or else a new job has just dropped it
-                    raise
+
+    def versions_in_use(self, now: datetime) -> set[int]:
+        """Raise DamagedError if an unreadable record is recent enough to be a running job's."""
+        jobs, stats = [], self.files.walk(self.key)
+        for key in map(self._key, self.files.numbers(self.key)):
+            try:
+                jobs.append(self.files.load(key, Job))
+            except MissingError:
+                continue
+            except DamagedError as error:
+                if key in stats and now.timestamp() - stats[key].modified < SECONDS_UNTIL_CRASHED:
+                    raise DamagedError(f"{error}. Its job may still be running") from None
+                self.files.skip(str(error))
+        return {job.version for job in jobs if job.version and job.alive(now)}
 
     def add(self, job: Job) -> int:
         number = self.files.append(self.key, job.to_bytes())

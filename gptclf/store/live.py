@@ -1,24 +1,121 @@
 """Which version is live. A move is one new entry in a log, so it is atomic and on the record."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import pairwise
+from uuid import uuid4
 
 from gptclf.config import check_name
-from gptclf.errors import InputError, NotComparedError, RefusedError
+from gptclf.errors import DamagedError, GptclfError, InputError, NotComparedError, RefusedError
 from gptclf.gate.report import GateReport
+from gptclf.s3 import is_uri
+from gptclf.staging import SECONDS_UNTIL_ABANDONED
+from gptclf.store.files import MissingError
 from gptclf.store.records import Manifest, Pointer
-from gptclf.store.store import Store
+from gptclf.store.store import Store, is_name
 from gptclf.store.version import Version
+
+SIGNAL = "moved"  # on S3, it gets new content before and after each move
+LISTINGS_AFTER_SIGNAL = 10  # the entry follows the signal, and its writer may then die
+SECONDS_BETWEEN_LISTINGS = 30.0  # for writers that give no signal
+
+
+@dataclass(frozen=True)
+class Log:
+    """A classifier's log, oldest entry first.
+
+    An entry that cannot be read may have undone any before it, so only the later ones count.
+    """
+
+    entries: list[Pointer]  # all that can be read
+    recent: list[Pointer]  # those after the last one that cannot
+    whole: bool
+
+    def standing(self) -> list[int]:
+        """List the versions whose promotion no rollback has undone. The last is live."""
+        stack: list[int] = []
+        for entry in self.recent:
+            if entry.action == "rollback" and entry.version in stack:
+                while stack[-1] != entry.version:
+                    stack.pop()
+            elif entry.action == "rollback" and not self.whole:
+                stack = [entry.version]
+            elif stack[-1:] != [entry.version]:
+                stack.append(entry.version)
+        return stack
+
+    def withdrawn(self) -> set[int]:
+        """Return the versions that a rollback has left or undone, and that were not live since."""
+        left: set[int] = set()
+        for before, entry in pairwise(self.entries):
+            if entry.action == "rollback":
+                left.add(before.version)
+            left.discard(entry.version)
+        return left | {entry.version for entry in self.recent}.difference(self.standing())
+
+    def fallbacks(self) -> list[Pointer]:
+        """List what may be served if the live version cannot be loaded, best first."""
+        latest, withdrawn = {entry.version: entry for entry in self.recent}, self.withdrawn()
+        return [latest[n] for n in reversed(self.standing()[:-1]) if n not in withdrawn]
+
+
+def read_log(store: Store, name: str) -> Log:
+    found = {}
+    for number in (numbers := _numbers(store, name)):
+        with store.folder.skipping():
+            found[number] = _entry(store, name, number)
+    lost = max(numbers, default=0)
+    while lost in found:
+        lost -= 1
+    recent = [entry for number, entry in found.items() if number > lost]
+    return Log(list(found.values()), recent, whole=not lost)
 
 
 def history(store: Store, name: str) -> list[Pointer]:
-    """Oldest first."""
-    return [_entry(store, name, number) for number in store.folder.numbers(_log(name))]
+    """Return the entries that can be read, oldest first."""
+    return read_log(store, name).entries
 
 
 def live(store: Store, name: str) -> Pointer | None:
-    numbers = store.folder.numbers(_log(name))
-    return _entry(store, name, numbers[-1]) if numbers else None
+    """Raise DamagedError if the last entry is lost. The one before it may have been rolled back."""
+    numbers = _numbers(store, name)
+    try:
+        return _entry(store, name, numbers[-1]) if numbers else None
+    except DamagedError as error:
+        raise DamagedError(
+            f"{error}. Say which version is live with `gptclf rollback {name} --to VERSION`"
+        ) from None
+
+
+class Watcher:
+    """Tells a server whose logs to read. While nothing moves, that takes S3 one request."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._signal: bytes | None = None
+        self._listings_due = 0
+        self._listed_at = 0.0
+        self._entries: set[tuple[str, str]] = set()
+
+    def moved(self) -> set[str]:
+        """Return the classifiers whose live version may have changed since the last call."""
+        if not is_uri(self.store):
+            return set(self.store.names())
+        signal = b""
+        with suppress(MissingError):
+            signal = self.store.folder.read(SIGNAL)
+        if signal != self._signal:
+            self._signal, self._listings_due = signal, LISTINGS_AFTER_SIGNAL
+        if not self._listings_due and time.monotonic() - self._listed_at < SECONDS_BETWEEN_LISTINGS:
+            return set()
+        files = self.store.folder.walk("classifiers")
+        entries = {(key, files[key].stamp) for key in files if key.split("/")[2:3] == ["live"]}
+        changed, self._entries = entries ^ self._entries, entries
+        self._listings_due, self._listed_at = max(self._listings_due - 1, 0), time.monotonic()
+        return set(filter(is_name, (key.split("/")[1] for key, _ in changed)))
 
 
 def approved(version: Version, pointer: Pointer) -> tuple[Manifest, GateReport]:
@@ -41,25 +138,17 @@ def promote(
     """
     if accept is not None and not accept.strip():
         raise InputError("--accept needs a reason, which goes on the record")
-    if not (reports := version.reports()):
-        raise RefusedError(f"{version} has not been gated: run `gptclf gate {version.name}`")
-    pointer = Pointer(
-        created=datetime.now(UTC),
-        action="promote",
-        version=version.number,
-        report=reports[-1],
-        report_hash=version.report_hash(reports[-1]),
-        accepted=accept,
-    )
+    pointer = _pointer_to(version, accept)
     manifest, report = approved(version, pointer)
     version.weights(manifest)  # never point at what cannot be served
-    fitness = report.fitness
-    compared = fitness.comparison.live if fitness and fitness.comparison else None
 
-    def next_entry(current: Pointer | None) -> Pointer | None:
+    def next_entry() -> Pointer | None:
+        if accept and not automatic:  # whatever is live now
+            return pointer
+        current = live(store, version.name)
         if current and automatic and current.action == "rollback":
             return None
-        if current and not accept and current.version not in (compared, version.number):
+        if current and not accept and current.version not in (_compared(report), version.number):
             raise NotComparedError(
                 f"{version} was not compared with version {current.version}, which is live now: "
                 f"run `gptclf gate {version.name} {version.number}`"
@@ -72,7 +161,8 @@ def promote(
 def release(store: Store, name: str) -> bool:
     """End the hold that a rollback began. False if there is none."""
 
-    def next_entry(current: Pointer | None) -> Pointer | None:
+    def next_entry() -> Pointer | None:
+        current = live(store, name)
         if current is None or current.action != "rollback":
             return None
         return current.model_copy(update={"action": "release", "created": datetime.now(UTC)})
@@ -84,59 +174,178 @@ def release(store: Store, name: str) -> bool:
 def roll_back(store: Store, name: str, to: int | None = None) -> Version:
     """Undo the last promotion that still stands, or go to any version that has been live."""
     store.version(name)
-    entries = history(store, name)
-    if to is None:
-        if len(stack := standing(entries)) < 2:
-            raise InputError(f"{name} has no earlier live version to go back to")
-        to = stack[-2]
-    earlier = next((entry for entry in reversed(entries) if entry.version == to), None)
-    if earlier is None:
-        raise InputError(f"{name} version {to} has never been live")
-    version = store.version(name, to)
-    pointer = earlier.model_copy(update={"action": "rollback", "created": datetime.now(UTC)})
-    version.weights(approved(version, pointer)[0])
-    _extend(store, name, lambda current: pointer)
+    log = read_log(store, name)
+    target = _previous(store, name, log) if to is None else to
+    earlier = next((entry for entry in reversed(log.entries) if entry.version == target), None)
+    if earlier is None and log.whole:
+        raise InputError(f"{name} version {target} has never been live")
+    version = store.version(name, target)
+    try:
+        earlier = earlier or _pointer_to(version)  # its entry is lost, so the gate must vouch
+        version.weights(approved(version, earlier)[0])
+    except (DamagedError, RefusedError) as error:
+        raise type(error)(f"{error}. So {version} cannot be served: give --to another") from None
+
+    def next_entry() -> Pointer:
+        current = live(store, name) if to is None else None
+        if current and current.version not in (log.recent[-1].version, target):
+            raise GptclfError(
+                f"{name} version {current.version} went live meanwhile, so nothing was rolled "
+                f"back. To leave that one too, give --to {target}"
+            )
+        return earlier.model_copy(update={"action": "rollback", "created": datetime.now(UTC)})
+
+    _extend(store, name, next_entry)
     return version
 
 
-def standing(entries: list[Pointer]) -> list[int]:
-    """The promotions that no rollback has undone. The last is live."""
-    stack: list[int] = []
-    for entry in entries:
-        if entry.action == "rollback" and entry.version in stack:
-            while stack[-1] != entry.version:
-                stack.pop()
-        elif stack[-1:] != [entry.version]:
-            stack.append(entry.version)
-    return stack
+def prunable(store: Store, name: str, keep: int) -> list[Version]:
+    """List the old versions that are not live, next in line for a rollback, or in use.
+
+    The newest always stays: it has the rows' sides, and no number is ever given twice.
+    """
+    store.version(name)
+    try:
+        needed = store.jobs(name).versions_in_use(datetime.now(UTC))
+    except DamagedError as error:
+        store.folder.skip(f"{error}, so every version of {name} stays")
+        return []
+    log = read_log(store, name)
+    if len(standing := log.standing()) < 2 and not log.whole:
+        store.folder.skip(f"the log of {name} does not show what a rollback needs, so all stays")
+        return []
+    needed.update(standing[-2:])
+    return [v for v in list(store.versions(name))[max(keep, 1) :] if v.number not in needed]
 
 
-def fence(store: Store, name: str) -> None:
-    """Repeat the last entry, so that a move which is under way has to look again."""
-    last = store.folder.numbers(_log(name))[-1:]
-    for number in last:  # if the next number is taken, that entry does as well
-        store.folder.create(
-            f"{_log(name)}/{number + 1}.json", _entry(store, name, number).to_bytes()
-        )
+def prune(store: Store, name: str, keep: int) -> list[Version]:
+    """Versions are marked, and only then checked again, so a promotion cannot slip between."""
+    _finish_killed_prunes(store, name)
+    if not (marked := prunable(store, name, keep)):
+        return []
+    marks = [f"{_marks(name)}/{version.number}-{uuid4().hex}" for version in marked]
+    try:
+        for mark in marks:
+            store.folder.create(mark, b"")
+        # Repeat the last entry, so that a move which is under way has to look again. If the next
+        # number is taken, that entry does as well.
+        for last in _numbers(store, name)[-1:]:
+            _write_entry(store, name, last + 1, _entry(store, name, last))
+        doomed = [version for version in prunable(store, name, keep) if version in marked]
+        for version in doomed:
+            version.delete()
+    finally:
+        for mark in marks:
+            store.folder.delete(mark)
+    return doomed
 
 
-def _extend(
-    store: Store, name: str, next_entry: Callable[[Pointer | None], Pointer | None]
-) -> bool:
-    """Add the entry that follows from the last one. If another writer is first, ask again."""
+def _finish_killed_prunes(store: Store, name: str) -> None:
+    for mark, stat in store.folder.walk(_marks(name)).items():
+        if time.time() - stat.modified > SECONDS_UNTIL_ABANDONED:
+            number = mark.rpartition("/")[2].partition("-")[0]
+            if number.isdecimal() and not (version := store.at(name, int(number))).prepared:
+                version.delete()
+            store.folder.delete(mark)
+
+
+def _require_kept(store: Store, name: str, number: int) -> None:
+    own = [mark for mark in store.folder.names(_marks(name)) if mark.startswith(f"{number}-")]
+    marks = [f"{_marks(name)}/{mark}" for mark in own]
+    version = store.version(name, number)  # after the marks, which a prune removes last
+    if store.folder.exists(f"{version.key}/pruning"):  # the mark of 0.3.0
+        marks.append(f"{version.key}/pruning")
+    if marks:
+        mark = store.folder.location(marks[0])
+        raise InputError(f"{version} is being pruned. If no `gptclf prune` runs, delete {mark}")
+
+
+def _previous(store: Store, name: str, log: Log) -> int:
+    """Return the version that the last standing promotion replaced."""
+    if len(stack := log.standing()) > 1:
+        return stack[-2]
+    if log.whole:
+        raise InputError(f"{name} has no earlier live version to go back to")
+    # Unless it was waived, a promotion replaced the version that its report compared it with.
+    first = log.recent[0] if log.recent else None
+    if first and first.action == "promote" and not first.accepted and [first.version] == stack:
+        with store.folder.skipping():
+            report = store.at(name, first.version).report(first.report, first.report_hash)
+            if compared := _compared(report):
+                return compared
+    raise DamagedError(
+        f"an entry in {store.folder.location(_log(name))} is lost, so the version to go back to is "
+        f"not known. Choose it from `gptclf list`, and run `gptclf rollback {name} --to VERSION`"
+    )
+
+
+def _compared(report: GateReport) -> int | None:
+    fitness = report.fitness
+    return fitness.comparison.live if fitness and fitness.comparison else None
+
+
+def _pointer_to(version: Version, accept: str | None = None) -> Pointer:
+    if not (reports := version.reports()):
+        raise RefusedError(f"{version} has not been gated: run `gptclf gate {version.name}`")
+    return Pointer(
+        created=datetime.now(UTC),
+        action="promote",
+        version=version.number,
+        report=reports[-1],
+        report_hash=version.report_hash(reports[-1]),
+        accepted=accept,
+    )
+
+
+def _extend(store: Store, name: str, next_entry: Callable[[], Pointer | None]) -> bool:
+    """Add the entry that follows from the log. If another writer is first, ask again."""
     while True:
-        last = max(store.folder.numbers(_log(name)), default=0)
-        pointer = next_entry(_entry(store, name, last) if last else None)
-        if pointer is None:
+        last = max(_numbers(store, name), default=0)
+        if (pointer := next_entry()) is None:
             return False
-        store.version(name, pointer.version).require_kept()
-        if store.folder.create(f"{_log(name)}/{last + 1}.json", pointer.to_bytes()):
+        _require_kept(store, name, pointer.version)
+        _signal(store)
+        if _write_entry(store, name, last + 1, pointer):
+            with suppress(GptclfError):  # the move is made
+                _signal(store)
             return True
+
+
+def _signal(store: Store) -> None:
+    if is_uri(store):
+        with store.folder.replacing(SIGNAL) as file:
+            file.write(uuid4().hex.encode())
+
+
+def _write_entry(store: Store, name: str, number: int, pointer: Pointer) -> bool:
+    """Write an entry and its spare copy. Return False if the number is taken."""
+    key = f"{_log(name)}/{number}"
+    if not store.folder.create(f"{key}.json", pointer.to_bytes()):
+        return False
+    with suppress(GptclfError), store.folder.replacing(f"{key}.copy") as file:
+        file.write(pointer.to_bytes())
+    return True
+
+
+def _entry(store: Store, name: str, number: int) -> Pointer:
+    key = f"{_log(name)}/{number}"
+    try:
+        return store.folder.load(f"{key}.json", Pointer)
+    except DamagedError as error:
+        with suppress(DamagedError):
+            spare = store.folder.load(f"{key}.copy", Pointer)
+            store.folder.skip(f"{error}. Its copy was read instead")
+            return spare
+        raise
+
+
+def _numbers(store: Store, name: str) -> list[int]:
+    return store.folder.numbers(_log(name), r"\.(json|copy)")
 
 
 def _log(name: str) -> str:
     return f"classifiers/{check_name(name)}/live"
 
 
-def _entry(store: Store, name: str, number: int) -> Pointer:
-    return store.folder.load(f"{_log(name)}/{number}.json", Pointer)
+def _marks(name: str) -> str:
+    return f"classifiers/{check_name(name)}/pruning"

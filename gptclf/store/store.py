@@ -4,21 +4,21 @@ Reading its records needs no torch, so what does is imported on use.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Literal, Self, TypeVar
 
 from gptclf.config import check_name, store_location
-from gptclf.data.splits import Assignments
+from gptclf.data.splits import Assignments, Side
 from gptclf.errors import DamagedError, InputError
 from gptclf.gate.records import Baseline, BaseRef
 from gptclf.hashing import hash_bytes
 from gptclf.s3 import is_uri
 from gptclf.schema import Schema
-from gptclf.store.files import MARKER, Files
+from gptclf.store.files import MARKER, Files, files_at
 from gptclf.store.jobs import Jobs
-from gptclf.store.locations import files_at
 from gptclf.store.records import Pinned, Plan
 from gptclf.store.version import Version
 
@@ -90,9 +90,13 @@ class Store:
         return self.folder.load(f"baselines/{key}.json", Baseline, key)
 
     def baselines(self) -> list[Baseline]:
-        """Newest first."""
-        keys = [name.removesuffix(".json") for name in self.folder.names("baselines")]
-        return sorted(map(self.baseline, keys), key=lambda found: found.created, reverse=True)
+        """Return those that can be read, newest first."""
+        found = []
+        for name in self.folder.names("baselines"):
+            with self.folder.skipping():
+                key = name.removesuffix(".json")
+                found.append(self.folder.load(f"baselines/{name}", Baseline, key))
+        return sorted(found, key=lambda baseline: baseline.created, reverse=True)
 
     def add_pinned(self, pinned: Pinned) -> str:
         return self._add("pinned", pinned)
@@ -104,12 +108,21 @@ class Store:
         return Jobs(self.folder, name)
 
     def names(self) -> list[str]:
-        return [n for n in self.folder.names("classifiers") if self.folder.names(_versions(n))]
+        """List the classifiers that have a version."""
+        found = []
+        for name in self.folder.names("classifiers"):
+            if is_name(name):
+                if any(self.versions(name)):
+                    found.append(name)
+            elif self.folder.names(_versions(name)):
+                place = self.folder.location(f"classifiers/{name}")
+                self.folder.skip(f"{place} does not have a classifier's name")
+        return found
 
     def versions(self, name: str) -> Iterator[Version]:
         """Newest first."""
-        for number in reversed(self.folder.numbers(_versions(check_name(name)))):
-            version = self._at(name, number)
+        for number in reversed(self._numbers(name)):
+            version = self.at(name, number)
             if version.prepared:
                 yield version
 
@@ -119,21 +132,38 @@ class Store:
         if found is None:
             known = ", ".join(self.names()) or "none"
             raise InputError(f"{self} has no classifier {name!r}. It has: {known}")
-        if number is not None and not (found := self._at(name, number)).prepared:
+        if number is not None and not (found := self.at(name, number)).prepared:
             raise InputError(f"{name} has no version {number}")
         return found
 
+    def at(self, name: str, number: int) -> Version:
+        """Return a version without looking whether it exists."""
+        return Version(self.folder, f"{_versions(name)}/{number}", name, number)
+
+    def earlier_sides(self, name: str) -> dict[str, Side]:
+        """Return each row's side in the newest version whose record of them can be read."""
+        for version in self.versions(name):
+            with self.folder.skipping():
+                return version.assignments().sides()
+        return {}
+
     def add_version(self, name: str, plan: Plan, assignments: Assignments) -> Version:
         """Runs that start together get different numbers."""
-        number = max(self.folder.numbers(_versions(check_name(name))), default=0) + 1
-        while not (version := self._at(name, number)).claim(plan, assignments):
+        number = max(self._numbers(name), default=0) + 1
+        while not (version := self.at(name, number)).claim(plan, assignments):
             number += 1
         return version
 
     def _add(self, kind: str, record: Schema) -> str:
         content = record.to_bytes()
         key = hash_bytes(content)
-        self.folder.create(f"{kind}/{key}.json", content)
+        path = f"{kind}/{key}.json"
+        if not self.folder.create(path, content):
+            try:
+                self.folder.read(path, key)
+            except DamagedError:  # its name says what it must hold, so it can be restored
+                with self.folder.replacing(path) as file:
+                    file.write(content)
         return key
 
     def _verified(self, load: Callable[[Path], Hashed], key: str) -> Hashed:
@@ -154,8 +184,14 @@ class Store:
 
         return self.folder.load_copies(key, checked)
 
-    def _at(self, name: str, number: int) -> Version:
-        return Version(self.folder, f"{_versions(name)}/{number}", name, number)
+    def _numbers(self, name: str) -> list[int]:
+        return self.folder.numbers(_versions(check_name(name)), suffix="")
+
+
+def is_name(folder: str) -> bool:
+    with suppress(InputError):
+        return bool(check_name(folder))
+    return False
 
 
 def _versions(name: str) -> str:

@@ -128,16 +128,6 @@ class Version:
         """Its path or URI."""
         return self.folder.location(self._page_key(self.reports()[-1]))
 
-    def require_kept(self) -> None:
-        if self.folder.exists(f"{self.key}/pruning") or not self.prepared:
-            raise InputError(f"{self} is being pruned. If not, delete its file `pruning`")
-
-    def mark_for_pruning(self) -> None:
-        self.folder.create(f"{self.key}/pruning", b"")
-
-    def unmark(self) -> None:
-        self.folder.delete(f"{self.key}/pruning")
-
     def delete(self) -> None:
         """The plan goes first, and without it nothing sees the rest."""
         self.folder.delete(f"{self.key}/plan.json")

@@ -106,7 +106,8 @@ def test_a_damaged_record_hides_nothing_else_and_is_logged_once(store, caplog, k
     whole, content = scrape(), path.read_bytes()
     path.write_text("{")
     for found in scrape(), scrape():
-        assert found[READABLE] == found["classifier_readable", "lora"] == 0
+        assert (found[READABLE], found["damaged_records", "lora"]) == (0, 1)
+        assert found["classifier_readable", "lora"] == key.startswith("jobs")  # which it can skip
         assert found["classifier_readable", "linear"] == found["gate_passed", "linear"] == 1
         assert found[kept, "lora"] == whole[kept, "lora"]
     assert caplog.text.count(str(path)) == 1
@@ -114,9 +115,21 @@ def test_a_damaged_record_hides_nothing_else_and_is_logged_once(store, caplog, k
     assert scrape()[READABLE] == 1
 
 
+def test_old_records_are_checked_a_few_at_a_time(store, monkeypatch):
+    add_versions(store, range(2, 6))
+    for number in range(2, 5):
+        flip_last_byte(store.folder.path(f"classifiers/lora/versions/{number}/plan.json"))
+    monkeypatch.setattr(survey, "MOST_CHECKS", 2)
+    scrape = scraper(store)
+    counts = [scrape()["damaged_records", "lora"] for _ in range(15)]
+    assert (counts[0] < 3, sorted(counts), counts[-1]) == (True, counts, 3)
+
+
 def test_an_unforeseen_error_stays_with_its_classifier(store):
-    naive = job_record(None).to_bytes().replace(b'Z"', b'"')
-    store.folder.create("classifiers/lora/jobs/1.json", naive)
+    path = store.folder.path("classifiers/lora/versions/1/gate/1.json")
+    report = json.loads(path.read_text())
+    report["serving"]["categories"]["first"] |= {"guarded": [], "unguarded": []}
+    path.write_text(json.dumps(report))
     found = scraper(store)()
     assert (found["classifier_readable", "lora"], found["classifier_readable", "linear"]) == (0, 1)
 
@@ -137,7 +150,7 @@ def test_a_store_may_be_missing_appear_be_damaged_and_vanish(store, tmp_path, ca
 def test_strays_are_ignored_and_a_deleted_classifier_goes(store):
     scrape = scraper(store)
     scrape()
-    for key in "README", ".staged", "not a name/versions/1/plan.json":
+    for key in "README", ".staged", "not a name/notes":
         store.folder.create(f"classifiers/{key}", b"")
     store.folder.delete("classifiers/lora")
     found = scrape()
@@ -211,7 +224,7 @@ def test_an_s3_that_never_answers_is_given_up_on(caplog):
 
 
 @pytest.mark.cluster
-def test_s3_gives_what_a_folder_gives_with_no_request_for_each_version(store, bucket):
+def test_s3_gives_what_a_folder_gives_and_reads_each_version_once(store, bucket):
     add_versions(store, range(2, 30), "gate")
     store.jobs("lora").add(job_record(1))
     copy, scrape, requests = uploaded(store, bucket), scraper(bucket), []
@@ -220,7 +233,9 @@ def test_s3_gives_what_a_folder_gives_with_no_request_for_each_version(store, bu
     found, first = scrape(), len(requests)
     scrape()
     events.unregister("before-send.s3", note)
-    assert (first < 15, len(requests) - first) == (True, 3)  # the marker twice, and the list
+    records = len(list(store.folder.root.rglob("plan.json")))  # each is checked once
+    assert first < 25 + 2 * records
+    assert len(requests) - first == 4  # the marker twice, and two lists
     for key, value in scraper(store)().items():
         assert key[0] in ("store_info", "store_read_timestamp_seconds") or found[key] == value
     copy.jobs("lora").update(1, job_record(0))

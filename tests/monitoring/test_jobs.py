@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gptclf.monitoring.jobs import job_samples
+from gptclf.monitoring.series import job_samples
 from tests.monitoring.harness import job_record as job
 
 KILLED = {"exit_code": None, "stage": "finetune", "ago": 600}

@@ -46,6 +46,20 @@ def test_a_changed_byte_is_not_loaded_and_the_previous_version_serves(job, clien
     assert classify(start(store)).json()["version"] == 1  # as after a restart
 
 
+@pytest.mark.parametrize(("moves", "instead"), [((1,), None), ((2,), 1), ((1, 3, 2), None)])
+def test_a_version_that_was_rolled_back_never_stands_in(job, client, moves, instead):
+    for _ in range(2):
+        store, _ = run_here(job)
+    client.catalog.refresh()
+    for target in moves:
+        version = roll_back(store, "toy", target)
+    flip_last_byte(next(store.folder.path(version.key).glob("weights-*")))
+    client.catalog.refresh()
+    for server in client, start(store):
+        assert classify(server).json().get("version") == instead
+        assert "does not match its hash" in server.catalog.refused["toy"]
+
+
 def test_a_repaired_version_is_loaded_after_a_pause(job, client, monkeypatch):
     store, version = run_here(job, seed=1)
     weights = next(store.folder.path(version.key).glob("weights-*"))

@@ -1,6 +1,7 @@
 """A store on a real S3 server behaves as one in a folder."""
 
 import pickle
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +12,10 @@ from gptclf.model.device import CPU
 from gptclf.pipeline.stages import gate_version
 from gptclf.s3 import client, split_uri
 from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.store import live as log
 from gptclf.store.bucket import Bucket
-from gptclf.store.live import live, roll_back
-from gptclf.store.locations import files_at
+from gptclf.store.files import files_at
+from gptclf.store.live import live, promote, roll_back
 from gptclf.store.store import Store
 from tests.support import flip_last_byte, run_here
 
@@ -52,6 +54,77 @@ def test_a_write_whose_reply_is_lost_is_not_taken_for_anothers(s3, bucket):
     s3.replies_to_lose = 1
     assert (Bucket(bucket).append("log", b"once"), s3.replies_to_lose) == (1, 0)
     assert Bucket(bucket).numbers("log") == [1]
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Content of three parts, each as small as S3 allows."""
+    monkeypatch.setattr("gptclf.store.bucket.PART_BYTES", 5 * 2**20)
+    return random.Random(0).randbytes(11 * 2**20)
+
+
+def uploads(bucket):
+    found = client().list_multipart_uploads(Bucket="tests", Prefix=split_uri(bucket)[1])
+    return sorted(upload["Key"].split("/", 1)[1] for upload in found.get("Uploads", []))
+
+
+def test_a_large_file_goes_in_parts_and_is_still_written_once(s3, bucket, large):
+    files, contents = Bucket(bucket), [large, large[::-1]]
+    s3.requests.clear()
+    with ThreadPoolExecutor(2) as pool:
+        won = list(pool.map(lambda content: files.create("weights", content), contents))
+    assert sum("partNumber" in request for request in s3.requests) == 6
+    assert (sorted(won), files.create("weights", large)) == ([False, True], False)
+    assert files.read("weights") == contents[won.index(True)]
+    s3.replies_to_lose = 1
+    assert (files.create("other", large), s3.replies_to_lose, uploads(bucket)) == (True, 0, [])
+
+
+def test_only_the_stores_abandoned_uploads_are_aborted(bucket, monkeypatch):
+    files, keys = Bucket(bucket), ["bases/hash/model.safetensors", "theirs"]
+    for key in keys:
+        at = {"Bucket": "tests", "Key": files.prefix + key}
+        at["UploadId"] = client().create_multipart_upload(**at)["UploadId"]
+        client().upload_part(**at, PartNumber=1, Body=b"part")
+    assert (files.clean_up(), uploads(bucket)) == ([], keys)
+    monkeypatch.setattr("gptclf.store.bucket.SECONDS_UNTIL_UPLOAD_ABANDONED", -60)
+    assert (files.clean_up(), uploads(bucket)) == ([f"{bucket}/{keys[0]}"], ["theirs"])
+
+
+def test_an_idle_server_makes_one_request_a_poll_and_misses_no_move(job, s3, bucket, monkeypatch):
+    monkeypatch.setattr(log, "SECONDS_BETWEEN_LISTINGS", 1e9)
+    for name in "other", "toy", "toy":
+        store, second = run_here(job, store=bucket, method="linear", name=name)
+    catalog, signal = Catalog(store, find_default_base(store, None), CPU), log._signal
+
+    def served():
+        catalog.refresh()
+        return catalog.versions()["toy"]
+
+    def settle():
+        for _ in range(log.LISTINGS_AFTER_SIGNAL):
+            catalog.refresh()
+        s3.requests.clear()
+        catalog.refresh()
+        assert s3.requests == [f"GET /{bucket.removeprefix('s3://')}/moved"]
+
+    settle()
+    roll_back(store, "toy")
+    assert served() == 1
+    settle()
+
+    def dying(store):  # the server polls between the signal and the entry, and no signal follows
+        monkeypatch.setattr(log, "_signal", lambda _: None)
+        signal(store)
+        assert served() == 1
+
+    monkeypatch.setattr(log, "_signal", dying)
+    promote(store, second)
+    assert served() == 2
+    settle()
+    roll_back(store, "toy")  # with no signal at all, as by 0.3.0
+    monkeypatch.setattr(log, "SECONDS_BETWEEN_LISTINGS", 0)
+    assert served() == 1
 
 
 def test_a_short_outage_is_waited_out(s3, bucket):
