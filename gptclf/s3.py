@@ -51,7 +51,7 @@ def reaching(uri: str) -> Iterator[None]:
     """
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError
-    from s3transfer.exceptions import RetriesExceededError
+    from s3transfer.exceptions import RetriesExceededError  # type: ignore[import-untyped]
 
     try:
         yield

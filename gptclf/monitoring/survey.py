@@ -106,7 +106,8 @@ class Survey:
             self._report({_describe(error)})
             return [], False
         faults = {fault for one in self._readings.values() for fault in one.faults}
-        self._report(faults | set(self._damaged.values()))
+        old = {why for why in self._damaged.values() if not any(why in fault for fault in faults)}
+        self._report(faults | old)
         damaged = Counter(map(_owner, self._damaged))
         samples = [Sample("store_read_timestamp_seconds", now.timestamp())]
         samples.append(Sample("damaged_records", damaged[""]).of(""))

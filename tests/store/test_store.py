@@ -31,7 +31,8 @@ def test_no_later_command_changes_a_stored_file(job):
 
 @pytest.mark.parametrize("examples", [True, False])
 def test_users_texts_are_only_in_the_page_which_can_go_without_them(job, examples):
-    rows = [*toy_rows(), *(row_of(f"{row.text} you", "plans") for row in toy_rows()[:20])]
+    # A page quotes mistakes, and no classifier can tell which rows have been given a wrong label.
+    rows = [row if n % 6 else row_of(row.text, "plans") for n, row in enumerate(toy_rows())]
     save_rows(job["data"], rows)
     for seed in range(2):
         store, version = run_here(job, examples=examples, seed=seed)
