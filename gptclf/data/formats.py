@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from gptclf.data.decoding import Document
@@ -36,7 +37,7 @@ def open_table(
         yield folder_table(folder, reading.encoding, labelled=labelled)
     else:
         with open_source(location, limited=labelled) as source:
-            yield _table(source, reading, plain)
+            yield replace(_table(source, reading, plain), bytes_hash=source.hash)
 
 
 def _table(source: Source, reading: Reading, plain: ReadText) -> Table:

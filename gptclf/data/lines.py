@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, zip_longest
 
 from gptclf.data.decoding import Document
 from gptclf.data.delimited import NO_SEPARATOR, delimited_table
@@ -17,6 +17,7 @@ from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
 
 FEWEST_TO_TELL = 5  # lines that split alike, before that is no accident
+_WORD = re.compile(r"(?<!\S)[^\W\d_]+(?![\w@-]|\.\w)")  # and no id, address or date
 
 
 def lines_or_table(document: Document, reading: Reading, likely: Sequence[str]) -> Table:
@@ -64,22 +65,51 @@ def _has_header(rows: list[list[str]], known: set[str]) -> bool:
 
 def _splits_alike(rows: list[list[str]], separator: str | None, declared: bool) -> bool:
     split = [row for row in rows if len(row) > 1]
+    names = len(rows) > 1 and len(split) == len(rows) and all(map(looks_like_name, rows[0]))
+    one_width = len(set(map(len, split[:-1] or split))) == 1  # the last may be cut short
     if separator == "\t":
         filled = [row for row in split if sum(bool(cell.strip()) for cell in row) > 1]
-        return len(filled) > len(rows) / 2 and (declared or len(rows) > 1)
-    tight = sum(not _cut_in_prose(*row[:2]) for row in split)
-    one_width = len(set(map(len, split[:-1] or split))) == 1  # the last may be cut short
-    names = len(rows) > 1 and len(split) == len(rows) and all(map(looks_like_name, rows[0]))
+        alike = len(filled) > len(rows) / 2 and (declared or len(rows) > 1)
+    else:
+        tight = sum(not _cut_in_prose(row[0], row[1]) for row in split)
+        if declared:
+            return tight > len(rows) / 2 or (names and one_width and len(rows) >= FEWEST_TO_TELL)
+        names = names and not _cut_in_prose(rows[0][0], rows[0][1])
+        alike = one_width and tight > len(rows) * 0.8 and (names or len(rows) >= FEWEST_TO_TELL)
     if declared:
-        return tight > len(rows) / 2 or (names and one_width and len(rows) >= FEWEST_TO_TELL)
-    names = names and not _cut_in_prose(*rows[0][:2])
+        return alike
     if names and any(rank(cell, "text") is not None for cell in rows[0]):
         return True
-    return one_width and tight > len(rows) * 0.8 and (names or len(rows) >= FEWEST_TO_TELL)
+    terse_header = names and not any(" " in cell for cell in rows[0])
+    return alike and (terse_header or not _are_sentences(split, separator or ","))
 
 
 def _cut_in_prose(before: str, after: str) -> bool:
-    return after.startswith(" ") or bool(before[-1:].isdigit() and re.match(r"\d{3} ", after))
+    thousands = before[-1:].isdigit() and re.match(r"\d{3}(?!\d)", after)
+    return after.startswith(" ") or bool(thousands and " " in before + after)
+
+
+def _are_sentences(rows: list[list[str]], separator: str) -> bool:
+    """Whether taking one column for the text would cut a number, or leave words out.
+
+    Beside its text, a table has ids, numbers, dates and labels, which repeat.
+    """
+    if any(separator in cell for row in rows for cell in row):  # only quotes allow that
+        return False
+    columns = list(zip_longest(*rows, fillvalue=""))
+    words = [sum(len(_WORD.findall(cell)) for cell in column) / len(rows) for column in columns]
+    text_at = words.index(max(words))
+    for at, column in enumerate(columns):
+        repeats = len(set(column)) <= len(column) * 0.8
+        if at != text_at and words[at] > (3 if repeats else 0.5):
+            return True
+    inside = re.compile(r"\d,\d| [,;|]")  # as in 12,50 and in a smiley
+    cut = 0
+    for row in rows:
+        before, text, after = ["", *row, ""][text_at : text_at + 3]
+        edges = before[-1:] + separator + text[:1], text[-1:] + separator + after[:1]
+        cut += any(map(inside.search, edges))
+    return cut > len(rows) / 2
 
 
 def _one_column(document: Document) -> Table:

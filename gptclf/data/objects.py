@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from gptclf.data.table import Part, Table, choose_part
 from gptclf.errors import InputError
 
 STREAM_FROM = 2**22  # bytes. The streaming parser refuses the NaN that Python writes
+_OUTER_KEYS = "outer keys"
 
 Items = Callable[[], Iterable[tuple[int, Any]]]
 
@@ -49,7 +51,8 @@ def json_table(document: Document, wanted: str | None) -> Table:
     arrays = dict(_arrays(value, "", 3)) or {"": _transposed(name, value)}
     parts = {key: Part([list(rows[0])] if key else [], len(rows)) for key, rows in arrays.items()}
     key = _choose(name, parts, wanted)
-    return _table(document, lambda: enumerate(arrays[key], 1), key=key)
+    table = _table(document, lambda: enumerate(arrays[key], 1), key=key)
+    return table if isinstance(value, list) else replace(table, omits=_OUTER_KEYS)
 
 
 def _choose(name: str, parts: dict[str, Part], wanted: str | None) -> str:
@@ -124,4 +127,5 @@ def _table(document: Document, items: Items, unit: str = "item", key: str = "") 
                 yield number, (item or []) if kind is list else [item]
 
     notes = document.notes + [f"rows under the key {key!r}"] * bool(key)
-    return Table(document.name, records, document.hash, names, unit, notes=notes)
+    omits = _OUTER_KEYS if key else None
+    return Table(document.name, records, document.hash, names, unit, notes=notes, omits=omits)

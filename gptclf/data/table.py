@@ -22,6 +22,8 @@ class Table:
     separator: str | None = None
     notes: list[str] = field(default_factory=list)  # how it was read
     schema: Any = None  # a Parquet file's column types
+    omits: str | None = None  # what the file holds beside these rows
+    bytes_hash: Callable[[], str] | None = None  # of the file, unless it is a folder
 
     def place(self, number: int) -> str:
         return f"{self.source}, {self.unit} {number}"

@@ -29,6 +29,8 @@ class Texts:
             width = len(layout.names)
             self.names = ["text" if [at] == text_at else f"column_{at}" for at in range(width)]
         self.schema = layout.table.schema  # pyarrow's, of a Parquet file
+        self.omits = layout.table.omits or ("title" if layout.title_rows else None)
+        self.bytes_hash = layout.table.bytes_hash
         # A bad row is found now, and not after hours of scoring.
         self.count = sum(1 for _ in self)
         source, columns = layout.table.source, (repr(layout.shown[at]) for at in text_at)

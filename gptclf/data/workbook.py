@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    PasswordError,
+    SheetVisibleEnum,
+)
 
 from gptclf.data.source import Source, check_size
 from gptclf.data.table import Part, Record, Table, choose_part
@@ -33,7 +39,20 @@ def workbook_table(source: Source, wanted: str | None) -> Table:
     parts = {name: Part(_top(sheet), sheet.height) for name, sheet in sheets.items()}
     name = choose_part(source.name, parts, wanted)
     sheet, notes = sheets[name], [f"sheet {name!r} of {len(sheets)}"] * (len(sheets) > 1)
-    return Table(source.name, lambda: _records(sheet), source.hash, unit="row", notes=notes)
+    omits = "formulas and formats"
+    return Table(
+        source.name, lambda: _records(sheet), source.hash, unit="row", notes=notes, omits=omits
+    )
+
+
+def sheet_names(source: Source) -> list[str]:
+    """Return the names of all sheets, hidden ones too. What is no workbook has none."""
+    try:
+        return CalamineWorkbook.from_filelike(source.open()).sheet_names
+    except PasswordError:
+        raise InputError(f"{source.name} is a workbook with a password") from None
+    except CalamineError:
+        return []
 
 
 def _top(sheet: CalamineSheet) -> list[list[Any]]:

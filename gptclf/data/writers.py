@@ -16,9 +16,9 @@ from gptclf import s3, staging
 from gptclf.data import outputs
 from gptclf.data.outputs import Output, Write
 from gptclf.data.reading import STANDARD_INPUT
-from gptclf.data.source import BLOCK
+from gptclf.data.source import BLOCK, open_source
 from gptclf.data.texts import Texts
-from gptclf.errors import InputError
+from gptclf.errors import InputError, UnreachableError
 
 Format = Callable[[IO[bytes], Output], AbstractContextManager[Write]]
 _TEXT_FORMATS: dict[str, Format] = {
@@ -51,6 +51,7 @@ def writing(
         with _failing(name):
             draft = place.draft()
             outer.callback(_discard, draft)
+            _refuse_loss(name, suffix, texts)
             write = inner.enter_context(form(draft, output))
 
         def guarded(cells: Sequence[Any]) -> None:
@@ -64,6 +65,28 @@ def writing(
             inner.close()
             with place.replacing() as file:
                 _copy(draft, file, packed, marked=suffix in (".csv", ".tsv"))
+
+
+def _refuse_loss(name: str, suffix: str, texts: Texts) -> None:
+    """Refuse to replace a file that holds more than the rows that would take its place."""
+    if not texts.omits and suffix != ".xlsx":
+        return
+    with ExitStack() as stack:
+        try:
+            existing = stack.enter_context(open_source(name, limited=False))
+        except (InputError, UnreachableError):  # there is none, or it may only be written
+            return
+        lost = None
+        # The content tells the input under any name, and also when it came through a pipe.
+        if texts.omits and texts.bytes_hash and texts.bytes_hash() == existing.hash():
+            lost = f"is the input, and its {texts.omits}"
+        if suffix == ".xlsx":
+            from gptclf.data.workbook import sheet_names
+
+            if len(sheets := sheet_names(existing)) > 1:
+                lost = f"has {len(sheets)} sheets, which"
+    if lost:
+        raise InputError(f"{name} {lost} would be lost. Give --output a new file")
 
 
 def _discard(draft: IO[bytes]) -> None:

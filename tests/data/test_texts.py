@@ -2,6 +2,7 @@ import datetime
 import gzip
 import json
 import tracemalloc
+from itertools import pairwise
 
 import pytest
 
@@ -42,6 +43,12 @@ def stream(save):
         ["a\x85b\u2028c", "d"],
         [f"Well, that is number {n}" for n in range(9)],
         [f"You won {n},000 dollars" for n in range(1, 9)],
+        [f"I was charged ${n},100.00 twice" for n in range(1, 9)],
+        [f"I was charged ${n},100.00" for n in range(1, 9)],
+        [f"${n},100,000 has gone from my account" for n in range(1, 9)],
+        [f"Abgebucht wurden {n},50" for n in range(1, 9)],
+        [f"See you at {n} ;)" for n in range(1, 9)],
+        *([f"{a}{cut}{b}" for a, b in pairwise(TEXTS[1:] * 2)] for cut in ",;\t|"),
         TEXTS,
     ],
 )
@@ -73,6 +80,16 @@ def test_a_table_is_read_as_one_even_from_a_pipe(stream, content):
     assert stream(content)[1] == TEXTS
     if content[0] not in ("[", "{"):
         assert stream(content, "a.csv")[1] == TEXTS
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize(
+    "row",
+    ["{n}|{text}", "{text}|{n}", "T-{n}|2024-03-0{n} 10:00|{text}|lost card", "{text}|{n}@a.b"],
+)
+def test_a_piped_table_needs_no_header_and_no_quotes(stream, row, separator):
+    lines = [row.format(n=n, text=text) for n, text in enumerate(TEXTS[1:], 1)]
+    assert stream("\n".join(lines).replace("|", separator))[1] == TEXTS[1:]
 
 
 def test_no_header_makes_lines_of_what_looks_like_a_table(stream):

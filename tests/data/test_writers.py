@@ -18,7 +18,7 @@ from gptclf.data.reading import Reading
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import writing
 from gptclf.errors import InputError
-from tests.data.files import delimited, jsonl, parquet
+from tests.data.files import delimited, jsonl, parquet, xlsx
 
 ADDED = {"label": str, "confidence": float}
 FORMATS = ["csv", "tsv", "json", "jsonl", "csv.gz", "jsonl.gz", "parquet", "xlsx"]
@@ -173,6 +173,44 @@ def test_the_output_may_be_the_input_and_keeps_its_permissions(score, tmp_path):
             write([*cells, "x"])
     assert (path.read_text(), path.stat().st_mode & 0o777) == ("text,label\na,x\n", 0o640)
     assert score("a\n", tmp_path / "new.csv").stat().st_mode == ordinary
+
+
+ROWS = [["id", "text"], [1, "hi"], [2, "yo"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "lost"),
+    [
+        ("a.xlsx", xlsx(Tickets=ROWS, Notes=[["mine"]]), "2 sheets"),
+        ("a.xlsx", xlsx(ROWS), "formulas and formats"),
+        ("a.json", json.dumps({"by": "me", "rows": [{"text": "hi"}]}), "outer keys"),
+        ("a.json", json.dumps({"T-1": {"text": "hi"}, "T-2": {"text": "yo"}}), "outer keys"),
+        ("a.csv", delimited([["Export of March"], *ROWS]), "title"),
+    ],
+    ids=lambda value: value[:6] if isinstance(value, str) else "",
+)
+def test_an_input_with_more_than_its_rows_is_never_replaced(save, tmp_path, name, content, lost):
+    path = save(content, name)
+    before = path.read_bytes()
+    (tmp_path / name).symlink_to(path)
+    for source, output in (path, path), (path, tmp_path / name), (save(content, "-"), path):
+        with open_texts(source, Reading()) as texts:
+            with pytest.raises(InputError, match=f"{lost}.* would be lost"):
+                writing(output, texts, ADDED).__enter__()
+            for _ in range(2):  # an earlier output is replaced
+                with writing(tmp_path / f"new-{name}", texts, ADDED):
+                    pass
+    assert path.read_bytes() == before
+
+
+def test_another_workbook_keeps_its_sheets_even_hidden_ones(score, save):
+    def hide(book):
+        book["Notes"].sheet_state = "hidden"
+
+    content = xlsx(edit=hide, Tickets=ROWS, Notes=[["mine"]])
+    with pytest.raises(InputError, match="2 sheets, which would be lost"):
+        score("a\n", path := save(content, "other.xlsx"), values=None)
+    assert path.read_bytes() == content
 
 
 @pytest.mark.cluster
