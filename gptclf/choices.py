@@ -5,6 +5,7 @@ from typing import Literal, get_args
 DEFAULT_BASE = "gpt2"
 DEFAULT_STORE = "gptclf-store"
 USUAL_MIX = 0.05
+FORMATS = "CSV, TSV, JSON, JSONL, Parquet, xlsx, fastText, a folder for each class, s3://..., or -."
 
 Method = Literal["readout", "linear", "last-block", "lora", "full"]
 OnForgetting = Literal["block", "route"]

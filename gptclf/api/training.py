@@ -1,18 +1,20 @@
 """Training and gating."""
 
 from collections.abc import Iterable
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from gptclf.api.rows import Data, located
-from gptclf.choices import Device, Method, Module, OnForgetting
+from gptclf.choices import OnForgetting
 from gptclf.config import RunConfig, load_config
 from gptclf.data.reader import Labelled
-from gptclf.data.reading import STANDARD_INPUT, Reading
+from gptclf.data.reading import STANDARD_INPUT
 from gptclf.data.splits import SIDES, Side
 from gptclf.errors import InputError
 from gptclf.pipeline import run
+from gptclf.pipeline.inheritance import inherit
+from gptclf.pipeline.inputs import noting_absent, split_columns
 from gptclf.progress import Reporter, reporter_for
 from gptclf.store.store import Store
 
@@ -31,37 +33,6 @@ class ReadingOptions(TypedDict, total=False):
     sheet: str | int | None
 
 
-class Settings(ReadingOptions, total=False):
-    """The keys of a job file: see docs/training.md."""
-
-    name: str
-    base: File
-    method: Method
-    lr: float
-    rank: int
-    modules: list[Module]
-    mix: float
-    mix_data: File
-    epochs: int
-    batch_size: int
-    max_tokens: int
-    target_precision: float
-    early_exit: bool
-    seed: int
-    device: Device
-    gpu_wait: float
-    workers: int
-    suite: File
-    cases: list[File]
-    on_forgetting: OnForgetting
-    minimums: dict[str, float]
-    pinned: File
-    inherit: bool
-    examples: bool
-    promote: bool
-    store: File
-
-
 def train(
     data: Data | None = None,
     labels: Iterable[Any] | None = None,
@@ -71,26 +42,36 @@ def train(
     config: File | RunConfig | None = None,
     address: str | None = None,
     progress: bool | Reporter = True,
-    **settings: Unpack[Settings],
+    **settings: object,
 ) -> run.Outcome:
     """Prepare, fine-tune, gate and promote, as `gptclf run` does. A refusal is no exception.
 
-    `config` is a job file, which the other arguments override.
+    The settings are the fields of RunConfig. They override those of `config`, a job file.
     """
     if labels is not None and data is None:
         raise InputError("there are labels but no texts")
-    values = {k: str(v) if isinstance(v, PathLike) else v for k, v in settings.items()}
-    base = config if isinstance(config, RunConfig | None) else Path(config)
-    reading = {key: value for key, value in values.items() if key in Reading.model_fields}
-    how = load_config(base, reading | {"data": STANDARD_INPUT})
-    given: dict[Side, Labelled] = {}
+    if labels is not None and isinstance(data, str | PathLike):
+        raise InputError("labels go with a list of texts. A file has its own: see label_column")
+    values = {k: fspath(v) if isinstance(v, PathLike) else v for k, v in settings.items()}
+    in_memory: dict[Side, Data] = {}
     for side, rows in zip(SIDES, (data, validation, test), strict=True):
-        if rows is not None:
-            found = located(rows, labels if side == "train" else None, how, f"the {side} data")
-            if isinstance(found, Labelled):
-                given[side], found = found, STANDARD_INPUT  # as it is: it cannot be read again
-            values["data" if side == "train" else side] = found
-    return run.run(load_config(base, values), address, reporter_for(progress), given)
+        key = "data" if side == "train" else side
+        if isinstance(rows, str | PathLike):
+            values[key] = fspath(rows)
+        elif rows is not None:  # like a pipe, they cannot be read again
+            values[key], in_memory[side] = STANDARD_INPUT, rows
+    wanted = load_config(config if isinstance(config, RunConfig | None) else Path(config), values)
+    reporter = reporter_for(progress)
+    if in_memory:
+        wanted = inherit(wanted, reporter)  # the live version's settings may name their columns
+    reading, likely = split_columns(wanted)
+    given: dict[Side, Labelled] = {}
+    for side, rows in in_memory.items():
+        own_labels = labels if side == "train" else None
+        found = located(rows, own_labels, reading, f"the {side} data", likely)
+        assert isinstance(found, Labelled)
+        given[side] = noting_absent(found, likely)
+    return run.run(wanted, address, reporter, given)
 
 
 def run_gate(

@@ -4,24 +4,18 @@ import io
 import json
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from gptclf import __version__
 from gptclf.cli import exporter, gate, job, manage, rows, serve, submit
 from gptclf.cli.interrupts import interruptible
+from gptclf.cli.settings import Action, WithSettings
 from gptclf.errors import GptclfError
 from gptclf.terminal import terminal
 
-app = typer.Typer(
-    help="Turn a pretrained GPT into text classifiers, and prove that the GPT still works.",
-    epilog="\b\nExamples:\n  gptclf run tickets.xlsx --name tickets\n"
-    "  gptclf predict tickets new.csv --output scored.csv\n  gptclf serve",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,  # they would print local variables, which hold users' text
-    rich_markup_mode=None,
-)
-for name, command, example in (
+COMMANDS: tuple[tuple[str, Action | WithSettings, str], ...] = (
     ("run", job.run, "tickets.xlsx --name tickets"),
     ("inspect", rows.inspect, "tickets.xlsx"),
     ("predict", rows.predict, "tickets new.csv --output scored.xlsx"),
@@ -41,8 +35,43 @@ for name, command, example in (
     ("submit", submit.submit, "tickets.xlsx --address http://ray:8265 --store s3://bucket/store"),
     ("attach", submit.attach, "gptclf-tickets-1a2b3c4d --address http://ray:8265"),
     ("exporter", exporter.exporter, "--port 9108"),
-):
-    app.command(name, epilog=f"\b\nExample:\n  gptclf {name} {example}")(command)
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gptclf {__version__}")
+        raise typer.Exit
+
+
+def _top_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Turn a pretrained GPT into text classifiers, and prove that the GPT still works."""
+
+
+def _app(arguments: Sequence[str]) -> typer.Typer:
+    """Only a command that the arguments name gets its options, which keeps `--help` quick."""
+    app = typer.Typer(
+        callback=_top_options,
+        epilog="\b\nExamples:\n  gptclf run tickets.xlsx --name tickets\n"
+        "  gptclf predict tickets new.csv --output scored.csv\n  gptclf serve",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # they would print local variables, which hold users' text
+        rich_markup_mode=None,
+    )
+    for name, command, example in COMMANDS:
+        action = command.action if isinstance(command, WithSettings) else command
+        epilog = f"\b\nExample:\n  gptclf {name} {example}"
+        add = app.command(name, help=action.__doc__, epilog=epilog)
+        if name not in arguments:
+            add(lambda: None)
+        else:
+            add(command.command() if isinstance(command, WithSettings) else command)
+    return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -52,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with interruptible():
-            app(arguments, prog_name="gptclf")
+            _app(arguments)(arguments, prog_name="gptclf")
     except (GptclfError, OSError) as error:
         terminal.say(f"gptclf: {error}")
         if "--json" in arguments:

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from gptclf.choices import DEFAULT_BASE, Method
 from gptclf.cli import options
+from gptclf.cli.settings import with_reading
 from gptclf.errors import InputError
 from gptclf.terminal import terminal
 
@@ -19,7 +20,7 @@ Numbered = Annotated[int | None, Option("--version", help="By default, the live 
 _MOST_CLASSES = 20
 
 
-@options.read
+@with_reading
 def inspect(
     reading: dict[str, Any],
     data: Annotated[str, Argument(metavar="DATA", help=options.FILE)],
@@ -83,7 +84,7 @@ def _cost_lines(cost: "Cost", method: str, base: str) -> list[str]:
     ]
 
 
-@options.read
+@with_reading
 def predict(
     reading: dict[str, Any],
     name: options.Name,
@@ -138,7 +139,7 @@ def _shown(label: str | list[str] | None) -> str:
     return (", ".join(label) if isinstance(label, list) else label) or "no label"
 
 
-@options.read
+@with_reading
 def evaluate(
     reading: dict[str, Any],
     name: options.Name,

@@ -1,89 +1,92 @@
-"""The options of a run, which `run`, `prepare` and `submit` share."""
+"""Makes a command's options from the fields of RunConfig, or of its part that reads files."""
 
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 from typer import Argument, Option
 
-from gptclf.choices import MODULES, USUAL_MIX, Method
-from gptclf.cli import options
-from gptclf.errors import InputError
-
 if TYPE_CHECKING:
-    from gptclf.config import RunConfig
+    from pydantic.fields import FieldInfo
+
+Action = Callable[..., None]
+_JobFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML file of these settings.")]
 
 
-@options.read
-def _settings(
-    reading: dict[str, Any],
-    data: Annotated[
-        str | None,
-        Argument(metavar="DATA", help=f"{options.FILE} By default, a built-in sample."),
-    ] = None,
-    name: Annotated[str | None, Option(help="By default, from the file's name.")] = None,
-    base: options.Base = None,
-    method: Annotated[Method | None, Option(help="By default, readout.")] = None,
-    validation: Annotated[str | None, Option(help="By default, a tenth of DATA.")] = None,
-    test: Annotated[str | None, Option(help="By default, a tenth of DATA.")] = None,
-    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
-    rank: Annotated[int | None, Option(help="Of the adapters. By default, 16.")] = None,
-    modules: Annotated[
-        str | None, Option(help=f"Those with adapters. By default, {','.join(MODULES)}.")
-    ] = None,
-    mix: Annotated[
-        float | None, Option(help=f"General instructions for each row, such as {USUAL_MIX}.")
-    ] = None,
-    mix_data: Annotated[str | None, Option(help="Your own prompts and replies to mix.")] = None,
-    epochs: Annotated[int | None, Option(help="By default, by the number of rows.")] = None,
-    batch_size: Annotated[int | None, Option(help="Rows in a training step.")] = None,
-    max_tokens: Annotated[int | None, Option(help="Longer texts keep their start.")] = None,
-    target_precision: Annotated[
-        float | None, Option(help="Abstain often enough for this share of answers to be right.")
-    ] = None,
-    no_early_exit: Annotated[
-        bool, Option("--no-early-exit", help="Send even the clearest texts through every block.")
-    ] = False,
-    seed: Annotated[int | None, Option(help="For the split and for training.")] = None,
-    device: options.WantedDevice = None,
-    gpu_wait: Annotated[
-        float | None, Option(metavar="SECONDS", help="For a GPU, before falling back to the CPU.")
-    ] = None,
-    workers: Annotated[int | None, Option(help="That share the rows. By default, 1.")] = None,
-    suite: options.Suite = None,
-    cases: options.Cases = None,
-    on_forgetting: options.Forgetting = None,
-    minimum: Annotated[
-        list[str] | None,
-        Option(metavar="SCORE=X", help="Such as accuracy=0.9 or recall:spam=0.95. Repeatable."),
-    ] = None,
-    pinned: Annotated[str | None, Option(help="Labelled rows that must all be right.")] = None,
-    no_inherit: Annotated[
-        bool,
-        Option("--no-inherit", help="Drop the live version's minimums, pinned rows and order."),
-    ] = False,
-    no_examples: Annotated[
-        bool, Option("--no-examples", help="Keep your texts out of the report.")
-    ] = False,
-    no_promote: Annotated[bool, Option("--no-promote", help="Stop after the gate.")] = False,
-    config: Annotated[Path | None, Option(help="A YAML file of these settings.")] = None,
-    store: options.Store = None,
-) -> "RunConfig":
-    typed = reading | locals()
-    from gptclf.config import RunConfig, load_config
+@dataclass(frozen=True)
+class WithSettings:
+    """An action whose first argument is made of settings.
 
-    given = {key: value for key, value in typed.items() if key in RunConfig.model_fields}
-    switches = {"promote": no_promote, "inherit": no_inherit, "examples": no_examples}
-    switches["early_exit"] = no_early_exit
-    given |= {key: False for key, off in switches.items() if off}
-    given["minimums"] = dict(map(_minimum, minimum)) if minimum else None
-    return load_config(config, given)
+    Its options are built only for the command in use, because RunConfig is slow to import.
+    """
+
+    action: Action
+    only_reading: bool
+
+    def command(self) -> Action:
+        """Return a function whose signature, which Typer reads, has an option for each setting."""
+        from gptclf.config import RunConfig, load_config
+        from gptclf.data.reading import Reading
+
+        fields = (Reading if self.only_reading else RunConfig).model_fields
+
+        def command(**arguments: Any) -> None:
+            typed = {key: arguments.pop(key) for key in fields}
+            given = {key: value for key, value in typed.items() if value is not None}
+            first = given if self.only_reading else load_config(arguments.pop("config"), given)
+            self.action(first, **arguments)
+
+        keys = sorted(fields, key=lambda key: key in Reading.model_fields)  # those come last
+        options = {key: _option(key, fields[key]) for key in keys}
+        if not self.only_reading:
+            options["config"] = _JobFile
+        _declare(command, self.action, options)
+        return command
 
 
-def _minimum(given: str) -> tuple[str, str]:
-    score, _, value = given.rpartition("=")
-    if not score:
-        raise InputError(f"--minimum takes SCORE=X, such as accuracy=0.9, and not {given!r}")
-    return score, value
+def configured(action: Action) -> WithSettings:
+    """The action gets a RunConfig, from the options of a run and from `--config`."""
+    return WithSettings(action, only_reading=False)
 
 
-configured = options.group(_settings)
+def with_reading(action: Action) -> WithSettings:
+    """The action gets a dict of the options that were given about how to read a file."""
+    return WithSettings(action, only_reading=True)
+
+
+def _declare(command: Any, action: Action, options: Mapping[str, object]) -> None:
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    _, *own = inspect.signature(action).parameters.values()
+    parameters = [parameter.replace(kind=keyword) for parameter in own]
+    for key, annotation in options.items():
+        parameters.append(inspect.Parameter(key, keyword, default=None, annotation=annotation))
+    command.__signature__ = inspect.Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+
+
+def _option(key: str, field: "FieldInfo") -> object:
+    """Its default is None, so that a setting that was left out differs from one that was given."""
+    kind, name = _typed_as(field.annotation), key.replace("_", "-")
+    words = field.description
+    if kind is not bool and field.default is not None and not field.default_factory:
+        words = f"{words} By default, {field.default}."
+    if key == "data":
+        return Annotated[kind | None, Argument(metavar=field.title, help=words)]
+    flag = "--minimum" if key == "minimums" else f"--{name}"
+    if kind is bool:
+        flag = f"--{name}/--no-{name}"
+    return Annotated[kind | None, Option(flag, metavar=field.title, help=words)]
+
+
+def _typed_as(annotation: Any) -> Any:
+    """Return the type that Typer parses. RunConfig converts and checks the result."""
+    while get_origin(annotation) in (Annotated, Union, UnionType):
+        annotation = get_args(annotation)[0]
+    if get_origin(annotation) in (list, dict):
+        return list[str]
+    return (
+        annotation if annotation in (bool, int, float) or get_origin(annotation) is Literal else str
+    )

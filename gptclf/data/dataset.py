@@ -24,11 +24,17 @@ class Dataset:
 
 
 def build_dataset(
-    files: Mapping[Side, Labelled], earlier: Mapping[str, Side], seed: int
+    files: Mapping[Side, Labelled],
+    earlier: Mapping[str, Side],
+    seed: int,
+    known: Sequence[str] = (),
 ) -> Dataset:
-    """A held-out side that has no file of its own is drawn from the training file."""
+    """A held-out side that has no file of its own is drawn from the training file.
+
+    A label that is `known` in any letter case is spelled that way.
+    """
     notes = [file.summary for file in files.values()]
-    sides = _merge_spellings({side: file.rows for side, file in files.items()}, notes)
+    sides = _merge_spellings({side: file.rows for side, file in files.items()}, known, notes)
     multi_label = is_multi_label(chain(*sides.values()))
     sides |= split(sides["train"], [side for side in SIDES if side not in files], earlier, seed)
     labels = sorted(labels_in(sides["train"]))
@@ -67,8 +73,10 @@ def labels_in(rows: Iterable[Row]) -> set[str]:
     return {label for row in rows for label in row.labels}
 
 
-def _merge_spellings(sides: dict[Side, list[Row]], notes: list[str]) -> dict[Side, list[Row]]:
-    usual = spellings(chain(*sides.values()))
+def _merge_spellings(
+    sides: dict[Side, list[Row]], known: Sequence[str], notes: list[str]
+) -> dict[Side, list[Row]]:
+    usual = spellings(chain(*sides.values()), known)
     others = defaultdict(list)
     for typed, label in usual.items():
         if typed != label:

@@ -27,8 +27,13 @@ _LEAST_CONFIDENCE = 0.12
 class Document:
     """Making one reads the source through, so that no later reading can fail."""
 
-    def __init__(self, source: Source, encoding: str | None = None) -> None:
-        self.source, self.name = source, source.name
+    def __init__(
+        self, source: Source, encoding: str | None = None, *, inherited: bool = False
+    ) -> None:
+        """An `inherited` encoding was given for another file, and yields to one that is plain."""
+        self.source, self.name, self._passed_over = source, source.name, None
+        if inherited and encoding and _is_unicode(_sample(source)):
+            self._passed_over, encoding = codecs.lookup(encoding).name, None
         self.encoding = codecs.lookup(encoding or _encoding(source)).name
         try:
             # Nearly any bytes are valid UTF-16, but a first line has a separator or a space.
@@ -41,6 +46,8 @@ class Document:
 
     @property
     def notes(self) -> list[str]:
+        if self._passed_over not in (None, self.encoding):
+            return [f"read as {self.encoding}, and not in the inherited {self._passed_over}"]
         unicode = self.encoding.startswith(("utf", "ascii"))
         return [] if unicode else [f"read as {self.encoding} (--encoding names another)"]
 
@@ -99,12 +106,23 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         return Document(source, encoding).open().read()
 
 
-def _encoding(source: Source) -> str:
+def _sample(source: Source) -> bytes:
     file = source.open()
     # Plain ASCII says nothing, and the first accent can come megabytes into a file.
     while (block := file.read(BLOCK)) and block.isascii() and 0 not in block:
         pass
-    sample = block + file.read(BLOCK)
+    return block + file.read(BLOCK)
+
+
+def _is_unicode(sample: bytes) -> bool:
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(sample).isascii()
+    except UnicodeDecodeError:
+        return sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def _encoding(source: Source) -> str:
+    sample = _sample(source)
     as_utf8 = sample.decode(errors="replace")
     if len(re.findall("[^\0-\x7f]", as_utf8)) > 4 * as_utf8.count("\ufffd") > 0:
         return "utf-8"  # with a few damaged bytes, which then get an error that names their line

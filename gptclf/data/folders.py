@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gptclf.data.decoding import Document
+from gptclf.data.reading import Reading
 from gptclf.data.source import check_size, open_source
 from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
@@ -13,7 +14,7 @@ _LITTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx"}
 
 
-def folder_table(root: Path, encoding: str | None, *, labelled: bool) -> Table:
+def folder_table(root: Path, reading: Reading, *, labelled: bool) -> Table:
     try:
         loose = _entries(root)
         files = [file for entry in loose if entry.is_dir() for file in _entries(entry)]
@@ -35,7 +36,9 @@ def folder_table(root: Path, encoding: str | None, *, labelled: bool) -> Table:
     def records() -> Iterator[Record]:
         for number, file in enumerate(files, 1):
             with open_source(file) as source:
-                document = Document(source, encoding)
+                document = Document(
+                    source, reading.encoding, inherited=reading.is_inherited("encoding")
+                )
                 notes.extend({f"some files {note}" for note in document.notes}.difference(notes))
                 cells = [
                     file.relative_to(root).as_posix(),

@@ -12,7 +12,7 @@ from gptclf.data.folders import folder_table
 from gptclf.data.objects import json_table
 from gptclf.data.reading import STANDARD_INPUT, Reading
 from gptclf.data.source import Source, open_source
-from gptclf.data.table import Record, Table
+from gptclf.data.table import NoSuchPartError, Record, Table
 from gptclf.errors import InputError
 
 _STRING = r'"(\\.|[^"\\\n])*"\s*'
@@ -34,10 +34,17 @@ def open_table(
 ) -> Iterator[Table]:
     """`plain` reads text of no other format. What is `labelled` must fit in memory."""
     if location != STANDARD_INPUT and (folder := Path(location).expanduser()).is_dir():
-        yield folder_table(folder, reading.encoding, labelled=labelled)
+        yield folder_table(folder, reading, labelled=labelled)
     else:
         with open_source(location, limited=labelled) as source:
-            yield replace(_table(source, reading, plain), bytes_hash=source.hash)
+            try:
+                table = _table(source, reading, plain)
+            except NoSuchPartError:
+                if not reading.is_inherited("sheet"):
+                    raise
+                table = _table(source, reading.model_copy(update={"sheet": None}), plain)
+                table.notes.append(f"the inherited sheet {reading.sheet!r} is not there")
+            yield replace(table, bytes_hash=source.hash)
 
 
 def _table(source: Source, reading: Reading, plain: ReadText) -> Table:
@@ -52,7 +59,7 @@ def _table(source: Source, reading: Reading, plain: ReadText) -> Table:
         from gptclf.data.parquet import parquet_table
 
         return parquet_table(source)
-    document = Document(source, reading.encoding)
+    document = Document(source, reading.encoding, inherited=reading.is_inherited("encoding"))
     if not any(block.strip() for block in document.blocks()):
         raise InputError(f"{source.name} is empty")
     delimited = source.suffix in (".csv", ".tsv", ".tab")

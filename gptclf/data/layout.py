@@ -79,6 +79,9 @@ def find_layout(
     if not rows:
         raise InputError(f"{table.source} is empty")
     title, headed = find_start(rows, reading, likely)
+    if reading.is_inherited("header"):  # a file that contradicts it leaves the matter unclear
+        _, apparent = find_start(rows, reading.model_copy(update={"header": None}), likely)
+        headed = headed if apparent in (None, headed) else None
     number, top = records[title]
     if headed is None:
         raise InputError(

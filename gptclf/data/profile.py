@@ -30,11 +30,16 @@ def profile(labelled: Labelled) -> Profile:
     )
 
 
-def spellings(rows: Iterable[Row]) -> dict[str, str]:
-    """Labels that differ only in letter case are one class, under the commonest spelling."""
-    usual: dict[str, str] = {}
+def spellings(rows: Iterable[Row], known: Iterable[str] = ()) -> dict[str, str]:
+    """Map each label of the rows to its `known` spelling, or else to its commonest."""
     counts = Counter(label for row in rows for label in row.labels)
-    return {label: usual.setdefault(label.casefold(), label) for label, _ in counts.most_common()}
+    return match_spellings((label for label, _ in counts.most_common()), known)
+
+
+def match_spellings(labels: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+    """Labels that differ only in letter case are one class, spelled as `known` or as the first."""
+    usual = {label.casefold(): label for label in known}
+    return {label: usual.setdefault(label.casefold(), label) for label in labels}
 
 
 def respell(rows: Iterable[Row], usual: dict[str, str]) -> list[Row]:

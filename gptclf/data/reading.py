@@ -36,11 +36,25 @@ Columns = Annotated[
 
 
 class Reading(Schema):
-    """None leaves the choice to the reader. A run's settings, which are stored, include these."""
+    """None leaves the choice to the reader. A run's settings include these."""
 
-    text_column: Columns | None = None  # several are joined
-    label_column: Column | None = None
-    label_separator: str | None = Field(default=None, min_length=1)
-    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
-    header: bool | None = None  # whether the rows come below one
-    sheet: Column | None = None  # of a workbook, or the key of a JSON file's array
+    text_column: Columns | None = Field(
+        default=None,
+        title="COLUMN",
+        description="A name, or a position from 0. Repeat it to join several.",
+    )
+    label_column: Column | None = Field(
+        default=None, title="COLUMN", description="A name, or a position from 0."
+    )
+    label_separator: str | None = Field(
+        default=None, min_length=1, description="Splits a label cell, for rows with several labels."
+    )
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = Field(
+        default=None, description="If it is not found rightly."
+    )
+    header: bool | None = Field(default=None, description="If the file leaves that unclear.")
+    sheet: Column | None = Field(default=None, description="Of a workbook, or a JSON file's key.")
+
+    def is_inherited(self, key: str) -> bool:
+        """Whether the setting was given for an earlier run's file, and so may not fit this one."""
+        return False

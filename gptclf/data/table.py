@@ -29,6 +29,10 @@ class Table:
         return f"{self.source}, {self.unit} {number}"
 
 
+class NoSuchPartError(InputError):
+    """No one sheet or array is the one to read."""
+
+
 class Part(NamedTuple):
     """One of a workbook's sheets, or of a JSON file's arrays."""
 
@@ -61,5 +65,5 @@ def choose_part(source: str, parts: Mapping[str, Part], wanted: str | None) -> s
     if len(found) != 1:
         problem = "several tables" if wanted is None else f"no table {wanted!r}"
         listed = ", ".join(repr(name[:40]) for name in list(parts)[:20])
-        raise InputError(f"{source} has {problem}. Choose one of {listed} with --sheet NAME")
+        raise NoSuchPartError(f"{source} has {problem}. Choose one of {listed} with --sheet NAME")
     return found[0]

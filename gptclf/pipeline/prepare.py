@@ -2,25 +2,27 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from gptclf.config import RunConfig, store_location
 from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.general import read_general
-from gptclf.data.reader import Labelled, read_labelled
+from gptclf.data.reader import Labelled
 from gptclf.data.reading import STANDARD_INPUT, Reading
 from gptclf.data.splits import Assignments
 from gptclf.errors import InputError
 from gptclf.gate.baseline import baseline_for
 from gptclf.gate.records import BaseRef
-from gptclf.gate.suite import Suite, load_suite
+from gptclf.gate.suite import Suite
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import load_base
 from gptclf.model.device import choose_device
 from gptclf.model.hub import locate_base
 from gptclf.model.swap import swap_head
-from gptclf.pipeline.inheritance import settle_terms
-from gptclf.pipeline.inputs import Given, name_of, read_sides
+from gptclf.pipeline.inheritance import Inheritance, inherit
+from gptclf.pipeline.inputs import Given, name_of, read_file, read_sides
 from gptclf.progress import SILENT, Reporter
+from gptclf.s3 import is_uri
 from gptclf.store.records import Plan
 from gptclf.store.store import Store
 from gptclf.store.version import Version
@@ -31,25 +33,30 @@ def prepare(
     config: RunConfig, reporter: Reporter = SILENT, given: Given | None = None
 ) -> tuple[Store, Version, Dataset]:
     """Add a new version with its plan. Bad data is refused before the base is fetched."""
+    config = inherit(config, reporter)
+    inheritance = Inheritance.of(config)
     files = read_sides(config, given)
-    pinned = read_labelled(config.pinned, config) if config.pinned else None
-    suite = load_suite(config.suite, config.cases)
+    own_pinned = None if config.is_inherited("pinned") else config.pinned
+    pinned_file = read_file(own_pinned, config) if own_pinned else None
+    suite, added_cases = inheritance.suite(reporter)
     store = Store.open(store_location(config.store), create=True)
     name = name_of(config)
     previous = next(store.versions(name), None)
     earlier = previous.assignments().sides() if previous else {}
-    dataset = with_general(build_dataset(files, earlier, config.seed), config, suite, reporter)
+    dataset = build_dataset(files, earlier, config.seed, inheritance.labels)
+    dataset = with_general(dataset, config, suite, reporter)
     rows = len(dataset.sides["train"])
     if config.workers > (most := min(rows, make_settings(config, rows).batch_size)):
         raise InputError(f"a batch has {most} rows, too few for {config.workers} workers to share")
-    terms = settle_terms(store, name, config, dataset.labels, pinned, reporter)
-    dataset = replace(dataset, labels=terms.labels)
+    dataset = replace(dataset, labels=inheritance.class_order(dataset.labels))
+    minimums = inheritance.minimums(dataset.labels)
+    pinned = inheritance.pinned(pinned_file, dataset.labels)
     if config.data is None:
         reporter.say("No DATA: using the built-in sample, model-written and model-labelled")
-    for note in [*dataset.notes, *([pinned.summary] if pinned else [])]:
+    for note in [*dataset.notes, *([pinned_file.summary] if pinned_file else [])]:
         reporter.say(note)
 
-    base = load_base(locate_base(config.base))
+    base = inheritance.base() or load_base(locate_base(config.base))
     spec = make_spec(config, base, dataset)
     head = swap_head(base.model, spec).out_head
     reporter.say(
@@ -63,15 +70,17 @@ def prepare(
     store.add_suite(suite)
     plan = Plan(
         created=datetime.now(UTC),
-        config=config,
+        settings=config.given(),
+        inherited=config.inherited,
         files={side: file.hash for side, file in files.items()},
         base=BaseRef(id=config.base, hash=base.hash),
         suite=suite.hash,
+        added_cases=added_cases,
         baseline=store.add_baseline(baseline),
         spec=spec,
         columns=_named_columns(files["train"], config),
-        minimums=terms.minimums,
-        pinned=store.add_pinned(terms.pinned) if terms.pinned else None,
+        minimums=minimums,
+        pinned=store.add_pinned(pinned) if pinned else None,
     )
     return store, store.add_version(name, plan, Assignments.of(dataset.sides, earlier)), dataset
 
@@ -86,7 +95,8 @@ def reread(version: Version) -> Dataset:
         raise InputError(
             f"the {changed[0]} file has changed since {version} was prepared: prepare again"
         )
-    dataset = build_dataset(files, version.assignments().sides(), plan.config.seed)
+    earlier = version.assignments().sides()
+    dataset = build_dataset(files, earlier, plan.config.seed, plan.spec.labels)
     return replace(dataset, labels=plan.spec.labels)
 
 
@@ -94,7 +104,14 @@ def with_general(dataset: Dataset, config: RunConfig, suite: Suite, reporter: Re
     """With the general instructions to mix in, if the run asks for any."""
     if not (config.mix or config.mix_data):
         return dataset
-    general = read_general(config.mix_data, config.encoding, suite.cases, reporter)
+    place = config.mix_data
+    if place and config.is_inherited("mix_data") and not (is_uri(place) or Path(place).exists()):
+        raise InputError(
+            f"the inherited mix_data, {place}, is gone, and the store keeps no copy: "
+            "give --mix-data FILE, or --reset mix-data"
+        )
+    encoding = None if config.is_inherited("encoding") else config.encoding
+    general = read_general(place, encoding, suite.cases, reporter)
     return replace(dataset, general=general)
 
 

@@ -3,33 +3,51 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue, model_validator
 
-from gptclf.config import RunConfig
+from gptclf.config import RunConfig, SettledConfig
 from gptclf.data.reader import Row
 from gptclf.data.reading import Reading
 from gptclf.data.splits import Side
+from gptclf.errors import DamagedError, InputError
 from gptclf.gate.records import BaseRef
 from gptclf.model.spec import Probe, Spec
 from gptclf.schema import Schema
+from gptclf.store.upgrade import upgrade
 from gptclf.training.records import Evaluation, Prediction, Training
 
 
 class Plan(Schema):
     """What `prepare` settled. The later stages take everything from here."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     created: datetime
-    config: RunConfig
+    settings: dict[str, JsonValue]  # those that were given or inherited, and no defaults
+    inherited: list[str] = Field(default_factory=list)  # the keys of the latter
     files: dict[Side, str]  # hashes, as are `suite` and `baseline`
     base: BaseRef
     suite: str
+    added_cases: list[str] | None = None  # the ids of those that `cases` added to the suite
     baseline: str
     spec: Spec
     # What question 3 requires, with what was inherited from the live version.
     minimums: dict[str, float] = Field(default_factory=dict)
     pinned: str | None = None  # a hash
     columns: Reading | None = None  # those of the training file that have names, for later files
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, record: object) -> object:
+        return upgrade(cls.__name__, record)
+
+    @property
+    def config(self) -> SettledConfig:
+        """The settings that this release knows, with defaults for those that were not given."""
+        known = {k: value for k, value in self.settings.items() if k in RunConfig.model_fields}
+        try:
+            return SettledConfig.checked(known | {"inherited": self.inherited}, "its settings")
+        except InputError as error:
+            raise DamagedError(f"a plan is damaged, or is from a newer gptclf: {error}") from None
 
 
 class Pinned(Schema):

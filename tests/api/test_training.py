@@ -2,13 +2,34 @@ import re
 import subprocess
 import sys
 
-from gptclf.api.training import Settings
-from gptclf.config import RunConfig
-from tests.support import ROOT
+import pandas as pd
+import pytest
+
+import gptclf
+from gptclf.pipeline import run
+from tests.support import ROOT, run_here, toy_rows
 
 
-def test_the_typed_settings_are_those_of_a_job_file():
-    assert {*Settings.__annotations__, "data", "validation", "test"} == {*RunConfig.model_fields}
+def test_an_unknown_or_wrong_setting_is_bad_input(job):
+    for wrong, message in ({"epoch": 3}, "epoch: unknown key"), ({"lr": 0}, "greater than 0"):
+        with pytest.raises(gptclf.InputError, match=message):
+            gptclf.train(**job, **wrong)
+    with pytest.raises(gptclf.InputError, match="labels go with a list"):
+        gptclf.train(**job, labels=["a"])
+
+
+def test_rows_in_memory_inherit_their_columns_and_a_given_default_wins(job, monkeypatch):
+    rows = [(row.text, row.text[::-1], row.labels[0]) for row in toy_rows()]
+    frame = pd.DataFrame(rows, columns=["body", "text", "label"])
+    frame.to_csv(job["data"])
+    run_here(job, text_column="body", target_precision=0.5, seed=3, rank=4)
+    monkeypatch.setattr(run, "run", lambda config, _, __, given: (config, given["train"]))
+    config, found = gptclf.train(
+        frame, name="toy", store=job["store"], target_precision=None, seed=0
+    )
+    assert found.text_columns == ["body"]
+    assert (config.base, config.rank) == (job["base"], 4)
+    assert (config.target_precision, config.seed) == (None, 0)
 
 
 def test_the_documented_session_runs_and_starts_ray_twice(job, tmp_path):

@@ -5,17 +5,47 @@ import sys
 
 import pytest
 
+from gptclf import __version__
 from gptclf.config import load_config
+from gptclf.errors import InputError
+from gptclf.pipeline import run
 from gptclf.terminal import printable
 from tests.support import as_options, run_here, save_tiny_gpt
 
 
-def test_help_imports_nothing_slow():
-    command = [sys.executable, "-X", "importtime", "-m", "gptclf", "run", "--help"]
+@pytest.mark.parametrize(
+    ("arguments", "shown", "slow"),
+    [
+        (["--help"], ["rollback", "Prepare, fine-tune", "Examples:"], {"gptclf.config"}),
+        (["--version"], [f"gptclf {__version__}\n"], {"gptclf.config"}),
+        (["run", "--help"], ["--method", "--early-exit / --no-early-exit", "Example:"], set()),
+    ],
+)
+def test_help_imports_nothing_slow(arguments, shown, slow):
+    command = [sys.executable, "-X", "importtime", "-m", "gptclf", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "--method" in done.stdout and "Example:" in done.stdout  # noqa: PT018
-    assert imported.isdisjoint({"torch", "ray", "gptclf.config", "rich"})
+    assert [words for words in shown if words not in done.stdout] == []
+    assert imported.isdisjoint({"torch", "ray", "rich", *slow})
+
+
+def test_options_are_parsed_as_their_settings_and_only_given_ones_count(gptclf, monkeypatch):
+    def stop(config, _):
+        raise InputError(json.dumps(config.given()))
+
+    monkeypatch.setattr(run, "run_prepare", stop)
+    options = "--modules qkv,mlp_in --minimum recall:a=b=0.5 --minimum f1=0.1 --text-column 1"
+    options += " --text-column b --no-header --examples --seed 0 --lr 1e-3 --reset max-tokens,mix"
+    assert json.loads(gptclf("prepare", *options.split())[2].removeprefix("gptclf: ")) == {
+        "modules": ["qkv", "mlp_in"],
+        "minimums": {"recall:a=b": 0.5, "f1": 0.1},
+        "text_column": ["1", "b"],
+        "header": False,
+        "examples": True,
+        "seed": 0,
+        "lr": 0.001,
+        "reset": ["max_tokens", "mix"],
+    }
 
 
 def test_the_core_imports_without_ray():
@@ -47,6 +77,7 @@ def test_options_override_the_job_file(tmp_path):
         ("mix: 0.1", "readout cannot forget"),
         ("minimums: {acuracy: 0.9}", "use accuracy"),
         ("minimums: {accuracy: 90}", "less than or equal to 1"),
+        ("reset: device", "'device' is not one of"),
         ("cases: nothing.jsonl", "holds no cases"),
         ("pinned: nothing.csv", "cannot read"),
     ],

@@ -66,6 +66,14 @@ def imports_of(*arguments, **options):
     return done, {line.split("|")[-1].strip() for line in timed}, said
 
 
+def test_a_run_that_inherits_refuses_a_bad_file_before_torch_is_imported(job):
+    run_here(job, method="linear")
+    job["data"].write_bytes(bytes(range(256)))
+    done, imported, said = imports_of("run", job["data"], "--name=toy", "--store", job["store"])
+    assert (done.returncode, imported & {"torch", "ray"}) == (2, set())
+    assert ("method linear" in said[0], "binary" in said[1]) == (True, True)
+
+
 def test_a_pipe_is_scored_without_ray(job):
     run_here(job)
     lines = "free cash, claim\nhome tonight\n"

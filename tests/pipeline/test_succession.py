@@ -6,10 +6,11 @@ import random
 import pytest
 
 from gptclf.config import RunConfig
+from gptclf.data.dataset import labels_in
 from gptclf.errors import InputError, RefusedError
 from gptclf.model.device import CPU
 from gptclf.pipeline.prepare import prepare, reread
-from gptclf.pipeline.stages import gate_version
+from gptclf.pipeline.stages import finetune_version, gate_version
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.store.live import history, live, promote, roll_back
 from tests.support import flip_last_byte, row_of, run_here, save_rows, save_tiny_gpt, toy_rows
@@ -118,6 +119,25 @@ def test_a_new_run_inherits_minimums_pinned_examples_and_class_order(job, tmp_pa
     save_rows(job["data"], toy_rows()[60:])
     with pytest.raises(InputError, match=r"pinned example has the label 'offer'.*--no-inherit"):
         prepare(RunConfig(**job))
+
+
+@pytest.mark.parametrize("inherit", [True, False])
+def test_the_live_spelling_of_a_label_wins(job, tmp_path, inherit):
+    run_here(job, minimums={"recall:plans": 0.4})
+    for side, rows in {"data": toy_rows(), "test": toy_rows(20, seed=9)}.items():
+        rows = [row_of(row.text, row.labels[0].title()) for row in rows]
+        job[side] = save_rows(tmp_path / f"{side}.csv", rows)
+    pinned = save_rows(tmp_path / "pinned.csv", [row_of("free prize cash claim", "Offer")])
+    minimums = {"recall:Plans": 0, "recall:Offer": 0.5}
+    store, version, _ = prepare(RunConfig(**job, inherit=inherit, pinned=pinned, minimums=minimums))
+    dataset = reread(version)
+    assert [labels_in(rows) for rows in dataset.sides.values()] == [
+        {"offer", "plans", "thanks"}
+    ] * 3
+    finetune_version(store, version, dataset)
+    report = gate_version(store, version, None, dataset)
+    assert (report.passed, report.fitness.pinned) == (True, 1)
+    assert version.plan().minimums == {"recall:offer": 0.5}
 
 
 def test_a_wrong_pinned_example_refuses_and_is_shown(job, tmp_path):
