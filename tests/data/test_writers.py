@@ -18,6 +18,7 @@ from gptclf.data.reading import Reading
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import writing
 from gptclf.errors import InputError
+from gptclf.s3 import client, split_uri
 from tests.data.files import delimited, jsonl, parquet, xlsx
 
 ADDED = {"label": str, "confidence": float}
@@ -220,3 +221,13 @@ def test_an_object_is_uploaded_at_the_end(score, bucket):
     with pytest.raises(InputError, match="No such object"):
         reread(f"{bucket}/a.csv.gz")
     assert reread(score("a\n", f"{bucket}/a.csv.gz"))[1] == [["a", "spam", "0.5"]]
+
+
+@pytest.mark.cluster
+def test_a_workbook_on_s3_keeps_its_sheets(score, bucket):
+    uri = f"{bucket}/a.xlsx"
+    assert reread(score("a\n", uri))[1] == [["a", "spam", 0.5]]
+    name, key = split_uri(uri)
+    client().put_object(Bucket=name, Key=key, Body=xlsx(Tickets=ROWS, Notes=[["mine"]]))
+    with pytest.raises(InputError, match="2 sheets"):
+        score("a\n", uri, values=None)

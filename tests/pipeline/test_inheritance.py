@@ -253,3 +253,13 @@ def test_a_version_that_an_earlier_release_wrote_is_inherited_from(gptclf, tmp_p
     assert (new.base, new.suite, new.pinned) == (old.base, old.suite, old.pinned)
     assert (new.spec.rank, new.config.epochs, new.minimums) == (2, 4, {"accuracy": 0.5})
     assert "method" not in new.settings
+
+
+@pytest.mark.cluster
+def test_the_copies_come_from_a_store_on_s3_too(job, first, again, bucket, tmp_path):
+    job["store"], base = bucket, save_tiny_gpt(tmp_path / "base")
+    live = first("--base", base, "--cases", cases := save_cases(tmp_path / "own.jsonl", "a"))
+    shutil.rmtree(base)
+    cases.unlink()
+    version, _ = again()
+    assert (version.plan().base, own_cases(version)) == (live.plan().base, (7, ["a"]))
