@@ -13,6 +13,7 @@ from gptclf.config import RunConfig, store_location
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError, NotComparedError, RefusedError
 from gptclf.pipeline.heartbeat import Heartbeat, recorded
+from gptclf.pipeline.inheritance import inherit
 from gptclf.pipeline.inputs import Given, name_of, read_sides
 from gptclf.progress import SILENT, Reporter
 from gptclf.store.locations import files_at
@@ -125,6 +126,7 @@ def _preparing(
 ) -> Iterator[tuple[Heartbeat, Prepared]]:
     files = files_at(store_location(config.store))
     with recorded(files, name_of(config), "prepare", reporter) as job:
+        config = inherit(config, job)
         sides = read_sides(config, given)
         from gptclf.pipeline.prepare import prepare
 
