@@ -64,7 +64,7 @@ def records(classifiers: int, gated: int, classes: int) -> Iterator[tuple[str, b
         for number in range(1, min(versions, KEPT) + 1):
             yield f"{top}/jobs/{number}.json", ended_job().to_bytes()
         for number in range(1, versions + 1):
-            files = {"plan.json": template("versions/1/plan.json"), "rows.json": b"{}"}
+            files = {"plan.json": template("versions/1/plan.json"), "rows.json": template("versions/1/rows.json")}
             if number <= gated:
                 files["classifier.json"] = json.dumps(manifest).encode()
                 files["gate/1.json"] = json.dumps(report | {"version": number}).encode()

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from os import fspath
-from typing import TYPE_CHECKING, Any, Unpack, get_args, overload
+from typing import TYPE_CHECKING, Any, get_args, overload
 
 from gptclf.api.rows import Data, located
-from gptclf.api.training import File, ReadingOptions
+from gptclf.api.training import File
 from gptclf.choices import Device, Precision
 from gptclf.config import RunConfig
 from gptclf.data.cells import CellError, plain, spelled
@@ -71,7 +71,7 @@ class Predictor:
         address: str | None = None,
         workers: int | None = None,
         progress: bool | Reporter = False,
-        **reading: Unpack[ReadingOptions],
+        **reading: object,
     ) -> int:
         """Write the rows with a label and a confidence added, and give their number.
 
@@ -110,7 +110,7 @@ class Predictor:
         labels: Iterable[Any] | None = None,
         *,
         progress: bool | Reporter = False,
-        **reading: Unpack[ReadingOptions],
+        **reading: object,
     ) -> Scores:
         """The metrics that a run gives for its test rows."""
         usual = {"label_separator": self._columns.label_separator}

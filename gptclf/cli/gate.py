@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from gptclf.choices import DEFAULT_BASE
+from gptclf.choices import DEFAULT_BASE, FORMATS
 from gptclf.cli import options
 from gptclf.cli.job import next_command, open_store
+from gptclf.cli.settings import with_reading
 from gptclf.errors import InputError, RefusedError
 from gptclf.terminal import terminal
 
@@ -127,10 +128,10 @@ def baseline(
     terminal.result(lines, values, as_json)
 
 
-@options.read
+@with_reading
 def scaffold(
     reading: dict[str, Any],
-    data: Annotated[str, Argument(metavar="DATA", help=options.FILE)],
+    data: Annotated[str, Argument(metavar="DATA", help=FORMATS)],
     output: Annotated[Path, Option(help="Its name is the category.")] = Path("own-task.jsonl"),
     count: Annotated[int, Option(min=1, max=1000)] = 20,
     as_json: options.Json = False,

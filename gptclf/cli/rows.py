@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from gptclf.choices import DEFAULT_BASE, MethodName
+from gptclf.choices import DEFAULT_BASE, FORMATS, MethodName
 from gptclf.cli import options
+from gptclf.cli.settings import with_reading
 from gptclf.errors import InputError
 from gptclf.terminal import terminal
 
@@ -19,10 +20,10 @@ Numbered = Annotated[int | None, Option("--version", help="By default, the live 
 _MOST_CLASSES = 20
 
 
-@options.read
+@with_reading
 def inspect(
     reading: dict[str, Any],
-    data: Annotated[str, Argument(metavar="DATA", help=options.FILE)],
+    data: Annotated[str, Argument(metavar="DATA", help=FORMATS)],
     base: options.Base = None,
     method: Annotated[MethodName | None, Option(help="To estimate. By default, readout.")] = None,
     max_tokens: Annotated[int | None, Option(help="Longer texts keep their start.")] = None,
@@ -83,12 +84,12 @@ def _cost_lines(cost: "Cost", method: str, base: str) -> list[str]:
     ]
 
 
-@options.read
+@with_reading
 def predict(
     reading: dict[str, Any],
     name: options.Name,
     file: Annotated[
-        str | None, Argument(metavar="FILE", help=f"{options.FILE} By default, standard input.")
+        str | None, Argument(metavar="FILE", help=f"{FORMATS} By default, standard input.")
     ] = None,
     text: Annotated[list[str] | None, Option(help="In place of a file. Repeatable.")] = None,
     output: Annotated[
@@ -138,11 +139,11 @@ def _shown(label: str | list[str] | None) -> str:
     return (", ".join(label) if isinstance(label, list) else label) or "no label"
 
 
-@options.read
+@with_reading
 def evaluate(
     reading: dict[str, Any],
     name: options.Name,
-    file: Annotated[str, Argument(metavar="FILE", help=options.FILE)],
+    file: Annotated[str, Argument(metavar="FILE", help=FORMATS)],
     number: Numbered = None,
     device: options.WantedDevice = None,
     precision: options.Lowest = "int8",

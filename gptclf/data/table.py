@@ -22,9 +22,15 @@ class Table:
     separator: str | None = None
     notes: list[str] = field(default_factory=list)  # how it was read
     schema: Any = None  # a Parquet file's column types
+    omits: str | None = None  # what the file holds beside these rows
+    bytes_hash: Callable[[], str] | None = None  # of the file, unless it is a folder
 
     def place(self, number: int) -> str:
         return f"{self.source}, {self.unit} {number}"
+
+
+class NoSuchPartError(InputError):
+    """No one sheet or array is the one to read."""
 
 
 class Part(NamedTuple):
@@ -59,5 +65,5 @@ def choose_part(source: str, parts: Mapping[str, Part], wanted: str | None) -> s
     if len(found) != 1:
         problem = "several tables" if wanted is None else f"no table {wanted!r}"
         listed = ", ".join(repr(name[:40]) for name in list(parts)[:20])
-        raise InputError(f"{source} has {problem}. Choose one of {listed} with --sheet NAME")
+        raise NoSuchPartError(f"{source} has {problem}. Choose one of {listed} with --sheet NAME")
     return found[0]

@@ -71,11 +71,7 @@ class Scorer:
 
     def scores(self, rows: Sequence[Row], reporter: Reporter) -> Scores:
         spec = self.manifest.spec
-        own = {label.casefold(): label for label in spec.labels}
-        usual = {
-            typed: own.get(typed.casefold(), label) for typed, label in spellings(rows).items()
-        }
-        rows = respell(rows, usual)
+        rows = respell(rows, spellings(rows, spec.labels))
         if is_multi_label(rows) and not spec.multi_label:
             raise InputError(f"{self.version} gives one label, and some rows have none or several")
         if (found := labels_in(rows)).isdisjoint(spec.labels):

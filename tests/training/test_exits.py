@@ -156,4 +156,4 @@ def test_the_option_reaches_the_plan(gptclf, job, tmp_path):
     options = "--base", job["base"], "--suite", job["suite"], "--name", "toy", "--no-early-exit"
     assert gptclf("prepare", job["data"], *options)[0] == 0
     (plan,) = tmp_path.rglob("plan.json")
-    assert json.loads(plan.read_text())["config"]["early_exit"] is False
+    assert json.loads(plan.read_text())["settings"]["early_exit"] is False
