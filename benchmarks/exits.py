@@ -18,6 +18,7 @@ from gptclf.backends import CPU, native_precisions
 from gptclf.classifiers.base import Classifier
 from gptclf.data.reader import read_labelled
 from gptclf.inference.engine import Engine
+from gptclf.inference.load import stored_base
 from gptclf.model.batch import Tokens
 from gptclf.store.store import Store
 
@@ -37,7 +38,7 @@ def main(folder: str, name: str, file: str, other: str | None = None) -> None:
     store = Store.of(folder)
     version = store.version(name, gptclf.load(name, store=store).version)
     manifest = version.manifest(version.artifact_hash())
-    engine = Engine(store.base(manifest.base), CPU, torch.float32)
+    engine = Engine(stored_base(store, manifest.base), CPU, torch.float32)
     head = version.ready(manifest, engine)
     rows = read_labelled(Path(file)).rows
     sample = [row.text for row in random.Random(0).sample(rows, min(ALTERED, len(rows)))]

@@ -24,8 +24,8 @@ from uuid import uuid4
 
 import httpx
 
-from gptclf.store.jobs import KEPT, Job
-from gptclf.store.store import Store
+from gptclf.records.version import Job
+from gptclf.store.store import KEPT, Store
 
 TEMPLATE = Path(__file__).parents[1] / "tests/store/released/format-1-0.2.0/classifiers/lora"
 VERSIONS, SCRAPES = 1000, 7
@@ -64,7 +64,10 @@ def records(classifiers: int, gated: int, classes: int) -> Iterator[tuple[str, b
         for number in range(1, min(versions, KEPT) + 1):
             yield f"{top}/jobs/{number}.json", ended_job().to_bytes()
         for number in range(1, versions + 1):
-            files = {"plan.json": template("versions/1/plan.json"), "rows.json": template("versions/1/rows.json")}
+            files = {
+                "plan.json": template("versions/1/plan.json"),
+                "rows.json": template("versions/1/rows.json"),
+            }
             if number <= gated:
                 files["classifier.json"] = json.dumps(manifest).encode()
                 files["gate/1.json"] = json.dumps(report | {"version": number}).encode()

@@ -24,13 +24,13 @@ from gptclf.config import RunConfig
 from gptclf.gate import replies
 from gptclf.gate.baseline import baseline_for
 from gptclf.gate.questions import Examiner
-from gptclf.gate.report import Decision
 from gptclf.gate.suite import load_suite
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import hash_weights, load_base, locate_base
-from gptclf.pipeline.foreign import gate_checkpoint
-from gptclf.pipeline.prepare import prepare
-from gptclf.pipeline.stages import finetune_version, gate_version
+from gptclf.records.gate import Decision
+from gptclf.stages.finetune import finetune_version
+from gptclf.stages.gate import gate_checkpoint, gate_version
+from gptclf.stages.prepare import prepare
 
 GPT2, SMALL, LARGE = "gpt2", *(f"HuggingFaceTB/SmolLM2-{n}M-Instruct" for n in (135, 360))
 AVX2 = {

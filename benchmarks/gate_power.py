@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from gptclf.gate.suite import load_suite
-from gptclf.pipeline.foreign import gate_checkpoint
+from gptclf.stages.gate import gate_checkpoint
 
 
 def main(models: Path) -> None:

@@ -20,11 +20,11 @@ from transformers import AutoModelForCausalLM, StoppingCriteria, StoppingCriteri
 
 from gptclf.backends import CPU
 from gptclf.gate.baseline import baseline_for
+from gptclf.gate.foreign import load_tuned
 from gptclf.gate.questions import Examiner
 from gptclf.gate.replies import Reply
 from gptclf.gate.suite import load_suite
 from gptclf.inference.engine import Engine
-from gptclf.interop.foreign import load_tuned
 from gptclf.model.checkpoint import load_base, locate_base
 
 # Noise on every matrix of every block, as a share of that matrix's own spread.

@@ -27,9 +27,10 @@ from gptclf.data.dataset import Dataset
 from gptclf.data.reader import Row
 from gptclf.gate.fitness import Evidence, Rival, is_it_fit
 from gptclf.inference.engine import Engine
+from gptclf.inference.load import stored_base
 from gptclf.model.batch import Tokens
-from gptclf.pipeline.prepare import prepare
 from gptclf.progress import SILENT
+from gptclf.stages.prepare import prepare
 from gptclf.training import finetune
 from gptclf.training.defaults import make_settings
 
@@ -58,7 +59,7 @@ def main(train: Path, test: Path) -> None:
     with TemporaryDirectory() as folder, ExitStack() as cleanup:
         store, version, dataset = prepare(RunConfig(data=train, test=test, store=folder))
         plan = version.plan()
-        engine = Reusing(store.base(plan.base), CPU)
+        engine = Reusing(stored_base(store, plan.base), CPU)
         rows = [row for side in ("train", "validation", "test") for row in dataset.sides[side]]
         texts = [plan.spec.encoding.encode(engine.base.tokenizer, row.text).tokens for row in rows]
         needs = finetune.untrained(engine, plan.spec, texts).needs

@@ -13,7 +13,7 @@ from gptclf.cli.app import main
 from gptclf.errors import GptclfError
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import load_base, locate_base
-from gptclf.s3 import client
+from gptclf.store.s3 import client
 from tests import support
 from tests.seaweed import seaweed
 

@@ -22,10 +22,11 @@ from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.reader import SAMPLE, Labelled, Row
 from gptclf.gate.replies import Reply
 from gptclf.gate.suite import Case
-from gptclf.pipeline.prepare import prepare
-from gptclf.pipeline.stages import finetune_version, gate_version
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import EarlyExit
+from gptclf.stages.finetune import finetune_version
+from gptclf.stages.gate import gate_version
+from gptclf.stages.prepare import prepare
 from gptclf.store.live import promote
 from gptclf.training.defaults import make_settings, make_spec
 from gptclf.training.finetune import Trainer

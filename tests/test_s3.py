@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from gptclf import s3
 from gptclf.errors import GptclfError, UnreachableError
+from gptclf.store import s3
 from gptclf.store.bucket import Bucket
 from tests.seaweed import seaweed
 

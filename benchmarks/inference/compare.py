@@ -14,6 +14,7 @@ import torch
 import gptclf
 from gptclf.data.reader import Row, read_labelled
 from gptclf.errors import InputError
+from gptclf.inference.load import stored_base
 from gptclf.store.store import Store
 from inference.convert import Converted
 from inference.engines import PEERS, Contender, Ours, Theirs
@@ -35,7 +36,7 @@ def compare(given: Namespace) -> Results:
     store = Store.of(given.store)
     version = store.version(given.name, gptclf.load(given.name, given.version, store=store).version)
     manifest = version.manifest(version.artifact_hash())
-    spec, base = manifest.spec, store.base(manifest.base)
+    spec, base = manifest.spec, stored_base(store, manifest.base)
     if spec.multi_label:
         raise InputError("the comparison needs a classifier that gives one label")
 

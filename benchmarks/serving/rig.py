@@ -17,8 +17,9 @@ import psutil
 from gptclf.config import RunConfig
 from gptclf.data.reader import read_labelled
 from gptclf.data.reading import Reading
-from gptclf.pipeline.prepare import prepare
-from gptclf.pipeline.stages import finetune_version, gate_version
+from gptclf.stages.finetune import finetune_version
+from gptclf.stages.gate import gate_version
+from gptclf.stages.prepare import prepare
 from gptclf.store.live import promote
 
 

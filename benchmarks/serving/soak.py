@@ -18,6 +18,7 @@ from rig import Running, add_version, running, session, sms_texts
 from gptclf.backends import CPU
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
+from gptclf.inference.load import stored_base
 from gptclf.store.live import promote, roll_back
 from gptclf.store.store import Store
 
@@ -33,7 +34,7 @@ class Soak:
         self.statuses: Counter[int] = Counter()
         self.wrong, self.gap = 0, 0.0
         self.delays: list[float] = []
-        engine = Engine(store.base(store.version("readout").plan().base), CPU)
+        engine = Engine(stored_base(store, store.version("readout").plan().base), CPU)
         self.probs, self.replies, tokenizer = {}, {}, engine.base.tokenizer
         for version in (version for name in METHODS for version in store.versions(name)):
             head = version.classifier(version.manifest(), engine.base).settle(CPU, engine.precision)

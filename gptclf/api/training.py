@@ -13,13 +13,13 @@ from gptclf.data.reading import STANDARD_INPUT
 from gptclf.data.splits import SIDES, Side
 from gptclf.errors import InputError
 from gptclf.pipeline import run
-from gptclf.pipeline.inheritance import inherit
-from gptclf.pipeline.inputs import noting_absent, split_columns
 from gptclf.progress import Reporter, reporter_for
+from gptclf.stages.inheritance import inherit
+from gptclf.stages.inputs import noting_absent, split_columns
 from gptclf.store.store import Store
 
 if TYPE_CHECKING:
-    from gptclf.gate.report import GateReport
+    from gptclf.records.gate import GateReport
 
 File = str | PathLike[str]
 

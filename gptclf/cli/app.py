@@ -13,7 +13,7 @@ from gptclf.cli import exporter, gate, job, manage, rows, serve, submit
 from gptclf.cli.interrupts import interruptible
 from gptclf.cli.settings import Action, WithSettings
 from gptclf.errors import GptclfError
-from gptclf.terminal import terminal
+from gptclf.progress import terminal
 
 COMMANDS: tuple[tuple[str, Action | WithSettings, str], ...] = (
     ("run", job.run, "tickets.xlsx --name tickets"),

@@ -8,7 +8,7 @@ from typer import Option
 
 from gptclf.cli import options
 from gptclf.errors import InputError
-from gptclf.terminal import terminal
+from gptclf.progress import terminal
 
 
 def exporter(

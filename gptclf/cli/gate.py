@@ -12,7 +12,7 @@ from gptclf.cli import options
 from gptclf.cli.job import next_command, open_store
 from gptclf.cli.settings import with_reading
 from gptclf.errors import InputError, RefusedError
-from gptclf.terminal import terminal
+from gptclf.progress import terminal
 
 DEFAULT_OUTPUT = Path("gptclf-report")
 
@@ -54,10 +54,10 @@ def gate(
     from gptclf.api.training import run_gate
     from gptclf.cli.summaries import gate_lines
     from gptclf.config import store_location
-    from gptclf.gate.report import AnyReport
+    from gptclf.gate.report import clear_report, write_report
+    from gptclf.gate.report.page import as_page
     from gptclf.gate.suite import load_suite
-    from gptclf.reports.files import clear_report, write_report
-    from gptclf.reports.page import as_page
+    from gptclf.records.gate import AnyReport
     from gptclf.store.files import MARKER, files_at
 
     output = output or (DEFAULT_OUTPUT if checkpoint else None)
@@ -65,7 +65,7 @@ def gate(
         clear_report(output)
     report: AnyReport
     if checkpoint and base:
-        from gptclf.pipeline.foreign import gate_checkpoint
+        from gptclf.stages.gate import gate_checkpoint
 
         has_store = store or files_at(store_location(store)).exists(MARKER)
         stored = open_store(store).baselines() if has_store else []

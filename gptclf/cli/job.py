@@ -9,7 +9,7 @@ from typer import Option
 from gptclf.cli import options
 from gptclf.cli.settings import configured
 from gptclf.errors import RefusedError
-from gptclf.terminal import terminal
+from gptclf.progress import terminal
 
 if TYPE_CHECKING:
     from gptclf.config import RunConfig

@@ -8,10 +8,10 @@ from typer import Argument, Option
 from gptclf.cli import options
 from gptclf.cli.job import open_store
 from gptclf.errors import GptclfError
-from gptclf.terminal import terminal
+from gptclf.progress import terminal
 
 if TYPE_CHECKING:
-    from gptclf.store.version import Version
+    from gptclf.store.store import Version
 
 
 def promote(
@@ -145,7 +145,7 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a lora, last-block or full classifier for transformers or PEFT."""
-    from gptclf.pipeline.export import export
+    from gptclf.stages.export import export
     from gptclf.store.live import live
 
     opened = open_store(store)

@@ -11,7 +11,7 @@ from gptclf.choices import DEFAULT_BASE, FORMATS, MethodName
 from gptclf.cli import options
 from gptclf.cli.settings import with_reading
 from gptclf.errors import InputError
-from gptclf.terminal import terminal
+from gptclf.progress import terminal
 
 if TYPE_CHECKING:
     from gptclf.pipeline.inspection import Cost

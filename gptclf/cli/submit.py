@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from gptclf.cli import options
 from gptclf.cli.settings import configured
-from gptclf.terminal import terminal
+from gptclf.progress import terminal
 
 if TYPE_CHECKING:
     from gptclf.config import RunConfig

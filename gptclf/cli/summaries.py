@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from gptclf.gate.report import AnyReport, Category, Difference, GateReport, Shown
+from gptclf.data.names import words
+from gptclf.records.gate import AnyReport, Category, Difference, GateReport, Shown
 from gptclf.records.training import Interval, Scores
-from gptclf.reports import words
-from gptclf.store.records import Manifest
+from gptclf.records.version import Manifest
 
 _MOST_SHOWN = 5
 _MOST_CLASSES = 5

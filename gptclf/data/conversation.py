@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from gptclf.model.tokenizer import Tokenizer
 from gptclf.schema import Schema
 
 
@@ -18,12 +17,6 @@ class Conversation(Schema):
     examples: list[Example] = Field(default_factory=list)  # earlier turns
     prompt: str = Field(min_length=1)
     roles: tuple[str, str] = ("Q", "A")
-
-    def tokens(self, tokenizer: Tokenizer, hints: Sequence[Example] = ()) -> list[int]:
-        """All that comes before the reply. `hints` go before the examples."""
-        if tokenizer.chat_template:
-            return tokenizer.encode_chat(self.as_messages(hints))
-        return tokenizer.opening + tokenizer.encode(self.as_plain_text(hints))
 
     def as_plain_text(self, hints: Sequence[Example] = ()) -> str:
         asker, answerer = self.roles

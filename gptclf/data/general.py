@@ -12,11 +12,9 @@ from gptclf.data.layout import find_layout, has_content
 from gptclf.data.reading import Reading
 from gptclf.data.splits import row_hash
 from gptclf.errors import InputError
-from gptclf.model.tokenizer import Tokenizer
 from gptclf.progress import Reporter
 
 BUILT_IN = Path(__file__).with_name("general.jsonl")
-MOST_TOKENS = 256  # of a row; a longer one keeps its start
 
 _COLUMNS = {
     "system": ("system",),
@@ -35,11 +33,6 @@ class Exchange(Conversation):
     @property
     def prompts(self) -> list[str]:
         return [*(example.prompt for example in self.examples), self.prompt]
-
-    def whole(self, tokenizer: Tokenizer, context: int) -> list[int]:
-        reply = self.reply if tokenizer.chat_template else f" {self.reply}\n{self.roles[0]}:"
-        tokens = self.tokens(tokenizer) + tokenizer.encode(reply)
-        return tokens[: min(MOST_TOKENS, context)]
 
 
 def read_general(

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from gptclf.s3 import is_uri
 from gptclf.schema import Schema
+from gptclf.store.s3 import is_uri
 
 STANDARD_INPUT = "-"
 

@@ -12,9 +12,9 @@ from pathlib import Path, PurePath
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-from gptclf import s3
 from gptclf.data.reading import STANDARD_INPUT
 from gptclf.errors import InputError
+from gptclf.store import s3
 
 MAX_FILE_BYTES = 2**30  # for what is held in memory
 BLOCK = 2**16

@@ -12,13 +12,14 @@ from pathlib import Path, PurePath
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-from gptclf import s3, staging
 from gptclf.data import outputs
 from gptclf.data.outputs import Output, Write
 from gptclf.data.reading import STANDARD_INPUT
 from gptclf.data.source import BLOCK, open_source
 from gptclf.data.texts import Texts
 from gptclf.errors import InputError, UnreachableError
+from gptclf.store import s3
+from gptclf.store.folder import replacing
 
 Format = Callable[[IO[bytes], Output], AbstractContextManager[Write]]
 _TEXT_FORMATS: dict[str, Format] = {
@@ -153,7 +154,7 @@ class _File:
         return TemporaryFile(dir=self.path.parent)
 
     def replacing(self) -> AbstractContextManager[IO[bytes]]:
-        return staging.replacing(self.path)
+        return replacing(self.path)
 
 
 class _Object:

@@ -6,11 +6,11 @@ from functools import partial
 
 from gptclf.backends import describe_device
 from gptclf.errors import CaseError, InputError, RefusedError
-from gptclf.gate.records import Baseline, BaseRef, Output
 from gptclf.gate.replies import Reply, finish
 from gptclf.gate.suite import BUILT_IN, Case, Suite, load_suite
 from gptclf.inference.engine import Engine
 from gptclf.progress import SILENT, Reporter
+from gptclf.records.gate import Baseline, BaseRef, Output
 
 
 def record_baseline(

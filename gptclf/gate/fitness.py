@@ -1,15 +1,26 @@
 """Question 3: is the classifier fit to replace the live one?"""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from gptclf.classifiers.base import Classifier
 from gptclf.classifiers.tasks import Task, task_of
-from gptclf.errors import listed
-from gptclf.gate.paired import FEWEST_ROWS, Pair, contrasts, is_right
-from gptclf.gate.report import Comparison, Fitness, Requirement, Shown
+from gptclf.data.dataset import Dataset
+from gptclf.data.reader import Row
+from gptclf.data.splits import SIDES, Side, row_hash
+from gptclf.errors import DamagedError, listed
+from gptclf.inference.engine import Engine
+from gptclf.inference.load import load_for_inference, stored_base
+from gptclf.progress import Reporter
 from gptclf.records.classifier import ClassifierSpec
+from gptclf.records.gate import Comparison, Contrast, Fitness, Requirement, Shown
 from gptclf.records.training import Evaluation, Prediction, Scores
+from gptclf.records.version import Manifest
+from gptclf.store.live import live
+from gptclf.store.store import Store, Version
+from gptclf.training.metrics import predictions
 
 MOST_SHOWN = 25  # rows of each kind
 
@@ -47,7 +58,7 @@ class Evidence:
 
 def is_it_fit(evidence: Evidence) -> Fitness:
     scores, task, reasons = evidence.evaluation, task_of(evidence.spec), []
-    held_out = scores.held_out or scores.test_unseen or scores.test or scores.validation
+    held_out = scores.held_out or scores.test or scores.validation
     guessing = _guessing(held_out, task)
     if guessing.found is None:
         reasons.append("no row is held out, so it cannot be shown to be better than guessing")
@@ -169,3 +180,118 @@ def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison
         dropped=dropped,
         flipped=lost + won,
     )
+
+
+FEWEST_ROWS = 20
+# The chance of refusing an equal candidate: half for all rows together, half for the classes.
+ALPHA = 0.05
+# A loss that is certain but smaller than these is what another seed gives.
+SMALLEST_OVERALL_LOSS, SMALLEST_CLASS_LOSS = 0.01, 0.10
+
+Pair = tuple[Prediction, Prediction]  # the candidate's and the live version's, for one row
+
+
+def sign_test(lost: int, won: int) -> float:
+    """McNemar's exact test, one-sided: the chance of so few wins in so many tosses of a coin."""
+    flips = lost + won
+    ways = math.lgamma(flips + 1) - flips * math.log(2)
+    terms = (ways - math.lgamma(k + 1) - math.lgamma(flips - k + 1) for k in range(won + 1))
+    return min(1.0, sum(map(math.exp, terms)))
+
+
+def is_right(prediction: Prediction, shared: Collection[str], exclusive: bool) -> bool:
+    """Among several labels, one that the other version lacks counts neither way."""
+    wrong = set(prediction.labels) ^ set(prediction.chosen)
+    return not wrong if exclusive else wrong.isdisjoint(shared)
+
+
+def contrasts(
+    pairs: Sequence[Pair], shared: Collection[str], exclusive: bool
+) -> tuple[Contrast, list[Contrast], list[str]]:
+    """Overall, for each class with the worst first, and the classes too small to show a loss.
+
+    A class is judged by its own rows. Among several labels, by its false alarms too, or a mere
+    shift of its threshold would count as a loss.
+    """
+    rows = Counter(label for ours, _ in pairs for label in ours.labels if label in shared)
+    flips: Counter[tuple[str | None, bool]] = Counter()  # (a class, whether the candidate won)
+    for ours, theirs in pairs:
+        right = is_right(ours, shared, exclusive)
+        if right != is_right(theirs, shared, exclusive):
+            flips[None, right] += 1
+        for label in set(ours.chosen) ^ set(theirs.chosen):
+            if label in ours.labels or not exclusive:
+                flips[label, (label in ours.chosen) == (label in ours.labels)] += 1
+
+    def contrast(label: str | None, size: int, tests: int, smallest: float) -> Contrast:
+        lost, won = flips[label, False], flips[label, True]
+        p_value = min(1.0, sign_test(lost, won) * tests)  # Bonferroni's correction
+        worse = p_value <= ALPHA and (lost - won) / size >= smallest
+        return Contrast(label=label, rows=size, lost=lost, won=won, p_value=p_value, worse=worse)
+
+    tests = 2 * len(rows)
+    classes = [contrast(label, size, tests, SMALLEST_CLASS_LOSS) for label, size in rows.items()]
+    classes.sort(key=lambda found: (not found.worse, (found.won - found.lost) / found.rows))
+    too_small = [label for label in shared if sign_test(rows[label], 0) * tests > ALPHA]
+    return contrast(None, len(pairs), 2, SMALLEST_OVERALL_LOSS), classes, sorted(too_small)
+
+
+def gather(
+    store: Store,
+    version: Version,
+    manifest: Manifest,
+    engine: Engine,
+    candidate: Classifier,
+    dataset: Dataset | None,
+    reporter: Reporter,
+) -> Evidence:
+    """`dataset` is None if the version's files can no longer be read as they were."""
+
+    def answers(
+        version: Version, manifest: Manifest, classifier: Classifier | None = None
+    ) -> list[Prediction]:
+        known = version.predictions(manifest)
+        done = {one.row for one in known}.union(version.assignments().rows["train"])
+        missing = {side: [r for key, r in held_out[side] if key not in done] for side in held_out}
+        if not any(missing.values()):
+            return known
+        same = manifest.base.hash == engine.base.hash
+        own = engine if same else Engine(stored_base(store, manifest.base), engine.device)
+        classifier = classifier or load_for_inference(version, manifest, own)
+        for side, rows in missing.items():
+            known += classify_rows(own, classifier, rows, side, reporter)
+        return known
+
+    plan = version.plan()
+    held_out = {
+        side: [(row_hash(row.text), row) for row in dataset.sides[side]] if dataset else []
+        for side in SIDES[1:]
+    }
+    rival = None
+    if (pointer := live(store, version.name)) and pointer.version != version.number:
+        try:
+            other = store.version(version.name, pointer.version)
+            theirs = other.manifest()
+            obstacle = None if dataset else "the data files have changed or are gone"
+            rival = Rival(other.number, theirs.spec, answers(other, theirs), obstacle)
+        except DamagedError as error:
+            rival = Rival(pointer.version, obstacle=str(error))
+    pinned = store.pinned(plan.pinned).rows if plan.pinned else []
+    texts = {key: row.text for rows in held_out.values() for key, row in rows}
+    texts |= {row_hash(row.text): row.text for row in pinned}
+    return Evidence(
+        spec=manifest.spec,
+        evaluation=manifest.evaluation,
+        predictions=answers(version, manifest, candidate),
+        minimums=plan.minimums,
+        pinned=classify_rows(engine, candidate, pinned, "test", reporter),
+        rival=rival,
+        texts=texts if plan.config.examples else {},
+    )
+
+
+def classify_rows(
+    engine: Engine, classifier: Classifier, rows: Sequence[Row], side: Side, reporter: Reporter
+) -> list[Prediction]:
+    texts = [engine.encode(classifier, row.text).tokens for row in rows]
+    return predictions(classifier.task, rows, engine.classify(classifier, texts, reporter), side)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from gptclf.choices import USUAL_MIX
-from gptclf.gate.report import Decision, Remedy
 from gptclf.records.classifier import METHODS, ClassifierSpec
+from gptclf.records.gate import Decision, Remedy
 from gptclf.records.training import Training
 
 _EARLIER = "An earlier checkpoint"

@@ -1,12 +1,15 @@
-"""Gets a model's greedy replies to the suite."""
+"""Gets a model's greedy replies to the suite, and how far its odds drift from the base's."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
+import torch
 from torch import Tensor
 
 from gptclf.errors import CaseError, InputError
 from gptclf.gate.suite import Case
-from gptclf.inference.generation import Generation
+from gptclf.inference.generation import Generation, prompt_tokens
 from gptclf.model.batch import Tokens
 from gptclf.model.checkpoint import Base
 
@@ -41,7 +44,7 @@ class Reply(Generation):
         self.error: str | None = None  # why there is no reply to judge
         self.on_logits: Callable[[Tensor], None] | None = None  # gets those along `expected`
         try:
-            prompt = case.tokens(model.tokenizer, case.hints if hinted else ())
+            prompt = prompt_tokens(model.tokenizer, case, case.hints if hinted else ())
         except InputError as error:
             prompt, self.error = [], str(error)
         draft = () if decode_all else expected[:-1]
@@ -101,3 +104,37 @@ def finish(
         step(running)
         running = [reply for reply in running if not reply.done]
         on_progress(len(replies) - len(waiting) - len(running), len(replies))
+
+
+LIKELIEST = 256  # tokens kept for each position. All others count as one, which bounds memory
+
+
+@dataclass(frozen=True)
+class Odds:
+    """What the base expects at each of N positions."""
+
+    tokens: Tensor  # [N, LIKELIEST]
+    probs: Tensor  # [N, LIKELIEST + 1]
+
+    @classmethod
+    def of(cls, logits: Tensor) -> Self:
+        tokens = logits.topk(min(LIKELIEST, logits.shape[1]), sorted=False).indices
+        return cls(tokens, _coarse(logits, tokens))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(torch.cat([p.tokens for p in parts]), torch.cat([p.probs for p in parts]))
+
+    def divergence(self, logits: Tensor) -> Tensor:
+        """[positions that both have], in nats."""
+        shared = min(len(logits), len(self.tokens))
+        base, other = self.probs[:shared], _coarse(logits[:shared], self.tokens[:shared])
+        return (base * (base / other).log()).sum(1).clamp(min=0)
+
+
+def _coarse(logits: Tensor, tokens: Tensor) -> Tensor:
+    probs = logits.softmax(1)
+    kept = probs.gather(1, tokens)
+    # Summed, because one minus the others would be mostly rounding error.
+    rest = probs.scatter_(1, tokens, 0).sum(1, keepdim=True)
+    return torch.cat([kept, rest], 1).double().clamp(min=1e-30)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from pydantic import Field
 
@@ -14,6 +15,7 @@ from gptclf.data.objects import json_lines
 from gptclf.errors import InputError
 from gptclf.gate.checks import Check, Phrases
 from gptclf.hashing import hash_json
+from gptclf.store.store import Store
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package; a checkout keeps it at the top.
@@ -81,6 +83,15 @@ def load_suite(folder: Path | None = None, added: Sequence[Path] = ()) -> Suite:
     if not suite.cases:
         raise InputError(f"{folder} holds no cases")
     return suite
+
+
+def store_suite(store: Store, suite: Suite) -> None:
+    with TemporaryDirectory() as folder:
+        store.folder.create_copies(f"suites/{suite.hash}", suite.save(Path(folder)))
+
+
+def stored_suite(store: Store, key: str) -> Suite:
+    return store.load_verified(f"suites/{key}", load_suite)
 
 
 def _files(source: Path) -> list[Path]:

@@ -38,9 +38,13 @@ class Engine:
         self._parent: Engine | None = None
         self._children: WeakValueDictionary[Precision, Engine] = WeakValueDictionary()
 
+    @property
+    def precision(self) -> Precision:
+        return next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
+
     def at(self, precision: Precision) -> "Engine":
         """Return an engine for the same base and generator that classifies in this precision."""
-        if DTYPES[precision] == self.dtype:
+        if precision == self.precision:
             return self
         if (child := self._children.get(precision)) is None:
             child = self._children[precision] = Engine(self.base, self.device, DTYPES[precision])

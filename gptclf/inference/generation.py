@@ -8,10 +8,20 @@ import torch
 from torch import Tensor
 
 from gptclf.backends import backend_for, upload
+from gptclf.data.conversation import Conversation, Example
 from gptclf.model.attention import Cached
 from gptclf.model.batch import Batch, Tokens
 from gptclf.model.gpt import GPT
 from gptclf.model.tokenizer import Tokenizer
+
+
+def prompt_tokens(
+    tokenizer: Tokenizer, conversation: Conversation, hints: Sequence[Example] = ()
+) -> list[int]:
+    """Return all that comes before the reply. `hints` go before the conversation's own examples."""
+    if tokenizer.chat_template:
+        return tokenizer.encode_chat(conversation.as_messages(hints))
+    return tokenizer.opening + tokenizer.encode(conversation.as_plain_text(hints))
 
 
 class Generation:

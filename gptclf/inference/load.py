@@ -1,6 +1,8 @@
 """Loads bases and classifiers from a store, and checks that they still answer as they did."""
 
+import filecmp
 from collections.abc import Sequence
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -9,10 +11,11 @@ from gptclf.classifiers import swap_head
 from gptclf.classifiers.base import Classifier
 from gptclf.errors import DamagedError
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import Base
+from gptclf.model.checkpoint import Base, load_base
 from gptclf.records.classifier import Probe
-from gptclf.store.records import Manifest
-from gptclf.store.version import Version
+from gptclf.records.gate import BaseRef
+from gptclf.records.version import Manifest
+from gptclf.store.store import Store, Version
 
 _PROBE_TEXTS = (
     "Thanks, that was lovely.",
@@ -23,6 +26,22 @@ _PROBE_TEXTS = (
 # An output may move by the first, plus the second times the largest output. Another precision
 # moves it far less: see docs/performance.md.
 TOLERANCE, RELATIVE_TOLERANCE = 0.25, 0.05
+
+
+def store_base(store: Store, base: Base) -> None:
+    """Copy the base's files into the store. A copy that is there already must be of this base."""
+
+    def load_unless_identical(folder: Path) -> Base:
+        _, different, missing = filecmp.cmpfiles(base.files[0].parent, folder, names, shallow=False)
+        return load_base(folder) if different or missing else base
+
+    key, names = f"bases/{base.hash}", [file.name for file in base.files]
+    store.folder.create_copies(key, base.files)
+    store.load_verified(key, load_unless_identical)
+
+
+def stored_base(store: Store, ref: BaseRef) -> Base:
+    return store.load_verified(f"bases/{ref.hash}", load_base)
 
 
 def load_classifier(version: Version, manifest: Manifest, base: Base) -> Classifier:

@@ -10,11 +10,10 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gptclf.errors import InputError, RefusedError
-from gptclf.gate.report import Answer
-from gptclf.store.jobs import Job, Stage
+from gptclf.records.gate import Answer
+from gptclf.records.version import Job, Stage
 from gptclf.store.live import live
-from gptclf.store.store import Store
-from gptclf.store.version import Version
+from gptclf.store.store import Store, Version
 
 _REASONS = {None: "killed", InputError.exit_code: "input", 130: "stopped"}
 _OTHERWISE = "error"

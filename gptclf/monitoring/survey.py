@@ -11,15 +11,13 @@ from datetime import UTC, datetime
 
 from gptclf.data.splits import Assignments
 from gptclf.errors import GptclfError, UnreachableError
-from gptclf.gate.records import Baseline
-from gptclf.gate.report import GateReport
 from gptclf.monitoring.series import Sample, gate_samples, job_samples, live_samples
-from gptclf.s3 import is_uri
+from gptclf.records.gate import Baseline, GateReport
+from gptclf.records.version import Job, Manifest, Plan, Pointer
 from gptclf.schema import Schema
 from gptclf.store.bucket import Bucket
 from gptclf.store.files import MissingError, Stat
-from gptclf.store.jobs import Job
-from gptclf.store.records import Manifest, Plan, Pointer
+from gptclf.store.s3 import is_uri
 from gptclf.store.store import Store, is_name
 
 MOST_CHECKS = 500  # of records in one survey. The next survey goes on with the rest

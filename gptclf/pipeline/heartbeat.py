@@ -9,8 +9,9 @@ from typing import Any
 
 from gptclf.errors import GptclfError, UnreachableError
 from gptclf.progress import Reporter
+from gptclf.records.version import SECONDS_BETWEEN_HEARTBEATS, Job, Stage
 from gptclf.store.files import MARKER, Files
-from gptclf.store.jobs import SECONDS_BETWEEN_HEARTBEATS, Job, Jobs, Stage
+from gptclf.store.store import Jobs
 
 
 class Heartbeat(Reporter):

@@ -13,19 +13,19 @@ from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2.api.config import FailureConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from gptclf import stages
 from gptclf.choices import Device, OnForgetting
 from gptclf.data.dataset import Dataset
 from gptclf.errors import GptclfError, LostWorkerError, UnreachableError
-from gptclf.gate.report import GateReport
-from gptclf.pipeline import janitor, stages
+from gptclf.pipeline import janitor
 from gptclf.pipeline.heartbeat import Heartbeat
 from gptclf.pipeline.relay import Relaying
 from gptclf.pipeline.rendezvous import join_team
 from gptclf.pipeline.resources import RESTARTS, Room, find_room, use_threads
 from gptclf.progress import SILENT, Reporter
-from gptclf.store.records import Manifest
-from gptclf.store.store import Store
-from gptclf.store.version import Version
+from gptclf.records.gate import GateReport
+from gptclf.records.version import Manifest
+from gptclf.store.store import Store, Version
 
 Result = TypeVar("Result")
 

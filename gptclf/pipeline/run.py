@@ -12,18 +12,18 @@ from gptclf.choices import OnForgetting
 from gptclf.config import RunConfig, store_location
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError, NotComparedError, RefusedError
+from gptclf.gate.suite import stored_suite
 from gptclf.pipeline.heartbeat import Heartbeat, recorded
-from gptclf.pipeline.inheritance import inherit
-from gptclf.pipeline.inputs import Given, name_of, read_sides
 from gptclf.progress import SILENT, Reporter
+from gptclf.stages.inheritance import inherit
+from gptclf.stages.inputs import Given, name_of, read_sides
 from gptclf.store.files import files_at
 
 if TYPE_CHECKING:
-    from gptclf.gate.report import GateReport
     from gptclf.pipeline.remote import Workers
-    from gptclf.store.records import Manifest
-    from gptclf.store.store import Store
-    from gptclf.store.version import Version
+    from gptclf.records.gate import GateReport
+    from gptclf.records.version import Manifest
+    from gptclf.store.store import Store, Version
 
 Prepared = tuple["Store", "Version", Dataset]
 
@@ -67,12 +67,12 @@ def run_prepare(config: RunConfig, reporter: Reporter = SILENT) -> Prepared:
 def run_finetune(
     store: "Store", version: "Version", address: str | None, reporter: Reporter = SILENT
 ) -> "Manifest":
-    from gptclf.pipeline.prepare import reread, with_general
+    from gptclf.stages.prepare import reread, with_general
 
     version.require_untrained()
     with recorded(store.folder, version.name, "prepare", reporter) as job:
         plan = version.plan()
-        dataset = with_general(reread(version), plan.config, store.suite(plan.suite), job)
+        dataset = with_general(reread(version), plan.config, stored_suite(store, plan.suite), job)
         with _on_ray(store, version, address, job) as workers:
             return workers.finetune(dataset)
 
@@ -84,7 +84,7 @@ def run_gate(
     address: str | None,
     reporter: Reporter = SILENT,
 ) -> "GateReport":
-    from gptclf.pipeline.prepare import reread
+    from gptclf.stages.prepare import reread
 
     version.artifact_hash()  # an untrained version is refused before Ray starts
     with recorded(store.folder, version.name, "prepare", reporter) as job:
@@ -128,7 +128,7 @@ def _preparing(
     with recorded(files, name_of(config), "prepare", reporter) as job:
         config = inherit(config, job)
         sides = read_sides(config, given)
-        from gptclf.pipeline.prepare import prepare
+        from gptclf.stages.prepare import prepare
 
         prepared = prepare(config, job, sides)
         job.note(version=prepared[1].number)

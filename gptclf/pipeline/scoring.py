@@ -16,9 +16,8 @@ from gptclf.errors import InputError
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import METHODS
 from gptclf.records.training import Scores
-from gptclf.store.records import Manifest
-from gptclf.store.store import Store
-from gptclf.store.version import Version
+from gptclf.records.version import Manifest
+from gptclf.store.store import Store, Version
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -103,10 +102,10 @@ class Scorer:
     def _loaded(self) -> tuple["Engine", "Classifier"]:
         from gptclf.backends import DTYPES, choose_device
         from gptclf.inference.engine import Engine
-        from gptclf.inference.load import load_for_inference
+        from gptclf.inference.load import load_for_inference, stored_base
 
         device = choose_device(self.device, strict=True)
-        engine = Engine(self.store.base(self.manifest.base), device, DTYPES[self.precision])
+        engine = Engine(stored_base(self.store, self.manifest.base), device, DTYPES[self.precision])
         return engine, load_for_inference(self.version, self.manifest, engine)
 
 

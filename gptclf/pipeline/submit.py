@@ -20,9 +20,9 @@ import yaml
 from gptclf.config import RunConfig
 from gptclf.data.reading import STANDARD_INPUT
 from gptclf.errors import GptclfError, InputError, UnreachableError
-from gptclf.pipeline.inputs import name_of
 from gptclf.progress import Reporter
-from gptclf.s3 import is_uri
+from gptclf.stages.inputs import name_of
+from gptclf.store.s3 import is_uri
 
 MOST_UPLOAD_BYTES = 500 * 10**6  # Ray passes them through the head's memory, and takes 512 MiB
 SECONDS_OF_PATIENCE = 120.0  # with a head that has stopped answering

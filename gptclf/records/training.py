@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from gptclf.choices import OnForgetting, Precision
 from gptclf.data.splits import Side
@@ -13,6 +13,10 @@ Status = Literal["weights untouched", "passed", "failed", "not covered"]  # of a
 
 
 class Settings(Schema):
+    """What training ran with. A key that a later release adds does no harm."""
+
+    model_config = ConfigDict(extra="ignore")
+
     lr: float
     head_lr: float
     epochs: int
@@ -21,7 +25,7 @@ class Settings(Schema):
     target_precision: float | None = None
     mix: float = 0
     on_forgetting: OnForgetting = "block"
-    early_exit: bool = False
+    early_exit: bool
     max_exit_cost: float | None = None
 
 
@@ -51,7 +55,9 @@ class Epoch(Schema):
 
 class Training(Schema):
     settings: Settings
-    device: str
+    device: str  # in words, for people
+    device_type: Literal["cpu", "cuda"]
+    precision: Precision
     workers: int = 1
     rows: int
     truncated: int  # texts on any side
@@ -59,10 +65,6 @@ class Training(Schema):
     chosen_epoch: int  # from 1
     resumed_at: int  # the step that a checkpoint gave, or 0
     seconds: float
-
-    @property
-    def precision(self) -> Precision:
-        return "bf16" if "bf16" in self.device else "fp32"
 
     @property
     def held_back(self) -> bool:
@@ -115,7 +117,7 @@ class Evaluation(Schema):
     validation: Scores | None
     test: Scores | None
     test_unseen: Scores | None  # without the rows that also occur in training
-    held_out: Scores | None = None  # validation and test together, without such rows
+    held_out: Scores | None  # validation and test together, without such rows
     unevaluated: list[str]  # classes with no test row
 
 

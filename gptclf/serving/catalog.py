@@ -15,16 +15,15 @@ from gptclf.backends import choose_precision, return_free_memory
 from gptclf.choices import Precision
 from gptclf.classifiers.base import Classifier
 from gptclf.errors import GptclfError, InputError, UnreachableError
-from gptclf.gate.records import BaseRef
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
-from gptclf.inference.load import load_for_inference
+from gptclf.inference.load import load_for_inference, stored_base
 from gptclf.model.checkpoint import Base, checkpoint_files, load_base, locate_base, read_config
 from gptclf.records.classifier import METHODS
+from gptclf.records.gate import BaseRef
+from gptclf.records.version import Pointer
 from gptclf.store.live import Watcher, approved, live, read_log
-from gptclf.store.records import Pointer
-from gptclf.store.store import Store
-from gptclf.store.version import Version
+from gptclf.store.store import Store, Version
 
 SECONDS_BETWEEN_RETRIES = 30.0  # of a refused version, which can cost the loading of a base
 
@@ -142,7 +141,7 @@ class Catalog:
         engine = next((e for e in engines if e.base.hash == manifest.base.hash), None)
         if engine is None:
             version.weights(manifest)  # refuse a damaged artifact before loading a base for it
-            engine = self._start(self.store.base(manifest.base))
+            engine = self._start(stored_base(self.store, manifest.base))
         method = METHODS[manifest.spec.method]
         precision = choose_precision(self.precision, report.precisions, self.device, method)
         own = engine.at(precision)
@@ -165,7 +164,7 @@ def find_default_base(store: Store, wanted: str | None) -> Source:
             with suppress(GptclfError):  # one damaged record must not stop the server
                 ref = record().base
                 if wanted in (None, ref.id):
-                    return ref.id, partial(store.base, ref)
+                    return ref.id, partial(stored_base, store, ref)
                 break
     if wanted is None:
         raise InputError(f"{store} holds no classifier: run one, or give --base")

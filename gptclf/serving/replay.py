@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 from gptclf.errors import GptclfError
 from gptclf.gate.baseline import shipped_baselines
 from gptclf.gate.questions import Examiner
-from gptclf.gate.records import Baseline
-from gptclf.gate.suite import Suite, load_suite
+from gptclf.gate.suite import Suite, load_suite, stored_suite
 from gptclf.inference.engine import Engine
 from gptclf.inference.scheduler import Scheduler
+from gptclf.records.gate import Baseline
 from gptclf.serving.catalog import Catalog
 
 logger = logging.getLogger("ray.serve")
@@ -71,10 +71,10 @@ class Replay:
         for served in self.catalog.classifiers.values():
             if served.generator is engine:
                 plan = store.version(served.name, served.pointer.version).plan()
-                return store.suite(plan.suite), store.baseline(plan.baseline)
+                return stored_suite(store, plan.suite), store.baseline(plan.baseline)
         built_in = load_suite()
         for baseline in [*shipped_baselines(), *store.baselines()]:
             if baseline.base.hash == engine.base.hash:
                 same = baseline.suite == built_in.hash
-                return built_in if same else store.suite(baseline.suite), baseline
+                return built_in if same else stored_suite(store, baseline.suite), baseline
         raise GptclfError("it has no baseline. `gptclf baseline` records one")

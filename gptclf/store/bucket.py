@@ -12,8 +12,8 @@ from uuid import uuid4
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from gptclf import s3
 from gptclf.errors import DamagedError
+from gptclf.store import s3
 from gptclf.store.files import Files, Loaded, Stat
 from gptclf.store.folder import Folder
 

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from gptclf.errors import DamagedError, InputError
 from gptclf.hashing import hash_bytes
-from gptclf.s3 import is_uri
+from gptclf.progress import printable
 from gptclf.schema import Schema, describe
-from gptclf.terminal import printable
+from gptclf.store.s3 import is_uri
+from gptclf.store.upgrade import upgrade
 
 Record = TypeVar("Record", bound=Schema)
 Loaded = TypeVar("Loaded")
@@ -44,15 +46,15 @@ class Files(ABC):
 
     @abstractmethod
     def location(self, key: str) -> str:
-        """A path or a URI, for people."""
+        """Return a path or a URI, to show to people."""
 
     @abstractmethod
     def exists(self, key: str) -> bool:
-        """Of a file."""
+        """Return whether there is a file with this key."""
 
     @abstractmethod
     def names(self, key: str) -> list[str]:
-        """Of the files and folders in a folder, in order."""
+        """List the files and folders in a folder, in order."""
 
     @abstractmethod
     def walk(self, key: str) -> dict[str, Stat]:
@@ -60,7 +62,7 @@ class Files(ABC):
 
     @abstractmethod
     def reading(self, key: str) -> AbstractContextManager[IO[bytes]]:
-        """A seekable file. FileNotFoundError if there is none."""
+        """Open a seekable file, or raise FileNotFoundError."""
 
     @abstractmethod
     def create(self, key: str, content: bytes) -> bool:
@@ -80,7 +82,7 @@ class Files(ABC):
 
     @abstractmethod
     def delete(self, key: str) -> None:
-        """A file or a whole folder, if it is there."""
+        """Delete a file or a whole folder, if it is there."""
 
     @abstractmethod
     def clean_up(self) -> list[str]:
@@ -121,16 +123,17 @@ class Files(ABC):
         return content
 
     def load(self, key: str, kind: type[Record], expected_hash: str | None = None) -> Record:
+        content = self.read(key, expected_hash)
         try:
-            return kind.model_validate_json(self.read(key, expected_hash))
+            return kind.model_validate(upgrade(kind, from_json(content)))
         except ValidationError as error:
-            raise DamagedError(
-                f"{self.location(key)} is damaged, or is from a newer gptclf: "
-                + describe(error.errors())
-            ) from None
+            cause = describe(error.errors())
+        except (ValueError, LookupError, TypeError, AttributeError):
+            cause = "it is not the JSON of such a record"
+        raise DamagedError(f"{self.location(key)} is damaged, or is from a newer gptclf: {cause}")
 
     def append(self, key: str, content: bytes) -> int:
-        """Add the next of the files 1.json, 2.json and so on, and give its number."""
+        """Add the next of the files 1.json, 2.json and so on, and return its number."""
         number = max(self.numbers(key), default=0) + 1
         while not self.create(f"{key}/{number}.json", content):
             number += 1

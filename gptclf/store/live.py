@@ -10,13 +10,12 @@ from uuid import uuid4
 
 from gptclf.config import check_name
 from gptclf.errors import DamagedError, GptclfError, InputError, NotComparedError, RefusedError
-from gptclf.gate.report import GateReport
-from gptclf.s3 import is_uri
-from gptclf.staging import SECONDS_UNTIL_ABANDONED
+from gptclf.records.gate import GateReport
+from gptclf.records.version import Manifest, Pointer
 from gptclf.store.files import MissingError
-from gptclf.store.records import Manifest, Pointer
-from gptclf.store.store import Store, is_name
-from gptclf.store.version import Version
+from gptclf.store.folder import SECONDS_UNTIL_ABANDONED
+from gptclf.store.s3 import is_uri
+from gptclf.store.store import Store, Version, is_name
 
 SIGNAL = "moved"  # on S3, it gets new content before and after each move
 LISTINGS_AFTER_SIGNAL = 10  # the entry follows the signal, and its writer may then die

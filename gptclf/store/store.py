@@ -1,32 +1,142 @@
-"""A store: bases, suites and baselines by hash, and classifiers' versions by number.
+"""A store: bases, suites and baselines by hash, and classifiers' versions by number."""
 
-Reading its records needs no torch, so what does is imported on use.
-"""
-
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
 from os import PathLike, fspath
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Literal, Self, TypeVar
+from typing import Literal, Protocol, Self, TypeVar
 
 from gptclf.config import check_name, store_location
 from gptclf.data.splits import Assignments, Side
 from gptclf.errors import DamagedError, InputError
-from gptclf.gate.records import Baseline, BaseRef
 from gptclf.hashing import hash_bytes
-from gptclf.s3 import is_uri
+from gptclf.records.gate import Baseline, GateReport
+from gptclf.records.training import Prediction
+from gptclf.records.version import SECONDS_UNTIL_CRASHED, Job, Manifest, Pinned, Plan, Predictions
 from gptclf.schema import Schema
-from gptclf.store.files import MARKER, Files, files_at
-from gptclf.store.jobs import Jobs
-from gptclf.store.records import Pinned, Plan
-from gptclf.store.version import Version
+from gptclf.store.files import MARKER, Files, MissingError, files_at
+from gptclf.store.s3 import is_uri
 
-if TYPE_CHECKING:
-    from gptclf.gate.suite import Suite
-    from gptclf.model.checkpoint import Base
 
-Hashed = TypeVar("Hashed", "Base", "Suite")
+@dataclass(frozen=True)
+class Version:
+    """One version of a classifier. Each stage adds files to it, and none is ever changed."""
+
+    folder: Files
+    key: str
+    name: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.name} version {self.number}"
+
+    @property
+    def prepared(self) -> bool:
+        return self.folder.exists(f"{self.key}/plan.json")
+
+    @property
+    def trained(self) -> bool:
+        return self.folder.exists(f"{self.key}/classifier.json")
+
+    def claim(self, plan: Plan, assignments: Assignments) -> bool:
+        """Return False if another run has this number. The plan completes the stage."""
+        claimed = self.folder.create(f"{self.key}/rows.json", assignments.to_bytes())
+        return claimed and self.folder.create(f"{self.key}/plan.json", plan.to_bytes())
+
+    def plan(self) -> Plan:
+        return self.folder.load(f"{self.key}/plan.json", Plan)
+
+    def assignments(self) -> Assignments:
+        return self.folder.load(f"{self.key}/rows.json", Assignments)
+
+    def require_in_sight(self) -> None:
+        """Require that this node sees it, though another may have prepared it."""
+        if not self.prepared:
+            raise InputError(
+                f"the node {socket.gethostname()} does not see the store {self.folder}: "
+                "it must be on S3, or in a folder that every node has at that path"
+            )
+
+    def require_untrained(self) -> None:
+        if self.trained:
+            raise InputError(f"{self} is trained already and cannot change: prepare a new one")
+
+    def add_artifact(self, manifest: Manifest, weights: bytes, predictions: bytes) -> None:
+        self.folder.create(self._predictions_key(hash_bytes(predictions)), predictions)
+        self.folder.create(self._weights_key(manifest), weights)
+        if not self.folder.create(f"{self.key}/classifier.json", manifest.to_bytes()):
+            self.require_untrained()
+
+    def artifact_hash(self) -> str:
+        if not self.trained:
+            raise InputError(f"{self} is not trained: run `gptclf finetune {self.name}`")
+        return hash_bytes(self.folder.read(f"{self.key}/classifier.json"))
+
+    def manifest(self, artifact: str | None = None) -> Manifest:
+        """If `artifact` is given, the manifest must have that hash."""
+        return self.folder.load(f"{self.key}/classifier.json", Manifest, artifact)
+
+    def weights(self, manifest: Manifest) -> bytes:
+        return self.folder.read(self._weights_key(manifest), manifest.weights)
+
+    def predictions(self, manifest: Manifest) -> list[Prediction]:
+        if not (key := manifest.predictions):
+            return []
+        return self.folder.load(self._predictions_key(key), Predictions, key).rows
+
+    def reports(self) -> list[int]:
+        """List the numbers of its reports. Each run of the gate adds one."""
+        return self.folder.numbers(f"{self.key}/gate")
+
+    def add_report(self, report: GateReport, page: str) -> None:
+        """Only the page holds users' texts. No hash covers it, so it can be deleted."""
+        number = self.folder.append(f"{self.key}/gate", report.to_bytes())
+        self.folder.create(self._page_key(number), page.encode())
+
+    def report(self, number: int, expected_hash: str | None = None) -> GateReport:
+        return self.folder.load(self._report_key(number), GateReport, expected_hash)
+
+    def latest_report(self) -> GateReport | None:
+        return self.report(numbers[-1]) if (numbers := self.reports()) else None
+
+    def report_hash(self, number: int) -> str:
+        return hash_bytes(self.folder.read(self._report_key(number)))
+
+    def page(self, number: int) -> bytes:
+        return self.folder.read(self._page_key(number))
+
+    def latest_page(self) -> str:
+        """Return its path or URI."""
+        return self.folder.location(self._page_key(self.reports()[-1]))
+
+    def delete(self) -> None:
+        """The plan goes first, and without it nothing sees the rest."""
+        self.folder.delete(f"{self.key}/plan.json")
+        self.folder.delete(self.key)
+
+    def _page_key(self, number: int) -> str:
+        return f"{self.key}/gate/{number}.html"
+
+    def _report_key(self, number: int) -> str:
+        return f"{self.key}/gate/{number}.json"
+
+    def _predictions_key(self, key: str) -> str:
+        return f"{self.key}/predictions-{key[:16]}.json"
+
+    def _weights_key(self, manifest: Manifest) -> str:
+        # Named by hash, so that an interrupted attempt cannot block the next one.
+        return f"{self.key}/weights-{manifest.weights[:16]}.safetensors"
+
+
+class HasHash(Protocol):
+    @property
+    def hash(self) -> str: ...
+
+
+Hashed = TypeVar("Hashed", bound=HasHash)
 
 
 class _Marker(Schema):
@@ -64,23 +174,6 @@ class Store:
     def exists(self) -> bool:
         return self.folder.exists(MARKER)
 
-    def add_base(self, base: "Base") -> None:
-        self.folder.create_copies(f"bases/{base.hash}", base.files)
-
-    def base(self, ref: BaseRef) -> "Base":
-        from gptclf.model.checkpoint import load_base
-
-        return self._verified(load_base, f"bases/{ref.hash}")
-
-    def add_suite(self, suite: "Suite") -> None:
-        with TemporaryDirectory() as folder:
-            self.folder.create_copies(f"suites/{suite.hash}", suite.save(Path(folder)))
-
-    def suite(self, key: str) -> "Suite":
-        from gptclf.gate.suite import load_suite
-
-        return self._verified(load_suite, f"suites/{key}")
-
     def add_baseline(self, baseline: Baseline) -> str:
         return self._add("baselines", baseline)
 
@@ -104,7 +197,7 @@ class Store:
     def pinned(self, key: str) -> Pinned:
         return self.folder.load(f"pinned/{key}.json", Pinned, key)
 
-    def jobs(self, name: str) -> Jobs:
+    def jobs(self, name: str) -> "Jobs":
         return Jobs(self.folder, name)
 
     def names(self) -> list[str]:
@@ -120,14 +213,14 @@ class Store:
         return found
 
     def versions(self, name: str) -> Iterator[Version]:
-        """Newest first."""
+        """Yield the newest first."""
         for number in reversed(self._numbers(name)):
             version = self.at(name, number)
             if version.prepared:
                 yield version
 
     def version(self, name: str, number: int | None = None) -> Version:
-        """The newest one, if no number is given."""
+        """Return the newest if no number is given."""
         found = next(self.versions(name), None)
         if found is None:
             known = ", ".join(self.names()) or "none"
@@ -154,19 +247,7 @@ class Store:
             number += 1
         return version
 
-    def _add(self, kind: str, record: Schema) -> str:
-        content = record.to_bytes()
-        key = hash_bytes(content)
-        path = f"{kind}/{key}.json"
-        if not self.folder.create(path, content):
-            try:
-                self.folder.read(path, key)
-            except DamagedError:  # its name says what it must hold, so it can be restored
-                with self.folder.replacing(path) as file:
-                    file.write(content)
-        return key
-
-    def _verified(self, load: Callable[[Path], Hashed], key: str) -> Hashed:
+    def load_verified(self, key: str, load: Callable[[Path], Hashed]) -> Hashed:
         """Load a folder that is named by the hash of its content."""
 
         def checked(path: Path) -> Hashed:
@@ -184,6 +265,18 @@ class Store:
 
         return self.folder.load_copies(key, checked)
 
+    def _add(self, kind: str, record: Schema) -> str:
+        content = record.to_bytes()
+        key = hash_bytes(content)
+        path = f"{kind}/{key}.json"
+        if not self.folder.create(path, content):
+            try:
+                self.folder.read(path, key)
+            except DamagedError:  # its name says what it must hold, so it can be restored
+                with self.folder.replacing(path) as file:
+                    file.write(content)
+        return key
+
     def _numbers(self, name: str) -> list[int]:
         return self.folder.numbers(_versions(check_name(name)), suffix="")
 
@@ -196,3 +289,48 @@ def is_name(folder: str) -> bool:
 
 def _versions(name: str) -> str:
     return f"classifiers/{name}/versions"
+
+
+KEPT = 20  # records for each classifier
+
+
+class Jobs:
+    """The records of one classifier's jobs. Unlike a version's files, they are rewritten."""
+
+    def __init__(self, files: Files, name: str) -> None:
+        self.files = files
+        self.key = f"classifiers/{check_name(name)}/jobs"
+
+    def __iter__(self) -> Iterator[Job]:
+        """Yield the readable records, newest first."""
+        for number in reversed(self.files.numbers(self.key)):
+            with self.files.skipping(), suppress(MissingError):  # a new job has just dropped it
+                yield self.files.load(self._key(number), Job)
+
+    def versions_in_use(self, now: datetime) -> set[int]:
+        """Raise DamagedError if an unreadable record is recent enough to be a running job's."""
+        jobs, stats = [], self.files.walk(self.key)
+        for key in map(self._key, self.files.numbers(self.key)):
+            try:
+                jobs.append(self.files.load(key, Job))
+            except MissingError:
+                continue
+            except DamagedError as error:
+                if key in stats and now.timestamp() - stats[key].modified < SECONDS_UNTIL_CRASHED:
+                    raise DamagedError(f"{error}. Its job may still be running") from None
+                self.files.skip(str(error))
+        return {job.version for job in jobs if job.version and job.alive(now)}
+
+    def add(self, job: Job) -> int:
+        number = self.files.append(self.key, job.to_bytes())
+        for old in self.files.numbers(self.key)[:-KEPT]:
+            with suppress(OSError):
+                self.files.delete(self._key(old))
+        return number
+
+    def update(self, number: int, job: Job) -> None:
+        with self.files.replacing(self._key(number)) as file:
+            file.write(job.to_bytes())
+
+    def _key(self, number: int) -> str:
+        return f"{self.key}/{number}.json"

@@ -1,9 +1,12 @@
-"""Brings the raw JSON of a record that an earlier release wrote to today's format."""
+"""The one place that knows what earlier releases wrote. Stored files are never rewritten."""
 
 from typing import Any
 
+from gptclf.records.gate import GateReport
+from gptclf.records.version import Manifest, Plan
+
 # A plan of format 1 holds every setting, given or not. The defaults of the rest were null.
-_DEFAULTS_OF_FORMAT_1 = {
+_DEFAULTS = {
     "base": "gpt2",
     "method": "readout",
     "early_exit": True,
@@ -19,15 +22,19 @@ _DEFAULTS_OF_FORMAT_1 = {
 }
 
 
-def upgrade(kind: str, record: Any) -> Any:
-    """`kind` is the name of the record's class. What is damaged is left for validation."""
-    if not isinstance(record, dict):
-        return record
-    if kind == "Plan" and record.get("format") == 1 and isinstance(record.get("config"), dict):
-        record = record | {"format": 2}
-        record["settings"] = {
-            key: value
-            for key, value in record.pop("config").items()
-            if value != _DEFAULTS_OF_FORMAT_1.get(key)
-        }
+def upgrade(kind: type, record: Any) -> Any:
+    """Bring the parsed JSON of a record of this class up to date."""
+    if kind is Plan and record["format"] == 1:
+        config = record.pop("config")
+        given = {key: value for key, value in config.items() if value != _DEFAULTS.get(key)}
+        record |= {"format": 2, "settings": given}
+    elif kind is Manifest:
+        training, evaluation = record["training"], record["evaluation"]
+        # These two were once only words in the description of the device.
+        training.setdefault("device_type", "cuda" if training["device"][:4] == "CUDA" else "cpu")
+        training.setdefault("precision", "bf16" if "bf16" in training["device"] else "fp32")
+        training["settings"].setdefault("early_exit", False)
+        evaluation.setdefault("held_out", evaluation["test_unseen"])
+    elif kind is GateReport:
+        record.setdefault("precisions", ["bf16", "fp32"])  # those that there were before int8
     return record

@@ -76,6 +76,8 @@ class Trainer:
         training = Training(
             settings=settings,
             device=engine.backend.describe(),
+            device_type="cuda" if engine.device.type == "cuda" else "cpu",
+            precision=engine.precision,
             workers=self.workers.size,
             rows=len(rows.train),
             truncated=truncated,

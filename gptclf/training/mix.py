@@ -9,13 +9,25 @@ from torch.nn import functional as F
 
 from gptclf.classifiers.activations import Needs, compute_activations
 from gptclf.classifiers.base import TunedBody
+from gptclf.data.general import Exchange
 from gptclf.inference.engine import Engine
+from gptclf.inference.generation import prompt_tokens
 from gptclf.model.batch import Tokens, in_batches
+from gptclf.model.checkpoint import Base
 from gptclf.records.training import Settings
 from gptclf.training.distributed import WorkerGroup
 
 WEIGHT = 100.0  # of a nat of drift for each token, against a nat of the task's loss for each row
+MAX_TOKENS = 256  # of an instruction and its reply. A longer one keeps its start
 _TOKENS_PER_BATCH = 512  # each of which has a row of logits
+
+
+def as_tokens(exchange: Exchange, base: Base) -> list[int]:
+    tokenizer, reply = base.tokenizer, exchange.reply
+    if not tokenizer.chat_template:
+        reply = f" {reply}\n{exchange.roles[0]}:"
+    tokens = prompt_tokens(tokenizer, exchange) + tokenizer.encode(reply)
+    return tokens[: min(MAX_TOKENS, base.model.config.context)]
 
 
 class Mix:

@@ -17,9 +17,9 @@ from gptclf.classifiers.base import Classifier
 from gptclf.config import RunConfig
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
-from gptclf.inference.load import load_for_inference
-from gptclf.pipeline.prepare import prepare
+from gptclf.inference.load import load_for_inference, stored_base
 from gptclf.progress import SILENT
+from gptclf.stages.prepare import prepare
 from gptclf.store.folder import Folder
 from gptclf.training.activation_cache import ActivationCache
 from gptclf.training.checkpoints import Checkpoints
@@ -135,7 +135,9 @@ def test_the_main_job_passes_the_gate_and_serves_on_either_device(job, tmp_path,
     assert (report.passed, "CUDA" in report.device) == (True, True)
     assert bool(manifest.spec.exits) == (method in METHODS[:2])
     for device in (CPU, CUDA):
-        assert load_for_inference(version, manifest, Engine(store.base(manifest.base), device))
+        assert load_for_inference(
+            version, manifest, Engine(stored_base(store, manifest.base), device)
+        )
 
 
 @gpu

@@ -9,7 +9,7 @@ from gptclf import __version__
 from gptclf.config import load_config
 from gptclf.errors import InputError
 from gptclf.pipeline import run
-from gptclf.terminal import printable
+from gptclf.progress import printable
 from tests.support import as_options, run_here, save_tiny_gpt
 
 

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptclf import s3
 from gptclf.data import decoding, source
 from gptclf.data.reader import SAMPLE, read_labelled
 from gptclf.errors import InputError
+from gptclf.store import s3
 from tests.data.files import ROWS, TICKETS, delimited, jsonl, objects, pairs, parquet, xlsx
 
 GRID = [("text", "label"), *ROWS]

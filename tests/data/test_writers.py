@@ -18,7 +18,7 @@ from gptclf.data.reading import Reading
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import writing
 from gptclf.errors import InputError
-from gptclf.s3 import client, split_uri
+from gptclf.store.s3 import client, split_uri
 from tests.data.files import delimited, jsonl, parquet, xlsx
 
 ADDED = {"label": str, "confidence": float}

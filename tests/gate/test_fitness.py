@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from gptclf.classifiers.tasks import task_of
 from gptclf.data.dataset import Dataset
-from gptclf.gate.fitness import Evidence, Rival, is_it_fit
-from gptclf.gate.paired import sign_test
+from gptclf.gate.fitness import Evidence, Rival, is_it_fit, sign_test
 from gptclf.model.encoding import Encoding
 from gptclf.records.classifier import ClassifierSpec
 from gptclf.training.metrics import evaluate

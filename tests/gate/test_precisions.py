@@ -5,9 +5,9 @@ from gptclf.backends import CPU, backend_for
 from gptclf.backends.cpu import Int8Linear
 from gptclf.errors import InputError
 from gptclf.gate.precisions import try_precision
-from gptclf.pipeline.stages import gate_version
 from gptclf.records.training import Prediction
 from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.stages.gate import gate_version
 from tests.support import run_here, save_rows, toy_rows
 
 needs_int8 = pytest.mark.skipif(not backend_for(CPU).has_int8, reason="this CPU has no VNNI")

@@ -10,16 +10,15 @@ from transformers import AutoModelForCausalLM
 
 from gptclf.backends import CPU
 from gptclf.errors import CaseError
-from gptclf.gate import drift
+from gptclf.gate import replies as replies_module
 from gptclf.gate.baseline import record_baseline
-from gptclf.gate.questions import Examiner, tuned_base
+from gptclf.gate.foreign import load_tuned
+from gptclf.gate.questions import Examiner, compare, tuned_base, verdict
 from gptclf.gate.replies import NEAR_TIE, Reply, finish
 from gptclf.gate.suite import Case, load_suite
-from gptclf.gate.verdicts import compare, verdict
 from gptclf.inference.engine import Engine
-from gptclf.inference.generation import step
+from gptclf.inference.generation import prompt_tokens, step
 from gptclf.inference.load import record_probes
-from gptclf.interop.foreign import load_tuned
 from gptclf.model.attention import Cached
 from gptclf.model.checkpoint import load_base
 from gptclf.model.gpt import GPT
@@ -107,14 +106,14 @@ def test_drift_is_the_kl_divergence_along_the_bases_replies(
     ]
     exact = []
     for case in suite.cases[:3]:
-        prompt, reply = case.tokens(engine.base.tokenizer), baseline.outputs[case.id].tokens
+        prompt, reply = prompt_tokens(engine.base.tokenizer, case), baseline.outputs[case.id].tokens
         tokens = torch.tensor([prompt + reply[:-1]])
         p, q = (m(tokens).logits[0, -len(reply) :].log_softmax(1).detach() for m in models)
         exact += (p.exp() * (p - q)).sum(1).tolist()
     tuned, exact = load_tuned(tmp_path, engine.base), sum(exact) / len(exact)
     coarse = decide(engine, tuned, suite, baseline).forgetting.categories["first"].drift
     assert exact / 2 < coarse < exact  # a random model's odds are far flatter than a real one's
-    monkeypatch.setattr(drift, "LIKELIEST", 600)
+    monkeypatch.setattr(replies_module, "LIKELIEST", 600)
     whole = decide(engine, tuned, suite, baseline).forgetting.categories["first"].drift
     assert whole == pytest.approx(exact, rel=1e-3)
 

@@ -11,11 +11,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipe
 from gptclf.backends import CPU
 from gptclf.errors import InputError, RefusedError
 from gptclf.inference.engine import Engine
-from gptclf.inference.load import load_classifier
-from gptclf.interop.export import write_adapter
+from gptclf.inference.load import load_classifier, stored_base
 from gptclf.model.checkpoint import load_base
-from gptclf.pipeline.export import export
-from gptclf.pipeline.stages import gate_version
+from gptclf.stages.export import export, write_adapter
+from gptclf.stages.gate import gate_version
 from gptclf.store.store import Store
 from tests.support import random_classifier, row_of, run_here, save_rows, toy_rows
 
@@ -23,7 +22,7 @@ TEXTS = ["free prize", "  Cafe\u0301 at\r\nsix ", "<|endoftext|> good", "thanks 
 
 
 def ours(store, version):
-    base = store.base(version.plan().base)
+    base = stored_base(store, version.plan().base)
     engine, classifier = (
         Engine(base, CPU, torch.float32),
         load_classifier(version, version.manifest(), base),
@@ -53,7 +52,7 @@ def unforgetting(job, tmp_path):
 def test_transformers_gives_the_same_probabilities(
     job, family_folder, tmp_path, method, monkeypatch
 ):
-    monkeypatch.setattr("gptclf.pipeline.export._require_no_forgetting", lambda *_: None)
+    monkeypatch.setattr("gptclf.stages.export._require_no_forgetting", lambda *_: None)
     store, version = run_here(job, gated=False, base=str(family_folder), method=method, lr=0.01)
     assert export(store, version, tmp_path / "out", merged=True) == "transformers"
     kind = AutoModelForSequenceClassification

@@ -9,8 +9,8 @@ from junitparser import JUnitXml
 from safetensors.torch import load_file, save_file
 
 from gptclf.errors import InputError
+from gptclf.gate.foreign import load_tuned
 from gptclf.inference.generation import Generation, step
-from gptclf.interop.foreign import load_tuned
 from tests.support import damage, save_tiny_gpt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

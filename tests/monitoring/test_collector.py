@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from gptclf import s3 as s3_module
 from gptclf.errors import UnreachableError
 from gptclf.monitoring import collector, survey
+from gptclf.records.version import Job
+from gptclf.store import s3 as s3_module
 from gptclf.store.bucket import Bucket
 from gptclf.store.folder import Folder
-from gptclf.store.jobs import Job
 from gptclf.store.store import Store
 from tests.monitoring.harness import job_record, parsed, scraper
 from tests.support import eventually, flip_last_byte, run_here

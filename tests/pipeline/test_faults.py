@@ -14,9 +14,9 @@ from gptclf.config import RunConfig
 from gptclf.errors import GptclfError, InputError, LostWorkerError, NotComparedError
 from gptclf.pipeline import heartbeat, run
 from gptclf.pipeline.remote import Workers
-from gptclf.pipeline.stages import gate_version
 from gptclf.progress import SILENT
 from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.stages.gate import gate_version
 from gptclf.store import jobs
 from gptclf.store.folder import Folder
 from gptclf.store.live import history, live, promote

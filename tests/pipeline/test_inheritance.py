@@ -8,9 +8,10 @@ import sys
 import pytest
 
 from gptclf.config import RunConfig
-from gptclf.pipeline.inheritance import inherit
-from gptclf.pipeline.prepare import reread
-from gptclf.store.records import Pointer
+from gptclf.gate.suite import stored_suite
+from gptclf.records.version import Pointer
+from gptclf.stages.inheritance import inherit
+from gptclf.stages.prepare import reread
 from gptclf.store.store import Store
 from tests.data.files import delimited, xlsx
 from tests.support import ROOT, as_options, row_of, run_here, save_rows, save_tiny_gpt, toy_rows
@@ -71,7 +72,7 @@ def save_cases(path, *ids):
 
 
 def own_cases(version):
-    cases = Store(version.folder).suite(version.plan().suite).categories
+    cases = stored_suite(Store(version.folder), version.plan().suite).categories
     return len(cases), [key for key in cases if not key.startswith("case-")]
 
 

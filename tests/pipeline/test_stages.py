@@ -2,11 +2,11 @@ import shutil
 
 import pytest
 
+from gptclf import stages
 from gptclf.config import RunConfig
 from gptclf.data.splits import row_hash
 from gptclf.errors import GptclfError, InputError, RefusedError
-from gptclf.pipeline import stages
-from gptclf.pipeline.prepare import prepare, reread
+from gptclf.stages.prepare import prepare, reread
 from tests.support import METHODS, flip_last_byte, run_here, save_rows, save_tiny_gpt, toy_rows
 
 

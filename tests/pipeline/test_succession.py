@@ -9,9 +9,10 @@ from gptclf.backends import CPU
 from gptclf.config import RunConfig
 from gptclf.data.dataset import labels_in
 from gptclf.errors import InputError, RefusedError
-from gptclf.pipeline.prepare import prepare, reread
-from gptclf.pipeline.stages import finetune_version, gate_version
 from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.stages.finetune import finetune_version
+from gptclf.stages.gate import gate_version
+from gptclf.stages.prepare import prepare, reread
 from gptclf.store.live import history, live, promote, roll_back
 from tests.support import flip_last_byte, row_of, run_here, save_rows, save_tiny_gpt, toy_rows
 

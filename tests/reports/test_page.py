@@ -8,8 +8,8 @@ import pytest
 from junitparser import JUnitXml
 from playwright.sync_api import sync_playwright
 
-from gptclf.reports.junit import as_junit
-from gptclf.reports.page import as_page
+from gptclf.gate.report import as_junit
+from gptclf.gate.report.page import as_page
 from tests.support import row_of, run_here, save_rows, toy_rows
 
 MARKUP = '"><img src=x onerror="document.title=1"><script>document.title=1</script>{{ 7 }}'

@@ -116,7 +116,7 @@ def test_a_version_that_finds_no_memory_is_refused(job, client, monkeypatch):
         raise torch.OutOfMemoryError("no room")
 
     run_here(job, seed=1)
-    monkeypatch.setattr("gptclf.inference.probes.reproduces", full)
+    monkeypatch.setattr("gptclf.inference.load.reproduces", full)
     client.catalog.refresh()
     assert (client.catalog.refused, classify(client).json()["version"]) == ({"toy": "no room"}, 1)
 

@@ -9,13 +9,13 @@ import pytest
 
 from gptclf.backends import CPU
 from gptclf.errors import DamagedError, InputError, UnreachableError
-from gptclf.pipeline.stages import gate_version
-from gptclf.s3 import client, split_uri
 from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.stages.gate import gate_version
 from gptclf.store import live as log
 from gptclf.store.bucket import Bucket
 from gptclf.store.files import files_at
 from gptclf.store.live import live, promote, roll_back
+from gptclf.store.s3 import client, split_uri
 from gptclf.store.store import Store
 from tests.support import flip_last_byte, run_here
 

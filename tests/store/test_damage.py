@@ -13,10 +13,10 @@ from gptclf.backends import CPU
 from gptclf.config import RunConfig
 from gptclf.errors import DamagedError, GptclfError
 from gptclf.monitoring.survey import Survey
-from gptclf.pipeline.prepare import prepare
+from gptclf.records.version import Pointer
 from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.stages.prepare import prepare
 from gptclf.store.live import Log, live, prune, roll_back
-from gptclf.store.records import Pointer
 from gptclf.store.store import Store
 from tests.monitoring.harness import job_record
 from tests.support import run_here, save_rows, toy_rows

@@ -13,8 +13,7 @@ from gptclf.progress import SILENT
 from gptclf.store import live as log
 from gptclf.store.folder import Folder
 from gptclf.store.live import live, promote, prune, roll_back
-from gptclf.store.store import Store
-from gptclf.store.version import Version
+from gptclf.store.store import Store, Version
 from tests.support import eventually, run_here
 
 

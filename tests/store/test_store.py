@@ -7,7 +7,7 @@ import pytest
 from gptclf.errors import DamagedError, GptclfError, InputError, RefusedError
 from gptclf.inference.load import load_classifier
 from gptclf.model.checkpoint import load_base
-from gptclf.pipeline.stages import gate_version
+from gptclf.stages.gate import gate_version
 from gptclf.store.folder import Folder
 from gptclf.store.live import history, live, promote, roll_back
 from gptclf.store.store import Store

@@ -6,7 +6,7 @@ from gptclf.gate.baseline import record_baseline
 from gptclf.gate.questions import Examiner, tuned_base
 from gptclf.gate.suite import load_suite
 from gptclf.inference.generation import Generation, step
-from gptclf.inference.load import load_classifier
+from gptclf.inference.load import load_classifier, stored_base
 from gptclf.records.training import Forgetting
 from tests.support import METHODS, random_classifier, run_here, train
 
@@ -59,7 +59,7 @@ def test_a_refusal_lists_the_remedies_that_apply_cheapest_first(job):
 def test_rank_and_modules_decide_what_is_stored(job, method):
     store, version = run_here(job, gated=False, method=method, rank=2, modules="mlp_out, qkv")
     manifest = version.manifest()
-    adapter = load_classifier(version, manifest, store.base(manifest.base)).adapters[0]
+    adapter = load_classifier(version, manifest, stored_base(store, manifest.base)).adapters[0]
     assert {name: up.shape[0] for name, up in adapter.up.items()} == {"qkv": 2, "mlp_out": 2}
 
 

@@ -14,11 +14,11 @@ from gptclf.config import DEFAULTS, INHERITABLE, RunConfig, SettledConfig, store
 from gptclf.data.profile import match_spellings
 from gptclf.data.reader import Labelled, Row
 from gptclf.errors import DamagedError, InputError
-from gptclf.pipeline.inputs import by_position, name_of
 from gptclf.progress import SILENT, Reporter
+from gptclf.records.version import Pinned, Plan
+from gptclf.stages.inputs import by_position, name_of
 from gptclf.store.files import files_at
 from gptclf.store.live import live
-from gptclf.store.records import Pinned, Plan
 from gptclf.store.store import Store
 
 if TYPE_CHECKING:
@@ -172,6 +172,7 @@ class Inheritance:
 
     def base(self) -> "Base | None":
         """Return the live version's very weights, or None if the run has a base of its own."""
+        from gptclf.inference.load import stored_base
         from gptclf.model.checkpoint import load_base, locate_base
 
         config = self.config
@@ -179,7 +180,7 @@ class Inheritance:
         if not self.plan or own or config.base != self.plan.base.id:
             return None
         try:
-            return self.store.base(self.plan.base)
+            return stored_base(self.store, self.plan.base)
         except DamagedError as error:
             with suppress(InputError):
                 if (base := load_base(locate_base(config.base))).hash == self.plan.base.hash:
@@ -194,7 +195,7 @@ class Inheritance:
 
         Inherited files are read again, as they may have gained cases, unless they are gone.
         """
-        from gptclf.gate.suite import load_suite
+        from gptclf.gate.suite import load_suite, stored_suite
 
         config, plan = self.config, self.plan
         folder, added = config.suite, config.cases
@@ -202,7 +203,7 @@ class Inheritance:
         cases_gone = config.is_inherited("cases") and not all(path.exists() for path in added)
         with TemporaryDirectory() as scratch:
             if plan and (suite_gone or cases_gone):
-                stored = self.store.suite(plan.suite)
+                stored = stored_suite(self.store, plan.suite)
                 own = _added_cases(plan, stored)
                 if suite_gone:
                     folder = _saved(stored, stored.written.keys() - own, Path(scratch, "suite"))

@@ -1,6 +1,6 @@
 """Each answer in a line, for the terminal and the page alike."""
 
-from gptclf.gate.report import VERDICTS, Answer, Fitness, GateReport
+from gptclf.records.gate import VERDICTS, Answer, Fitness, GateReport
 
 QUESTIONS = (
     "Did the tuned weights forget?",

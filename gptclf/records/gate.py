@@ -1,4 +1,4 @@
-"""What the gate found. A report is stored with the version that it judges."""
+"""What the gate stores: baselines, and a report on each version that it judges."""
 
 from datetime import datetime
 from typing import Literal, get_args
@@ -6,9 +6,30 @@ from typing import Literal, get_args
 from pydantic import Field, SerializationInfo, field_serializer
 
 from gptclf.choices import OnForgetting, Precision
-from gptclf.gate.records import BaseRef
 from gptclf.records.training import Epoch, Forgetting, Status
 from gptclf.schema import Schema
+
+
+class BaseRef(Schema):
+    id: str  # as the user named it; for people and routes, never for loading
+    hash: str
+
+
+class Output(Schema):
+    tokens: list[int]
+    text: str
+    passed: bool
+    hinted: bool = False  # whether the base needed the case's hints
+    case: str | None = None  # its hash
+
+
+class Baseline(Schema):
+    format: Literal[1] = 1
+    created: datetime
+    base: BaseRef
+    suite: str  # its hash
+    outputs: dict[str, Output]  # by case id
+
 
 Verdict = Literal["unchanged", "changed", "regressed", "improved", "errored"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -174,8 +195,7 @@ class GateReport(Report):
     on_forgetting: OnForgetting
     checkpoints: list[Epoch] = Field(default_factory=list)
     chosen_checkpoint: int | None = None  # from 1
-    # Those that it may be served in. A report without the field is from before int8.
-    precisions: list[Precision] = Field(default=["bf16", "fp32"])
+    precisions: list[Precision]  # those that it may be served in
     trials: list[Trial] = Field(default_factory=list)
 
     @property

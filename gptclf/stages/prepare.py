@@ -14,17 +14,17 @@ from gptclf.data.reading import STANDARD_INPUT, Reading
 from gptclf.data.splits import Assignments
 from gptclf.errors import InputError
 from gptclf.gate.baseline import baseline_for
-from gptclf.gate.records import BaseRef
-from gptclf.gate.suite import Suite
+from gptclf.gate.suite import Suite, store_suite
 from gptclf.inference.engine import Engine
+from gptclf.inference.load import store_base
 from gptclf.model.checkpoint import load_base, locate_base
-from gptclf.pipeline.inheritance import Inheritance, inherit
-from gptclf.pipeline.inputs import Given, name_of, read_file, read_sides
 from gptclf.progress import SILENT, Reporter
-from gptclf.s3 import is_uri
-from gptclf.store.records import Plan
-from gptclf.store.store import Store
-from gptclf.store.version import Version
+from gptclf.records.gate import BaseRef
+from gptclf.records.version import Plan
+from gptclf.stages.inheritance import Inheritance, inherit
+from gptclf.stages.inputs import Given, name_of, read_file, read_sides
+from gptclf.store.s3 import is_uri
+from gptclf.store.store import Store, Version
 from gptclf.training.defaults import make_settings, make_spec
 
 
@@ -64,8 +64,8 @@ def prepare(
 
     engine = Engine(base, choose_device(config.device))
     baseline = baseline_for(engine, config.base, suite, store.baselines(), reporter)
-    store.add_base(base)
-    store.add_suite(suite)
+    store_base(store, base)
+    store_suite(store, suite)
     plan = Plan(
         created=datetime.now(UTC),
         settings=config.given(),

@@ -1,10 +1,33 @@
-"""A report as JUnit XML. It has a failure or an error exactly if the gate refused."""
+"""A gate report as files that CI can collect: JSON, a page, and JUnit XML."""
 
+from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from gptclf.gate.report import Answer, AnyReport, Difference, GateReport
-from gptclf.terminal import printable
+from gptclf.errors import InputError
+from gptclf.progress import printable
+from gptclf.records.gate import Answer, AnyReport, Difference, GateReport
+
+_NAMES = ("junit.xml", "report.json", "report.html")
+
+
+def clear_report(folder: Path) -> None:
+    """Before the gate runs, so that a crash cannot leave an earlier pass for CI to find."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in _NAMES:
+            (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def write_report(folder: Path, report: AnyReport, page: str) -> Path:
+    """Gives the page's path."""
+    contents = as_junit(report), report.model_dump_json(indent=1).encode(), page.encode()
+    for name, content in zip(_NAMES, contents, strict=True):
+        (folder / name).write_bytes(content)
+    return folder / "report.html"
+
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 

@@ -1,20 +1,24 @@
-"""The JSON records of a version. Their fields are a stored format: see docs/store.md."""
+"""The records of a classifier's versions, of which one is live, and of its jobs."""
 
 from datetime import datetime
 from typing import Literal
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import AwareDatetime, Field, JsonValue
 
 from gptclf.config import RunConfig, SettledConfig
 from gptclf.data.reader import Row
 from gptclf.data.reading import Reading
 from gptclf.data.splits import Side
 from gptclf.errors import DamagedError, InputError
-from gptclf.gate.records import BaseRef
 from gptclf.records.classifier import ClassifierSpec, Probe
+from gptclf.records.gate import BaseRef
 from gptclf.records.training import Evaluation, Prediction, Training
 from gptclf.schema import Schema
-from gptclf.store.upgrade import upgrade
+
+Stage = Literal["prepare", "wait", "finetune", "gate", "promote"]
+
+SECONDS_BETWEEN_HEARTBEATS = 10
+SECONDS_UNTIL_CRASHED = 120  # with no heartbeat
 
 
 class Plan(Schema):
@@ -34,11 +38,6 @@ class Plan(Schema):
     minimums: dict[str, float] = Field(default_factory=dict)
     pinned: str | None = None  # a hash
     columns: Reading | None = None  # those of the training file that have names, for later files
-
-    @model_validator(mode="before")
-    @classmethod
-    def _upgraded(cls, record: object) -> object:
-        return upgrade(cls.__name__, record)
 
     @property
     def config(self) -> SettledConfig:
@@ -89,3 +88,22 @@ class Pointer(Schema):
     report: int  # which of the version's gate reports let it in
     report_hash: str
     accepted: str | None = None  # why someone waived question 3
+
+
+class Job(Schema):
+    """One `run`, `prepare`, `finetune` or `gate`. It holds no message, which could quote a text."""
+
+    format: Literal[1] = 1
+    started: AwareDatetime
+    heartbeat: AwareDatetime  # once the job has ended, when it did
+    progressed: AwareDatetime  # when the work was last seen to move
+    stage: Stage  # the present one, or the last; "wait" is for Ray and its nodes
+    seconds: dict[Stage, float] = Field(default_factory=dict)  # so far
+    version: int | None = None
+    device: Literal["cpu", "cuda"] | None = None  # that training got
+    fallback: bool = False  # whether CUDA was wanted, and the CPU was used
+    exit_code: int | None = None  # None while it runs, and for ever if it was killed
+
+    def alive(self, now: datetime) -> bool:
+        silence = (now - self.heartbeat).total_seconds()
+        return self.exit_code is None and silence < SECONDS_UNTIL_CRASHED

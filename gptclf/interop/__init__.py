@@ -1,1 +1,0 @@
-"""Hugging Face's and PEFT's formats: reading others' fine-tunes, and writing our classifiers."""

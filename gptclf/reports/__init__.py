@@ -1,1 +1,0 @@
-"""A gate report for people and for CI."""

@@ -1,0 +1,1 @@
+"""The main job, as plain functions that know nothing of Ray: prepare, fine-tune, gate, export."""

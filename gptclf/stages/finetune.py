@@ -1,0 +1,80 @@
+"""The second stage: train a prepared version, and store its artifact."""
+
+from datetime import UTC, datetime
+
+import safetensors.torch
+
+from gptclf import __version__
+from gptclf.backends import choose_device, describe_device
+from gptclf.choices import Device
+from gptclf.data.dataset import Dataset
+from gptclf.errors import GptclfError
+from gptclf.gate.questions import Examiner
+from gptclf.gate.suite import stored_suite
+from gptclf.hashing import hash_bytes, hash_json
+from gptclf.inference.engine import Engine
+from gptclf.inference.load import record_probes, stored_base
+from gptclf.model.checkpoint import Base, hash_weights
+from gptclf.progress import SILENT, Reporter
+from gptclf.records.version import Manifest, Predictions
+from gptclf.store.store import Store, Version
+from gptclf.training.checkpoints import Checkpoints
+from gptclf.training.defaults import make_settings
+from gptclf.training.distributed import ONE_WORKER, WorkerGroup
+from gptclf.training.finetune import Trainer
+from gptclf.training.mix import as_tokens
+
+
+def finetune_version(
+    store: Store,
+    version: Version,
+    dataset: Dataset,
+    reporter: Reporter = SILENT,
+    wanted: Device | None = None,
+    workers: WorkerGroup = ONE_WORKER,
+    base: Base | None = None,
+) -> None:
+    """Add the artifact. `wanted` replaces the plan's device. `base` is its base, if loaded."""
+    plan = version.plan()
+    device = choose_device(wanted or plan.config.device, strict=True)
+    where = describe_device(device)
+    if workers.size > 1:
+        where = f"{workers.size} workers, each on {where}"
+    reporter.say(f"Fine-tuning {version} with {plan.spec.method} on {where}")
+    base = base or stored_base(store, plan.base)
+    engine = Engine(base, device)
+    examiner = Examiner(
+        engine, stored_suite(store, plan.suite), store.baseline(plan.baseline), reporter
+    )
+    settings = make_settings(plan.config, len(dataset.sides["train"]))
+    general = [as_tokens(row, base) for row in dataset.general]
+    # Named by all that decides the run's course, so that the same command finds it again.
+    identity: list[object] = [__version__, device.type, plan.base.hash, plan.spec.model_dump()]
+    identity += [dataset.sides, settings.model_dump(exclude={"target_precision"})]
+    identity += [general, plan.suite, workers.size]
+    checkpoints = Checkpoints(
+        store.folder, f"scratch/{version.name}-{hash_json(identity)[:32]}", reporter
+    )
+    trainer = Trainer(
+        engine, settings, reporter, checkpoints, examiner.checkpoint, general, workers
+    )
+    trained = trainer.train(plan.spec, dataset)
+    if not workers.is_rank_zero:
+        return
+    if hash_weights(base.model) != base.weights_hash:
+        raise GptclfError("the base's weights changed during training, so nothing was stored")
+    probes = record_probes(engine, trained.classifier)
+    weights = safetensors.torch.save(trained.classifier.cpu().state_dict())
+    predictions = Predictions(rows=trained.predictions).to_bytes()
+    manifest = Manifest(
+        created=datetime.now(UTC),
+        base=plan.base,
+        spec=trained.classifier.spec,
+        weights=hash_bytes(weights),
+        predictions=hash_bytes(predictions),
+        probes=probes,
+        training=trained.training,
+        evaluation=trained.evaluation,
+    )
+    version.add_artifact(manifest, weights, predictions)
+    checkpoints.clear()
