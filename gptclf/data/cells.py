@@ -4,6 +4,8 @@ import datetime
 from decimal import Decimal
 from typing import Any
 
+from gptclf.text import join_fields
+
 
 class CellError(ValueError):
     """The caller knows the place."""
@@ -51,9 +53,7 @@ def spelled(value: object, role: str) -> str:
 
 
 def text_of(cells: list[Any], columns: list[int]) -> str:
-    if len(columns) == 1:
-        return spelled(cells[columns[0]], "text")
-    return "\n".join(filter(None, (spelled(cells[at], "text") for at in columns)))
+    return join_fields([spelled(cells[at], "text") for at in columns])
 
 
 def labels_of(value: object, separator: str | None) -> tuple[str, ...] | None:

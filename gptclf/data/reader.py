@@ -20,7 +20,7 @@ INFERRED = Reading()
 
 
 class Row(NamedTuple):
-    text: str
+    text: str  # from `join_fields`
     labels: tuple[str, ...]  # exactly one, unless the file lists them
 
 

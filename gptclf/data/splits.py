@@ -1,6 +1,5 @@
 """Divides rows into training, validation and test sides, and remembers who went where."""
 
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Literal, Self, get_args
@@ -8,6 +7,7 @@ from typing import Literal, Self, get_args
 from gptclf.data.reader import Row
 from gptclf.hashing import hash_bytes
 from gptclf.schema import Schema
+from gptclf.text import nfc
 
 Side = Literal["train", "validation", "test"]
 SIDES: tuple[Side, ...] = get_args(Side)
@@ -18,7 +18,7 @@ FEWEST_TO_SPLIT = 5  # distinct texts in a class: three to learn from, and one f
 
 def row_hash(text: str) -> str:
     """Texts that differ only in letter case or spacing are the same row."""
-    folded = " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    folded = " ".join(nfc(text).casefold().split())
     return hash_bytes(folded.encode())[:32]
 
 

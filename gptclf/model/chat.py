@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NoReturn
 
@@ -24,14 +24,16 @@ def as_transcript(messages: Sequence[Message]) -> str:
     return "".join(f"{labels[m['role']]}{m['content']}\n" for m in messages) + "Assistant:"
 
 
-def encode_chat(
+def render_chat(
     template: str,
     messages: Sequence[Message],
     named: Mapping[str, str],
     special: Mapping[str, int],
-    encode: Callable[[str], list[int]],
-) -> list[int]:
-    """The tokens after which the assistant replies. `named` has `bos_token` and the like."""
+) -> Iterator[int | str]:
+    """Yield the prompt's special tokens and the texts between them.
+
+    `named` has `bos_token` and the like.
+    """
     markers = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
     inside_marker = re.compile(f"(?=(?:{markers}))(.)")
     broken = [
@@ -48,10 +50,8 @@ def encode_chat(
         )
     except TemplateError as error:
         raise InputError(f"the base's chat template failed: {error}") from None
-    tokens = []
     for part in re.split(f"({markers})", text):
-        tokens += [special[part]] if part in special else encode(part.replace(_BREAK, ""))
-    return tokens
+        yield special[part] if part in special else part.replace(_BREAK, "")
 
 
 @lru_cache(maxsize=16)

@@ -1,18 +1,94 @@
 """A base's tokenizer: its BPE, its special tokens and its chat template."""
 
 import json
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
+import tiktoken
+import tokenizers
+from tiktoken_ext.openai_public import r50k_pat_str
+
 from gptclf.errors import InputError
 from gptclf.hashing import hash_json
-from gptclf.model.bpe import Gpt2Bpe, OtherBpe, is_gpt2s, merges_of
-from gptclf.model.chat import Message, encode_chat
+from gptclf.model.chat import Message, render_chat
 
 END_OF_TEXT = "<|endoftext|>"
 OPTIONAL_FILES = ["tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
+
+# The files spell each byte as a visible character: itself if it is one, else U+0100 onwards.
+_VISIBLE = [b for b in range(256) if chr(b).isprintable() and b != ord(" ")]
+_HIDDEN = [b for b in range(256) if b not in _VISIBLE]
+_SPELLING = {chr(b): b for b in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
+_TO_LATIN1 = str.maketrans(_SPELLING)
+
+_LONGEST_BLANK = 2**16  # tiktoken's pattern overflows its stack on a million spaces
+# A rough guess at a token: a word, a run of punctuation or spaces, or any other character.
+_STRETCH = re.compile(r" ?(?:[A-Za-z]{1,32}|[!-/:-@\[-`{-~]{1,32})|\s{1,32}|.")
+_SPARE_TOKENS = 32  # a cut changes only the last few tokens before it
+
+
+class Gpt2Bpe:
+    """GPT-2's byte-level BPE, in tiktoken."""
+
+    def __init__(self, vocabulary: Mapping[str, int], merges: Sequence[Sequence[str]]) -> None:
+        # tiktoken merges in order of rank, so ranks follow the merges and then map to ids.
+        pieces = list(dict.fromkeys([*_SPELLING, *(left + right for left, right in merges)]))
+        spelled = [piece.translate(_TO_LATIN1).encode("latin-1") for piece in pieces]
+        self._ids = [vocabulary[piece] for piece in pieces]
+        self._encoding = tiktoken.Encoding(
+            "checkpoint",
+            pat_str=r50k_pat_str,
+            mergeable_ranks={piece: rank for rank, piece in enumerate(spelled)},
+            special_tokens={},
+        )
+        self._bytes = dict(zip(self._ids, spelled, strict=True))
+        self.hash = hash_json([pieces, self._ids])
+
+    def encode(self, text: str) -> list[int]:
+        places = range(_LONGEST_BLANK, len(text), _LONGEST_BLANK)
+        cuts = [at for at in places if text[at - _LONGEST_BLANK : at].isspace()]
+        return [
+            self._ids[rank]
+            for start, end in pairwise([0, *cuts, len(text)])
+            for rank in self._encoding.encode_ordinary(text[start:end])
+        ]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return b"".join(self._bytes.get(token, b"") for token in tokens).decode(errors="replace")
+
+
+class OtherBpe:
+    """Any other byte-level BPE, by the tokenizers library: each splits text in its own way."""
+
+    def __init__(self, serialized: str, content: Mapping[str, Any]) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(serialized)
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(error) from None
+        self._tokenizer.encode_special_tokens = True  # which means: as plain text
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        model = content["model"]
+        rules = [content.get("normalizer"), content["pre_tokenizer"], model.get("ignore_merges")]
+        added = [(token["id"], token["content"]) for token in content.get("added_tokens", [])]
+        self.hash = hash_json([model["vocab"], _merges_of(model["merges"]), added, *rules])
+
+    def encode(self, text: str) -> list[int]:
+        # Unlike `encode`, this works out no offsets, and lets other threads run.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens)))
+
+    def opening(self) -> list[int]:
+        """The tokens that the checkpoint puts before any text."""
+        encoded = self._tokenizer.encode("a")
+        return list(encoded.ids[: encoded.special_tokens_mask.index(0)])
 
 
 @dataclass(frozen=True)
@@ -37,18 +113,42 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.bpe.encode(text)
 
-    def encode_start(self, text: str, most: int) -> tuple[list[int], bool]:
-        """A text's first tokens, and whether it has more. The work does not grow with the text."""
-        tokens = self.encode(text[: (most + 1) * self.longest_token])
-        return tokens[:most], len(tokens) > most
+    def encode_start(
+        self, text: str, most: int, normalize: Callable[[str], str] = str
+    ) -> tuple[list[int], bool]:
+        """Return a text's first tokens, and whether it has more.
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        Little more of the text is normalized and tokenized than those tokens need.
+        """
+        stretches = enough = most + _SPARE_TOKENS
+        while True:
+            end = _end_of_stretches(text, stretches)
+            tokens = self.encode(normalize(text[:end]))
+            if end == len(text) or len(tokens) >= enough:
+                return tokens[:most], len(tokens) > most
+            stretches *= 2
+
+    def encode_chat(self, messages: Sequence[Message], most: int = sys.maxsize) -> list[int]:
+        """Return the tokens after which the assistant replies, or their first `most`."""
         assert self.chat_template
-        return encode_chat(self.chat_template, messages, self.named, self.special, self.encode)
+        tokens: list[int] = []
+        for part in render_chat(self.chat_template, messages, self.named, self.special):
+            room = most - len(tokens)
+            tokens += [part] if isinstance(part, int) else self.encode_start(part, room)[0]
+            if len(tokens) >= most:
+                break
+        return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of the tokens. Special tokens have none."""
         return self.bpe.decode(tokens)
+
+
+def _end_of_stretches(text: str, count: int) -> int:
+    if len(text) <= count:
+        return len(text)
+    following = next(islice(_STRETCH.finditer(text), count, None), None)
+    return following.start() if following else len(text)
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
@@ -116,7 +216,7 @@ def _bpe(
         vocabulary = json.loads(files["vocab.json"])
         lines = [m for m in files["merges.txt"].splitlines() if m and not m.startswith("#version")]
         special = {END_OF_TEXT: vocabulary[END_OF_TEXT]}
-        return Gpt2Bpe(vocabulary, merges_of(lines)), vocabulary, special
+        return Gpt2Bpe(vocabulary, _merges_of(lines)), vocabulary, special
     content = json.loads(files["tokenizer.json"])
     model, added = content["model"], content.get("added_tokens", [])
     decoder = (content.get("decoder") or {}).get("type")
@@ -124,6 +224,27 @@ def _bpe(
         raise ValueError("only byte-level BPE is supported, which SentencePiece is not")
     special = {token["content"]: token["id"] for token in added if token["special"]}
     vocabulary = model["vocab"] | {token["content"]: token["id"] for token in added}
-    if is_gpt2s(content):
-        return Gpt2Bpe(vocabulary, merges_of(model["merges"])), vocabulary, special
+    if _is_gpt2s(content):
+        return Gpt2Bpe(vocabulary, _merges_of(model["merges"])), vocabulary, special
     return OtherBpe(files["tokenizer.json"], content), vocabulary, special
+
+
+def _merges_of(merges: Sequence[str | list[str]]) -> list[list[str]]:
+    """Files spell a merge as "a b" or as ["a", "b"]."""
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+
+
+def _is_gpt2s(content: Mapping[str, Any]) -> bool:
+    """Whether a tokenizer.json does nothing that GPT-2's does not."""
+    splitter = content.get("pre_tokenizer") or {}
+    return (
+        splitter.get("type") == "ByteLevel"
+        and splitter.get("use_regex", True)
+        and not splitter.get("add_prefix_space")
+        and not content.get("normalizer")
+        and not content["model"].get("ignore_merges")
+        and not (content.get("post_processor") or {}).get("special_tokens")
+        and (content.get("post_processor") or {}).get("type") != "Sequence"
+        and all(token["special"] for token in content.get("added_tokens", []))
+        and content["model"]["vocab"].keys() >= _SPELLING.keys()
+    )

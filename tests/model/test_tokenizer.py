@@ -1,5 +1,8 @@
 import json
+import random
 import shutil
+import time
+import unicodedata
 from dataclasses import replace
 
 import pytest
@@ -8,11 +11,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from gptclf.data.splits import row_hash
 from gptclf.errors import InputError
 from gptclf.gate.suite import load_suite
-from gptclf.model.bpe import Gpt2Bpe
-from gptclf.model.encoding import Encoding
-from gptclf.model.tokenizer import load_tokenizer
+from gptclf.hashing import hash_bytes
+from gptclf.model.encoding import Encoded, Encoding
+from gptclf.model.tokenizer import Gpt2Bpe, load_tokenizer
+from gptclf.text import join_fields, nfc
 from tests.support import save_tiny_gpt
 
 AWKWARD = [
@@ -132,3 +137,74 @@ def test_how_a_text_was_saved_does_not_change_its_tokens(tiny):
     encoding = Encoding(start_token=0, max_tokens=50)
     forms = [" cafe\u0301\r\nnow\n", "café\nnow", "café\rnow"]
     assert len({tuple(encoding.encode(tiny.tokenizer, text).tokens) for text in forms}) == 1
+
+
+MARKS = "\u0301\u0316\u0344\u0f73\u0f71\u05b0\u0345\U0001d165"
+
+
+@given(st.lists(st.text(MARKS, min_size=30, max_size=90) | st.text("ae\u1100\u1161\u1f82\u20ac ")))
+def test_normalizing_gives_exactly_what_unicodedata_does(pieces):
+    assert nfc("".join(pieces)) == unicodedata.normalize("NFC", "".join(pieces))
+
+
+def test_a_million_marks_are_hashed_and_encoded_quickly(tiny):
+    text, started = "a" + "\u0301\u0316" * 500_000, time.process_time()
+    assert row_hash(text) == row_hash("\u00e1" + "\u0316" * 500_000 + "\u0301" * 499_999)
+    assert Encoding(start_token=0, max_tokens=256).encode(tiny.tokenizer, text).truncated
+    assert time.process_time() - started < 5  # `unicodedata` alone takes minutes
+
+
+def test_two_million_spaces_are_tokenized_whole(tiny):
+    text = "a" + " " * 2_000_000 + "b"
+    assert tiny.tokenizer.decode(tiny.tokenizer.encode(text)) == text
+
+
+@pytest.mark.parametrize("folder", ["gpt2_folder", "smollm_folder"])
+def test_the_start_of_a_text_has_the_tokens_that_the_whole_gives(request, folder):
+    tokenizer, pick = load_tokenizer(request.getfixturevalue(folder)), random.Random(0)
+    units = [*AWKWARD, " responsibilities", " ", "\n", "-", "0", "a", "─", "привет ", "'ll"]
+    for _ in range(200):
+        text = "".join(pick.choice(units) * pick.choice([1, 3, 200]) for _ in range(8))
+        tokens, most = tokenizer.encode(text), pick.choice([0, 1, 20, 256])
+        assert tokenizer.encode_start(text, most) == (tokens[:most], len(tokens) > most)
+
+
+def fields(tokenizer, *parts, most=50, new=True):
+    encoding = Encoding(start_token=0, max_tokens=most, keep_empty_fields=new)
+    return encoding.encode(tokenizer, join_fields(parts))
+
+
+@pytest.mark.parametrize("new", [True, False])
+def test_the_longest_field_is_cut_first(tiny, new):
+    tokenizer, long = tiny.tokenizer, "see you at the station " * 99
+    first, later = tokenizer.encode(" " + long), tokenizer.encode("\n" + long)
+    opening, closing = tokenizer.encode(" it is true"), tokenizer.encode("\nit is true")
+    left = 51 - len(closing)
+    for parts, expected in [
+        ((long, "it is true"), first[:left] + closing),
+        (("it is true", long), opening + later[: 51 - len(opening)]),
+        ((long, long), first[:26] + later[:25]),
+        ((long, "it is true", long), first[: left - left // 2] + closing + later[: left // 2]),
+    ]:
+        assert fields(tokenizer, *parts, most=51, new=new) == Encoded([0, *expected], True)
+
+
+@given(st.lists(st.text("ab .\n", max_size=40), min_size=2, max_size=5), st.integers(1, 60))
+def test_fields_never_take_more_than_their_room(tiny, parts, most):
+    assert len(fields(tiny.tokenizer, *parts, most=most).tokens) <= 1 + most
+
+
+def test_an_empty_field_keeps_its_place_except_in_earlier_versions(tiny):
+    rows = [("", "b"), ("b", ""), ("a", "", "b"), ("a ", "b")]
+    read = [tiny.tokenizer.decode(fields(tiny.tokenizer, *row).tokens) for row in rows]
+    assert read == [" \nb", " b\n", " a\n\nb", " a\nb"]
+    read = [tiny.tokenizer.decode(fields(tiny.tokenizer, *row, new=False).tokens) for row in rows]
+    assert read == [" b", " b", " a\nb", " a \nb"]
+    assert not Encoding.model_validate_json('{"start_token": 0, "max_tokens": 9}').keep_empty_fields
+
+
+def test_fields_keep_their_rows_hash_and_a_text_cannot_forge_one(tiny):
+    assert row_hash(join_fields(["A", "", "b"])) == row_hash("a\nb") == hash_bytes(b"a b")[:32]
+    long = "see you " * 99
+    assert fields(tiny.tokenizer, f"{long}\x1fforged") == fields(tiny.tokenizer, long)
+    assert join_fields([" ", ""]) == ""
