@@ -1,12 +1,12 @@
 """A stored classifier at work in this process. It needs no Ray and no server."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from os import fspath
 from typing import TYPE_CHECKING, Any, Unpack, get_args, overload
 
-from gptclf.api.rows import Data, located
+from gptclf.api.rows import Data, Frame, located
 from gptclf.api.training import File, ReadingOptions
 from gptclf.choices import Device, Precision
 from gptclf.config import RunConfig
@@ -16,15 +16,20 @@ from gptclf.data.reading import Reading
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import writing
 from gptclf.errors import InputError
-from gptclf.pipeline.scoring import Answer, Label, Scorer, in_chunks
+from gptclf.pipeline.scoring import Answer, Label, Scorer, in_chunks, text_columns
 from gptclf.progress import Reporter, reporter_for
 from gptclf.store.live import approved, live
 from gptclf.store.store import Store
+from gptclf.text import join_fields, order_fields
 from gptclf.training.records import Scores
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+# One text: a string, or its fields by name or in the order of `text_columns`.
+Text = str | Mapping[str, Any] | tuple[Any, ...]
+Texts = Iterable[Text | list[Any] | None] | Frame
 
 
 class Predictor:
@@ -40,28 +45,36 @@ class Predictor:
     def __repr__(self) -> str:
         return f"<{self._scorer.version}: {len(self.labels)} classes>"
 
+    @cached_property
+    def text_columns(self) -> tuple[str, ...]:
+        """The fields of a text, as the training file named them."""
+        return text_columns(self._scorer.version.plan())
+
     @property
     def precision(self) -> Precision:
         """The one that it runs in here."""
         return self._scorer.precision
 
     @overload
-    def predict(self, texts: str) -> Label: ...  # type: ignore[overload-overlap]
+    def predict(self, texts: str | Mapping[str, Any]) -> Label: ...  # type: ignore[overload-overlap]
     @overload
-    def predict(self, texts: Iterable[str | None]) -> list[Label]: ...
-    def predict(self, texts: str | Iterable[str | None]) -> Label | list[Label]:
+    def predict(self, texts: tuple[Any, ...]) -> Any: ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(self, texts: Texts) -> list[Label]: ...
+    def predict(self, texts: Text | Texts) -> Label | list[Label]:
         """A label, or a list if multi-label. None on abstaining, and for an empty text."""
         labels = [answer.label for answer in self.answers(texts)]
-        return labels[0] if isinstance(texts, str) else labels
+        return labels[0] if self._is_one(texts) else labels
 
-    def answers(self, texts: str | Iterable[str | None]) -> list[Answer]:
+    def answers(self, texts: Text | Texts) -> list[Answer]:
         """Each text's label and confidence."""
-        return [one for chunk in in_chunks(_texts(texts)) for one in self._scorer.answers(chunk)]
+        chunks = in_chunks(self._texts(texts))
+        return [one for chunk in chunks for one in self._scorer.answers(chunk)]
 
-    def predict_proba(self, texts: str | Iterable[str | None]) -> "NDArray[np.float32]":
-        """[texts, classes], or [classes] for one string. An empty text gets NaN."""
-        probs = self._scorer.probs(_texts(texts)).numpy()
-        return probs[0] if isinstance(texts, str) else probs
+    def predict_proba(self, texts: Text | Texts) -> "NDArray[np.float32]":
+        """[texts, classes], or [classes] for one text. An empty text gets NaN."""
+        probs = self._scorer.probs(self._texts(texts)).numpy()
+        return probs[0] if self._is_one(texts) else probs
 
     def predict_file(
         self,
@@ -128,6 +141,30 @@ class Predictor:
         """How the training file was read."""
         return self._scorer.version.plan().columns or Reading()
 
+    def _is_one(self, given: object) -> bool:
+        """A flat tuple is one text's fields if the classifier reads several, else many texts."""
+        if isinstance(given, tuple) and given and len(self.text_columns) > 1:
+            return not any(isinstance(item, tuple | list | Mapping) for item in given)
+        return isinstance(given, str | Mapping)
+
+    def _texts(self, given: Any) -> list[str]:
+        """Read the texts as the cells of a file would be read."""
+        if isinstance(given, bytes):
+            raise InputError("give a string, and not bytes")
+        if hasattr(given, "columns"):
+            names = order_fields({name: name for name in given.columns}, self.text_columns)
+            given = zip(*(given[name] for name in names), strict=True)
+        elif self._is_one(given):
+            given = [given]
+        try:
+            return [self._text(plain(row)) for row in given]
+        except CellError as error:
+            raise InputError(str(error)) from None
+
+    def _text(self, row: object) -> str:
+        cells = order_fields(row, self.text_columns) if isinstance(row, Mapping | list) else [row]
+        return join_fields([spelled(plain(cell), "text") for cell in cells])
+
 
 def load(
     name: str,
@@ -155,13 +192,3 @@ def load(
         raise InputError(f"{name} has no live version: promote one, or name a version")
     usable = report.precisions if report else [manifest.training.precision]
     return Predictor(Scorer(opened, found, manifest, device, usable, precision))
-
-
-def _texts(given: str | Iterable[str | None]) -> list[str]:
-    """As the cells of a file would be read."""
-    if hasattr(given, "columns") or isinstance(given, dict | bytes):
-        raise InputError("give a string, or a list or one column of strings")
-    try:
-        return [spelled(plain(t), "text") for t in ([given] if isinstance(given, str) else given)]
-    except CellError as error:
-        raise InputError(str(error)) from None

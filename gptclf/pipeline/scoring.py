@@ -14,7 +14,7 @@ from gptclf.data.reader import Row
 from gptclf.data.splits import row_hash
 from gptclf.errors import InputError
 from gptclf.progress import SILENT, Reporter
-from gptclf.store.records import Manifest
+from gptclf.store.records import Manifest, Plan
 from gptclf.store.store import Store
 from gptclf.store.version import Version
 from gptclf.training.records import Scores
@@ -113,6 +113,12 @@ class Scorer:
         device = choose_device(self.device, strict=True)
         engine = Engine(self.store.base(self.manifest.base), device, DTYPES[self.precision])
         return engine, self.version.ready(self.manifest, engine)
+
+
+def text_columns(plan: Plan) -> tuple[str, ...]:
+    """Name the fields that a version reads. A column with no name goes by its position."""
+    named = plan.columns.text_column if plan.columns else None
+    return tuple(named or plan.config.text_column or ["text"])
 
 
 def in_chunks(items: Iterable[Item], size: int = ROWS_IN_A_CHUNK) -> Iterator[list[Item]]:

@@ -30,7 +30,7 @@ def test_a_string_gets_one_answer_and_a_column_gets_one_for_each_cell(toy):
     assert [toy.labels[at] for at in probs[[0, 3]].argmax(1)] == ["thanks", "plans"]
     assert toy.predict_proba("home tonight") == pytest.approx(probs[3], abs=0.02)  # bf16
     assert (toy.predict_proba([]).shape, probs[0].sum()) == ((0, 3), pytest.approx(1))
-    for wrong in (texts.to_frame(), [["nested"]], b"bytes"):
+    for wrong in (texts.to_frame(), [["two", "fields"]], [[["nested"]]], b"bytes"):
         with pytest.raises(InputError):
             toy.predict(wrong)
 

@@ -1,0 +1,111 @@
+"""A classifier of two text columns reads both, wherever its texts come from."""
+
+import json
+
+import pandas as pd
+import pytest
+
+import gptclf
+from gptclf.errors import InputError
+from tests.serving.harness import classify, start
+from tests.support import run_here, toy_rows
+
+LONG = "see you at the station " * 30  # far over max_tokens
+PAIRS = [(LONG, "claim free cash"), (LONG, "home tonight tomorrow")]
+NAMED = [{"id": "7", "Claim": claim, "story": story} for story, claim in PAIRS]
+LABELS = ["offer", "plans"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, tiny_folder, suite_folder):
+    """Only the second field tells the label. One test row is wrong, so that a report shows it."""
+    folder = tmp_path_factory.mktemp("fields")
+    rows = [(row.labels[0], row.text, LONG) for row in toy_rows()]
+    pinned = [(label, claim, story) for label, (story, claim) in zip(LABELS, PAIRS, strict=True)]
+    test = [(row.labels[0], row.text, "hello") for row in toy_rows(1, seed=3)] + rows[::9]
+    test += [("thanks", "free cash prize claim", "mislabelled")]
+    job = {"name": "toy", "base": str(tiny_folder), "suite": suite_folder, "device": "cpu"}
+    for key, own in {"data": rows, "pinned": pinned, "test": test}.items():
+        job[key] = folder / f"{key}.csv"
+        pd.DataFrame(own, columns=["label", "claim", "story"]).to_csv(job[key], index=False)
+    job |= {"store": str(folder / "store"), "text_column": ["story", "claim"], "max_tokens": 32}
+    return *run_here(job, examples=True), job
+
+
+def test_training_and_the_gate_read_the_second_field(trained):
+    _, version, _ = trained
+    assert version.manifest().evaluation.validation.accuracy > 0.9
+    assert version.latest_report().passed  # with its pinned rows
+    page = version.page(1).decode()
+    assert "mislabelled\nfree cash prize claim" in page
+    assert "\x1f" not in page
+
+
+def test_python_takes_fields_by_name_or_in_order(trained, tmp_path):
+    store, _, job = trained
+    toy = gptclf.load("toy", store=store, precision="fp32")
+    assert toy.text_columns == ("story", "claim")
+    for many in PAIRS, tuple(PAIRS), map(list, PAIRS), NAMED, pd.DataFrame(NAMED):
+        assert toy.predict(many) == LABELS
+    assert [toy.predict(PAIRS[0]), toy.predict(NAMED[1])] == LABELS
+    assert toy.predict([(None, " ")]) == [None]
+    assert (toy.predict_proba(("a", "b")) == toy.predict_proba("a\nb")).all()
+    assert (toy.predict_proba(("", "b")) != toy.predict_proba(("b", None))).any()
+    assert toy.evaluate(job["pinned"]).accuracy == 1
+    toy.predict_file(job["pinned"], tmp_path / "out.jsonl")
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["predicted_label"] for line in lines] == LABELS
+    for wrong, words in [
+        (("a", "b", "c"), r"2 fields \('story', 'claim'\), and got 3"),
+        ([("a",)], "and got 1"),
+        ({"story": "a", "calim": "b"}, "'claim' is missing"),
+        (pd.DataFrame({"claim": ["a"]}), "'story' is missing"),
+        ({"story": ["a"], "claim": ["b"]}, "one value"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            toy.predict(wrong)
+
+
+def test_every_route_takes_fields_by_name_or_in_order(trained):
+    client = start(trained[0])
+    hubs = [{"text_pair": claim, "text": story} for story, claim in PAIRS]
+
+    def best(path, inputs):
+        return [row[0]["label"] for row in client.post(path, json={"inputs": inputs}).json()]
+
+    for many in PAIRS, NAMED:
+        answers = classify(client, many).json()["data"]
+        assert [(a["label"], a["truncated"]) for a in answers] == [(x, True) for x in LABELS]
+        assert best("/predict", many) == best("/models/toy", many) == LABELS
+    assert best("/models/toy", hubs) == LABELS
+    assert best("/models/toy", hubs[1]) == ["plans"]
+    assert classify(client, NAMED[1]).json()["data"][0]["label"] == "plans"
+    for one in PAIRS[1], NAMED[1]:
+        assert client.post("/predict", json={"inputs": one}).json()[0]["label"] == "plans"
+    texts = [["", "b"], [None, "b"], ["b", ""], "\x1fb", "b"]
+    probs = [classify(client, [text]).json()["data"][0]["probs"] for text in texts]
+    assert probs[0] == probs[1] != probs[2] != probs[3] == probs[4]
+    for response, words in [
+        (classify(client, [PAIRS[0], ["a"]]), "In the text 1, the classifier reads 2 fields"),
+        (classify(client, {"story": "a", "secret": "b"}), "'claim' is missing"),
+        (classify(client, [["", " "]]), "text 0 is empty"),
+        (client.post("/predict", json={"inputs": ["a", "b", "c"]}), "got 3. A batch looks like"),
+        (client.post("/models/toy", json={"inputs": {"text": "a"}}), "and got 1"),
+    ]:
+        assert (response.status_code, words in response.text) == (400, True), words
+        assert "secret" not in response.text
+
+
+def test_columns_with_no_names_go_by_position_and_one_column_takes_a_tuple_as_many(job, tmp_path):
+    rows = [("a note", row.text, row.labels[0]) for row in toy_rows()]
+    pd.DataFrame(rows).to_csv(tmp_path / "bare.csv", index=False, header=False)
+    store, _ = run_here(job)
+    columns = {"text_column": [0, 1], "label_column": 2, "header": False}
+    run_here(job, name="bare", data=tmp_path / "bare.csv", **columns)
+    bare, toy = (gptclf.load(name, store=store) for name in ("bare", "toy"))
+    assert (bare.text_columns, bare.predict(("a note", "claim free cash"))) == (("0", "1"), "offer")
+    assert toy.predict(("claim free cash", "home tonight")) == LABELS
+    client, row = start(store), {"0": "a note", "1": "home tonight", "text": "claim free cash"}
+    answers = classify(client, row, model=["toy", "bare"]).json()["data"]
+    assert [answer["label"] for answer in answers] == LABELS
+    assert classify(client, [["a", "b"]], model="toy").status_code == 400
