@@ -1,5 +1,6 @@
 """What happens around every request to a model: access, the body, errors and counting."""
 
+import asyncio
 import logging
 import time
 import traceback
@@ -16,9 +17,15 @@ from gptclf.errors import OverloadedError
 from gptclf.schema import describe
 from gptclf.serving.access import Access
 from gptclf.serving.errors import ApiError
-from gptclf.serving.limits import MAX_BODY_BYTES
 from gptclf.serving.protocols.common import Body
 from gptclf.serving.router import Call, Router
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_JSON_VALUES = 2**15  # parsing and validating take time and memory for each
+# Bodies that are still arriving. Ray Serve lets in 4,096 requests beyond the scheduler's queue.
+MAX_UPLOADS = 2048
+MAX_UPLOAD_BYTES = 128 * 2**20
+SECONDS_OF_SILENCE = 30.0
 
 logger = logging.getLogger("ray.serve")
 
@@ -31,6 +38,54 @@ class Route:
     body: type[Body]
     response: Any  # its type, for the OpenAPI document
     word: Callable[[ApiError], dict[str, object]] = ApiError.for_openai
+
+
+class Uploads:
+    """Reads bodies. If too many are under way, the one that has been silent longest is dropped.
+
+    So stalled clients never take all the server's places, and never keep out one that is sending.
+    """
+
+    def __init__(self) -> None:
+        self._sizes: dict[asyncio.Timeout, int] = {}  # the longest silent first
+        self._bytes = 0
+
+    async def read(self, request: Request) -> bytes:
+        too_large = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        body, timer = bytearray(), asyncio.timeout(None)
+        try:
+            async with timer:
+                self._heard(timer, 0)
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > MAX_BODY_BYTES:
+                        raise too_large
+                    self._heard(timer, len(body))
+            return bytes(body)
+        except TimeoutError:
+            raise ApiError(408, "The body stopped arriving") from None
+        finally:
+            self._forget(timer)
+            body.clear()  # an error's traceback would hold it until the next garbage collection
+
+    def _heard(self, timer: asyncio.Timeout, size: int) -> None:
+        self._forget(timer)
+        timer.reschedule(asyncio.get_running_loop().time() + SECONDS_OF_SILENCE)
+        self._sizes[timer] = size
+        self._bytes += size
+        while len(self._sizes) > MAX_UPLOADS or self._bytes > MAX_UPLOAD_BYTES:
+            stalled = next(iter(self._sizes))
+            self._forget(stalled)
+            if not stalled.expired():
+                stalled.reschedule(0)
+
+    def _forget(self, timer: asyncio.Timeout) -> None:
+        self._bytes -= self._sizes.pop(timer, 0)
+
+
+_UPLOADS = Uploads()  # one for all routes, because they share the process's memory
 
 
 @dataclass(frozen=True)
@@ -65,7 +120,7 @@ class Endpoint:
         try:
             if refusal := self.access.refusal(request):
                 raise refusal
-            body = _parse(await _read(request), self.route.body)
+            body = _parse(await _UPLOADS.read(request), self.route.body)
             return await self.route.handle(self.router, call, body, request)
         except ClientDisconnect:
             raise
@@ -80,23 +135,22 @@ class Endpoint:
         return JSONResponse(self.route.word(failure), failure.status, failure.headers)
 
 
-async def _read(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
-
-
 def _parse(content: bytes, kind: type[Body]) -> Body:
     """The body is JSON whatever its Content-Type says, so a plain `curl -d` works."""
+    if _has_too_many_values(content):
+        raise ApiError(413, f"The body has over {MAX_JSON_VALUES:,} JSON values")
     try:
         return kind.model_validate_json(content)
     except ValidationError as error:
         errors = error.errors(include_input=False, include_url=False, include_context=False)
         param = str(errors[0]["loc"][0])[:100] if errors[0]["loc"] else None
         raise ApiError(400, describe(errors)[:1000], param) from None
+
+
+def _has_too_many_values(content: bytes) -> bool:
+    """Count them without building them: a comma or an opening bracket comes before each."""
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * MAX_JSON_VALUES:  # a value and its key have four at most
+        return True
+    between_strings = b"".join(unescaped.split(b'"')[::2])
+    return sum(map(between_strings.count, b",[{")) > MAX_JSON_VALUES

@@ -8,6 +8,11 @@ _OPENAI_TYPES = {
     500: "InternalServerError",
 }
 _TEI_TYPES = {429: "Overloaded", 500: "Backend"}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 
 class ApiError(Exception):
@@ -20,7 +25,7 @@ class ApiError(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
+        return _HEADERS.get(self.status, {})
 
     def for_openai(self) -> dict[str, object]:
         kind = _OPENAI_TYPES.get(self.status, "BadRequestError")

@@ -11,6 +11,7 @@ _ERRORS = {
     "400": "Bad input",
     "401": "No valid API key",
     "404": "No such model",
+    "408": "The body stopped arriving",
     "413": "Too large",
     "429": "Overloaded: see Retry-After",
 }

@@ -1,7 +1,7 @@
 """Sends classification to a head, and everything else to the untouched base."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,17 +9,21 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
 from gptclf.inference.scheduler import Ask, Limits, Scheduler
 from gptclf.model.generation import Generation
 from gptclf.serving.catalog import Catalog, Served
 from gptclf.serving.errors import ApiError
-from gptclf.serving.limits import MAX_TEXTS
 from gptclf.serving.traffic import Traffic
+from gptclf.text import join_fields, order_fields
 
+MAX_TEXTS = 1024  # a text counts once for each classifier that is asked about it
 _CHARACTERS_WORTH_A_THREAD = 10_000
 
 Result = TypeVar("Result")
+# A string, or its fields in order or by name. Null is an empty field.
+Text = str | Sequence[str | None] | Mapping[str, str | None]
 
 
 @dataclass
@@ -56,26 +60,36 @@ class Router:
         self.scheduler = Scheduler(limits, self.traffic.count_batch)
 
     async def classify(
-        self, call: Call, names: Sequence[str | None], texts: Sequence[str], cut: bool = True
+        self,
+        call: Call,
+        names: Sequence[str | None],
+        texts: Sequence[Text],
+        cut: bool = True,
+        any_pair: bool = False,
     ) -> list[Answers]:
+        """With `any_pair`, even a classifier of one column takes two fields."""
         asked = [self._classifier(name) for name in names]
         call.models += [served.name for served in asked]
         if (count := len(texts) * len(asked)) > MAX_TEXTS:
             raise ApiError(
                 400, f"A request has at most {MAX_TEXTS} texts, over all its classifiers"
             )
-        if blank := [at for at, text in enumerate(texts) if not text.strip()]:
-            raise ApiError(400, f"The text {blank[0]} is empty")
+        joined = {
+            columns: [_joined(at, text, columns, any_pair) for at, text in enumerate(texts)]
+            for columns in dict.fromkeys(served.columns for served in asked)
+        }
         self.scheduler.require_room(texts=count)
-        ways = {(served.engine, served.classifier.spec.encoding): served for served in asked}
+        ways = {_way(served): served for served in asked}
         encoded = await tokenized(
-            texts,
+            [text for own in joined.values() for text in own],
             lambda: {
-                way: [served.engine.encode(served.classifier, text) for text in texts]
+                way: [
+                    served.engine.encode(served.classifier, text) for text in joined[served.columns]
+                ]
                 for way, served in ways.items()
             },
         )
-        own = [encoded[served.engine, served.classifier.spec.encoding] for served in asked]
+        own = [encoded[_way(served)] for served in asked]
         if not cut and any(text.truncated for each in own for text in each):
             most = asked[0].classifier.spec.encoding.max_tokens
             raise ApiError(413, f"A text has over {most} tokens, and `truncate` is false")
@@ -138,6 +152,27 @@ class Router:
         if name in self.catalog.generators():
             raise ApiError(400, f"{name!r} is a base, and cannot classify. {listed}", "model")
         raise ApiError(404, f"There is no such classifier. {listed}", "model")
+
+
+def _joined(at: int, text: Text, columns: Sequence[str], any_pair: bool) -> str:
+    fields: Sequence[str | None]
+    if isinstance(text, str):
+        fields = [text]
+    elif any_pair and isinstance(text, list) and (len(text), len(columns)) == (2, 1):
+        fields = text
+    else:
+        try:
+            fields = order_fields(text, columns)
+        except InputError as error:
+            raise ApiError(400, f"In the text {at}, {error}") from None
+    if joined := join_fields([field or "" for field in fields]):
+        return joined
+    raise ApiError(400, f"The text {at} is empty")
+
+
+def _way(served: Served) -> tuple[object, ...]:
+    """Classifiers that agree in these get the same tokens from a text."""
+    return served.engine, served.classifier.spec.encoding, served.columns
 
 
 async def tokenized(texts: Sequence[str], encode: Callable[[], Result]) -> Result:

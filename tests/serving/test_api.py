@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gptclf.model.generation import Generation
-from gptclf.serving.limits import MAX_BODY_BYTES, MAX_TEXTS
+from gptclf.serving.endpoint import MAX_BODY_BYTES
+from gptclf.serving.router import MAX_TEXTS
 from gptclf.store.store import Store
 from tests.serving.harness import classify, complete, start
 from tests.support import (

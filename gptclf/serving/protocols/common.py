@@ -4,14 +4,24 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from starlette.responses import Response
 from torch import Tensor
 
 from gptclf.schema import Schema
-from gptclf.serving.router import Answers
+from gptclf.serving.router import MAX_TEXTS, Answers
 
 ModelName = Annotated[str, Field(max_length=1024)]
+Fields = Annotated[list[str | None], Field(fail_fast=True)]
+NamedFields = dict[str, str | None]
+Texts = Annotated[
+    list[str | Fields | NamedFields],
+    Field(max_length=MAX_TEXTS, fail_fast=True),
+    BeforeValidator(
+        lambda value: [value] if isinstance(value, str | dict) else value,
+        json_schema_input_type=str | NamedFields | list[str | Fields | NamedFields],
+    ),
+]
 
 
 class Body(Schema):

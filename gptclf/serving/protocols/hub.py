@@ -1,17 +1,15 @@
 """POST /models/NAME, in the shape of Hugging Face's text classification."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from torch import Tensor
 
-from gptclf.schema import ONE_OR_MANY
-from gptclf.serving.limits import MAX_TEXTS
-from gptclf.serving.protocols.common import Body, as_headers, ranked
-from gptclf.serving.router import Call, Router
+from gptclf.serving.protocols.common import Body, Texts, as_headers, ranked
+from gptclf.serving.router import Call, Router, Text
 
 _FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(0),
@@ -28,11 +26,19 @@ class Parameters(Body):
 class InferenceRequest(Body):
     IGNORED = ("options",)
 
-    inputs: Annotated[list[str], Field(max_length=MAX_TEXTS), ONE_OR_MANY]
+    inputs: Texts
     parameters: Parameters = Parameters()
 
 
+def _from_hub(text: Text) -> Text:
+    """The hub's own names stand for a classifier's first and second field, whatever theirs are."""
+    if isinstance(text, dict) and text.keys() in ({"text"}, {"text", "text_pair"}):
+        return [text[name] for name in sorted(text)]
+    return text
+
+
 async def infer(router: Router, call: Call, body: InferenceRequest, request: Request) -> Response:
-    (answers,) = await router.classify(call, [request.path_params["name"]], body.inputs)
+    texts = [_from_hub(text) for text in body.inputs]
+    (answers,) = await router.classify(call, [request.path_params["name"]], texts)
     apply = _FUNCTIONS.get(body.parameters.function_to_apply)
     return JSONResponse(ranked(answers, apply, body.parameters.top_k), headers=as_headers(answers))

@@ -17,11 +17,11 @@ from gptclf.model.chat import TRANSCRIPT_STOPS, as_transcript
 from gptclf.model.generation import Generation, SampledGeneration
 from gptclf.model.packing import Tokens
 from gptclf.serving.errors import ApiError
-from gptclf.serving.limits import MAX_CONTEXT
 from gptclf.serving.protocols import openai_shapes as shapes
 from gptclf.serving.protocols.common import Usage, as_json
 from gptclf.serving.router import Call, Router, tokenized
 
+MAX_CONTEXT = 8192  # tokens of a prompt and its reply, if the base has room for them
 # Each event costs Ray Serve as much as a tenth of a token, so those in between are sent together.
 SECONDS_BETWEEN_EVENTS = 0.05
 
@@ -34,7 +34,10 @@ async def complete(
     tokenizer, context = engine.base.tokenizer, _context(engine)
 
     def encode(text: str) -> Tokens:
-        return (tokenizer.opening + tokenizer.encode_start(text, context)[0]) or [tokenizer.start]
+        tokens, cut = tokenizer.encode_start(text, context)
+        if cut:  # now, so that the other prompts are not tokenized in vain
+            raise _too_long(context)
+        return (tokenizer.opening + tokens) or [tokenizer.start]
 
     prompts = await tokenized(body.prompt, lambda: list(map(encode, body.prompt)))
     generations = [_generation(engine, one, body.max_tokens, body.stop, body) for one in prompts]
@@ -52,8 +55,8 @@ async def chat(router: Router, call: Call, body: shapes.ChatRequest, _: Request)
 
     def encode() -> Tokens:
         if tokenizer.chat_template:
-            return tokenizer.encode_chat(messages)
-        return tokenizer.opening + tokenizer.encode(as_transcript(messages))
+            return tokenizer.encode_chat(messages, context)
+        return tokenizer.opening + tokenizer.encode_start(as_transcript(messages), context)[0]
 
     try:
         prompt = await tokenized(texts, encode)

@@ -6,8 +6,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from gptclf.schema import ONE_OR_MANY, Schema
-from gptclf.serving.limits import MAX_PROMPTS
 from gptclf.serving.protocols.common import Body, Envelope, ModelName, Usage
+
+MAX_PROMPTS = 16
 
 FinishReason = Literal["stop", "length"] | None
 
@@ -59,7 +60,7 @@ class Message(Body):
     NEUTRAL: ClassVar[dict[str, Sequence[object]]] = {"tool_calls": [[]], "annotations": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
 
     def plain(self) -> dict[str, str]:
         text = (
@@ -81,7 +82,7 @@ class ChatRequest(GenerationRequest):
         "store": [False],
     }
 
-    messages: list[Message] = Field(min_length=1, max_length=1024)
+    messages: list[Message] = Field(min_length=1, max_length=1024, fail_fast=True)
     max_tokens: int | None = Field(default=None, gt=0)
     max_completion_tokens: int | None = Field(default=None, gt=0)
 

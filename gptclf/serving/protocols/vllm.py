@@ -8,9 +8,8 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gptclf.schema import ONE_OR_MANY, Schema
-from gptclf.serving.limits import MAX_TEXTS
-from gptclf.serving.protocols.common import Body, Envelope, ModelName, Usage, as_json
+from gptclf.schema import Schema
+from gptclf.serving.protocols.common import Body, Envelope, ModelName, Texts, Usage, as_json
 from gptclf.serving.router import Call, Router
 
 
@@ -24,7 +23,7 @@ class ClassifyRequest(Body):
     IGNORED = ("user", "request_id")
 
     model: ModelName | Annotated[list[ModelName], Field(min_length=1, max_length=64)] | None = None
-    input: Annotated[list[str], Field(max_length=MAX_TEXTS), ONE_OR_MANY]
+    input: Texts
 
 
 class Classification(Schema):
