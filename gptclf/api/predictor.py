@@ -58,7 +58,7 @@ class Predictor:
     @overload
     def predict(self, texts: str | Mapping[str, Any]) -> Label: ...  # type: ignore[overload-overlap]
     @overload
-    def predict(self, texts: tuple[Any, ...]) -> Any: ...  # type: ignore[overload-overlap]
+    def predict(self, texts: tuple[Any, ...]) -> Any: ...
     @overload
     def predict(self, texts: Texts) -> list[Label]: ...
     def predict(self, texts: Text | Texts) -> Label | list[Label]:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -121,12 +122,15 @@ class Tokenizer:
         Little more of the text is normalized and tokenized than those tokens need.
         """
         stretches = enough = most + _SPARE_TOKENS
+        end = len(text)
         while True:
-            end = _end_of_stretches(text, stretches)
+            end = _end_of_stretches(text, stretches, end)
             tokens = self.encode(normalize(text[:end]))
             if end == len(text) or len(tokens) >= enough:
                 return tokens[:most], len(tokens) > most
-            stretches *= 2
+            # Both are limits, because the rest of the text may be far denser in tokens.
+            growth = min(1.25 * enough / max(len(tokens), 1), 6)
+            stretches, end = ceil(stretches * growth), min(ceil(end * growth), len(text))
 
     def encode_chat(self, messages: Sequence[Message], most: int = sys.maxsize) -> list[int]:
         """Return the tokens after which the assistant replies, or their first `most`."""
@@ -144,11 +148,11 @@ class Tokenizer:
         return self.bpe.decode(tokens)
 
 
-def _end_of_stretches(text: str, count: int) -> int:
-    if len(text) <= count:
-        return len(text)
-    following = next(islice(_STRETCH.finditer(text), count, None), None)
-    return following.start() if following else len(text)
+def _end_of_stretches(text: str, count: int, limit: int) -> int:
+    if limit <= count:
+        return limit
+    following = next(islice(_STRETCH.finditer(text, 0, limit), count, None), None)
+    return following.start() if following else limit
 
 
 def tokenizer_files(folder: Path) -> list[Path]:

@@ -4,6 +4,7 @@ import shutil
 import time
 import unicodedata
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import tokenizers
@@ -167,6 +168,19 @@ def test_the_start_of_a_text_has_the_tokens_that_the_whole_gives(request, folder
         text = "".join(pick.choice(units) * pick.choice([1, 3, 200]) for _ in range(8))
         tokens, most = tokenizer.encode(text), pick.choice([0, 1, 20, 256])
         assert tokenizer.encode_start(text, most) == (tokens[:most], len(tokens) > most)
+
+
+def test_little_is_tokenized_beyond_the_tokens_that_are_kept(gpt2):
+    read = []
+
+    def watched(text):
+        read.append(len(text))
+        return text
+
+    for start, rest in product(["", "─" * 2000, "-" * 9000], ["9", "qzx", "\U0001f600"]):
+        read.clear()
+        assert gpt2.base.tokenizer.encode_start(start + rest * 1_000_000, 256, watched)[1]
+        assert sum(read) < 3 * len(start) + 10_000
 
 
 def fields(tokenizer, *parts, most=50, new=True):

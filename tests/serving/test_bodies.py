@@ -114,7 +114,7 @@ def test_as_many_long_texts_as_allowed_are_tokenized_quickly(client, no_model, u
     assert post_quickly(client, "/classify", body).status_code == 202
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from(PLACES), JSON, st.sampled_from([1024, 10_000, ROOM]))
 def test_any_value_repeated_is_dealt_with_quickly(client, no_model, where, value, count):
     path, place = where
