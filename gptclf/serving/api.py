@@ -11,8 +11,8 @@ from gptclf.serving.access import Access
 from gptclf.serving.endpoint import Endpoint, Route
 from gptclf.serving.errors import ApiError
 from gptclf.serving.openapi import document
-from gptclf.serving.protocols import hub, openai, openai_shapes, tei, vllm
-from gptclf.serving.protocols.common import Scored
+from gptclf.serving.protocols import classification, openai
+from gptclf.serving.protocols.classification import Scored
 from gptclf.serving.replay import Replay
 from gptclf.serving.replicas import Replicas
 from gptclf.serving.router import Call, Router
@@ -21,23 +21,23 @@ ROUTES = (
     Route(
         "/classify",
         "Classify, as vLLM does",
-        vllm.classify,
-        vllm.ClassifyRequest,
-        vllm.ClassifyResponse,
+        classification.classify,
+        classification.ClassifyRequest,
+        classification.ClassifyResponse,
     ),
     Route(
         "/predict",
         "Classify, as text-embeddings-inference does",
-        tei.predict,
-        tei.PredictRequest,
+        classification.predict,
+        classification.PredictRequest,
         list[Scored] | list[list[Scored]],
         ApiError.for_tei,
     ),
     Route(
         "/models/{name:path}",
         "Classify, as Hugging Face inference does",
-        hub.infer,
-        hub.InferenceRequest,
+        classification.infer,
+        classification.InferenceRequest,
         list[list[Scored]],
         ApiError.for_hub,
     ),
@@ -45,15 +45,15 @@ ROUTES = (
         "/v1/completions",
         "Complete a prompt with the base",
         openai.complete,
-        openai_shapes.CompletionRequest,
-        openai_shapes.GenerationResponse,
+        openai.CompletionRequest,
+        openai.GenerationResponse,
     ),
     Route(
         "/v1/chat/completions",
         "Chat with the base",
         openai.chat,
-        openai_shapes.ChatRequest,
-        openai_shapes.GenerationResponse,
+        openai.ChatRequest,
+        openai.GenerationResponse,
     ),
 )
 

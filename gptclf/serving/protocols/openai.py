@@ -6,8 +6,10 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import Annotated, ClassVar, Literal
 from uuid import uuid4
 
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
@@ -16,19 +18,125 @@ from gptclf.inference.engine import Engine
 from gptclf.model.chat import TRANSCRIPT_STOPS, as_transcript
 from gptclf.model.generation import Generation, SampledGeneration
 from gptclf.model.packing import Tokens
+from gptclf.schema import ONE_OR_MANY, Schema
 from gptclf.serving.errors import ApiError
-from gptclf.serving.protocols import openai_shapes as shapes
-from gptclf.serving.protocols.common import Usage, as_json
+from gptclf.serving.protocols.common import Body, Envelope, ModelName, Usage, as_json
 from gptclf.serving.router import Call, Router, tokenized
 
+MAX_PROMPTS = 16
 MAX_CONTEXT = 8192  # tokens of a prompt and its reply, if the base has room for them
 # Each event costs Ray Serve as much as a tenth of a token, so those in between are sent together.
 SECONDS_BETWEEN_EVENTS = 0.05
 
+FinishReason = Literal["stop", "length"] | None
 
-async def complete(
-    router: Router, call: Call, body: shapes.CompletionRequest, _: Request
-) -> Response:
+
+class StreamOptions(Body):
+    IGNORED = ("include_obfuscation",)
+
+    include_usage: bool = False
+
+
+class GenerationRequest(Body):
+    NEUTRAL: ClassVar[dict[str, Sequence[object]]] = {
+        "frequency_penalty": [0],
+        "presence_penalty": [0],
+        "logit_bias": [{}],
+        "n": [1],
+    }
+    IGNORED = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+
+    model: ModelName | None = None
+    temperature: float = Field(default=0, ge=0, le=2)
+    top_p: float = Field(default=1, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=4), ONE_OR_MANY
+    ] = Field(default_factory=list)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class CompletionRequest(GenerationRequest):
+    NEUTRAL = GenerationRequest.NEUTRAL | {
+        "best_of": [1],
+        "echo": [False],
+        "logprobs": [],
+        "suffix": [""],
+    }
+
+    prompt: Annotated[list[str], Field(min_length=1, max_length=MAX_PROMPTS), ONE_OR_MANY]
+    max_tokens: int = Field(default=16, gt=0)
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Body):
+    NEUTRAL: ClassVar[dict[str, Sequence[object]]] = {"tool_calls": [[]], "annotations": [[]]}
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+    def plain(self) -> dict[str, str]:
+        text = (
+            self.content
+            if isinstance(self.content, str)
+            else "\n".join(p.text for p in self.content)
+        )
+        return {"role": self.role.replace("developer", "system"), "content": text}
+
+
+class ChatRequest(GenerationRequest):
+    NEUTRAL = GenerationRequest.NEUTRAL | {
+        "logprobs": [False],
+        "top_logprobs": [0],
+        "tools": [[]],
+        "tool_choice": ["none", "auto"],
+        "response_format": [{"type": "text"}],
+        "modalities": [["text"]],
+        "store": [False],
+    }
+
+    messages: list[Message] = Field(min_length=1, max_length=1024, fail_fast=True)
+    max_tokens: int | None = Field(default=None, gt=0)
+    max_completion_tokens: int | None = Field(default=None, gt=0)
+
+
+class Choice(Schema):
+    index: int
+    finish_reason: FinishReason
+    logprobs: None = None
+
+
+class TextChoice(Choice):
+    text: str
+
+
+class Said(Schema):
+    role: Literal["assistant"] = "assistant"
+    content: str
+
+
+class MessageChoice(Choice):
+    message: Said
+
+
+class DeltaChoice(Choice):
+    delta: dict[str, str]
+
+
+class GenerationResponse(Envelope):
+    """With `stream`, server-sent events of this shape, and then `[DONE]`."""
+
+    object: Literal["text_completion", "chat.completion", "chat.completion.chunk"]
+    choices: list[TextChoice | MessageChoice | DeltaChoice]
+    usage: Usage | None = None
+
+
+async def complete(router: Router, call: Call, body: CompletionRequest, _: Request) -> Response:
     engine = router.generator(call, body.model)
     router.scheduler.require_room(generations=len(body.prompt))
     tokenizer, context = engine.base.tokenizer, _context(engine)
@@ -44,7 +152,7 @@ async def complete(
     return await _respond(router, call, engine, generations, body)
 
 
-async def chat(router: Router, call: Call, body: shapes.ChatRequest, _: Request) -> Response:
+async def chat(router: Router, call: Call, body: ChatRequest, _: Request) -> Response:
     engine = router.generator(call, body.model)
     router.scheduler.require_room(generations=1)
     tokenizer, context = engine.base.tokenizer, _context(engine)
@@ -77,7 +185,7 @@ def _too_long(context: int) -> ApiError:
 
 
 def _generation(
-    engine: Engine, prompt: Tokens, most: int, stop: Sequence[str], body: shapes.GenerationRequest
+    engine: Engine, prompt: Tokens, most: int, stop: Sequence[str], body: GenerationRequest
 ) -> Generation:
     if len(prompt) + most > _context(engine):
         raise _too_long(_context(engine))
@@ -94,10 +202,10 @@ async def _respond(
     call: Call,
     engine: Engine,
     generations: Sequence[Generation],
-    body: shapes.GenerationRequest,
+    body: GenerationRequest,
 ) -> Response:
-    is_chat = isinstance(body, shapes.ChatRequest)
-    envelope = shapes.GenerationResponse(
+    is_chat = isinstance(body, ChatRequest)
+    envelope = GenerationResponse(
         id=f"{'chat' * is_chat}cmpl-{uuid4().hex}",
         object=("chat.completion.chunk" if body.stream else "chat.completion")
         if is_chat
@@ -121,7 +229,7 @@ async def _respond(
 
 
 async def _events(
-    envelope: shapes.GenerationResponse,
+    envelope: GenerationResponse,
     generations: Sequence[Generation],
     futures: Sequence[Future[Generation]],
     stepped: asyncio.Event,
@@ -132,7 +240,7 @@ async def _events(
 
     if envelope.object == "chat.completion.chunk":
         opening = {"role": "assistant", "content": ""}
-        yield event(choices=[shapes.DeltaChoice(index=0, delta=opening, finish_reason=None)])
+        yield event(choices=[DeltaChoice(index=0, delta=opening, finish_reason=None)])
     sent = dict.fromkeys(range(len(generations)), 0)  # characters, of those that have not ended
     while sent:
         await stepped.wait()
@@ -156,16 +264,12 @@ async def _events(
     yield event(usage=_usage(generations)) * with_usage + "data: [DONE]\n\n"
 
 
-def _choice(
-    envelope: shapes.GenerationResponse, index: int, text: str, reason: shapes.FinishReason
-) -> shapes.Choice:
+def _choice(envelope: GenerationResponse, index: int, text: str, reason: FinishReason) -> Choice:
     if envelope.object == "text_completion":
-        return shapes.TextChoice(index=index, text=text, finish_reason=reason)
+        return TextChoice(index=index, text=text, finish_reason=reason)
     if envelope.object == "chat.completion":
-        return shapes.MessageChoice(
-            index=index, message=shapes.Said(content=text), finish_reason=reason
-        )
-    return shapes.DeltaChoice(index=index, delta={"content": text}, finish_reason=reason)
+        return MessageChoice(index=index, message=Said(content=text), finish_reason=reason)
+    return DeltaChoice(index=index, delta={"content": text}, finish_reason=reason)
 
 
 def _usage(generations: Sequence[Generation]) -> Usage:

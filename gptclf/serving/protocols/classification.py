@@ -1,0 +1,203 @@
+"""The classification routes: vLLM's, text-embeddings-inference's (TEI) and Hugging Face's."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+from uuid import uuid4
+
+from pydantic import BeforeValidator, Field
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from torch import Tensor
+
+from gptclf.schema import Schema
+from gptclf.serving.errors import ApiError
+from gptclf.serving.protocols.common import Body, Envelope, ModelName, Usage, as_json
+from gptclf.serving.router import MAX_TEXTS, Answers, Call, Router, Text
+
+Fields = Annotated[list[str | None], Field(fail_fast=True)]
+NamedFields = dict[str, str | None]
+Texts = Annotated[
+    list[str | Fields | NamedFields],
+    Field(max_length=MAX_TEXTS, fail_fast=True),
+    BeforeValidator(
+        lambda value: [value] if isinstance(value, str | dict) else value,
+        json_schema_input_type=str | NamedFields | list[str | Fields | NamedFields],
+    ),
+]
+
+
+# POST /classify, in vLLM's shape
+
+
+class ClassifyRequest(Body):
+    NEUTRAL: ClassVar[dict[str, Sequence[object]]] = {
+        "use_activation": [True],
+        "add_special_tokens": [True],
+        "truncate_prompt_tokens": [-1],
+        "priority": [0],
+    }
+    IGNORED = ("user", "request_id")
+
+    model: ModelName | Annotated[list[ModelName], Field(min_length=1, max_length=64)] | None = None
+    input: Texts
+
+
+class Classification(Schema):
+    index: int  # of the text
+    model: str
+    version: int
+    label: str  # the likeliest
+    labels: list[str]  # those chosen: any number if multi-label, and none on abstaining
+    probs: list[float]
+    num_classes: int
+    truncated: bool
+    abstained: bool
+
+
+class ClassifyResponse(Envelope):
+    """If `model` was a list, `version` and `classes` are by classifier."""
+
+    object: Literal["list"] = "list"
+    version: int | dict[str, int]
+    classes: list[str] | dict[str, list[str]]  # the order of `probs`
+    data: list[Classification]
+    usage: Usage
+
+
+async def classify(router: Router, call: Call, body: ClassifyRequest, _: Request) -> Response:
+    several = isinstance(body.model, list)
+    names = body.model if isinstance(body.model, list) else [body.model]
+    found = await router.classify(call, names, body.input)
+    versions = {own.served.name: own.served.pointer.version for own in found}
+    classes = {own.served.name: own.served.classifier.spec.labels for own in found}
+    data = [
+        Classification(
+            index=index,
+            model=own.served.name,
+            version=own.served.pointer.version,
+            label=classes[own.served.name][probs.index(max(probs))],
+            labels=own.chosen[index],
+            probs=probs,
+            num_classes=len(probs),
+            truncated=own.truncated[index],
+            abstained=abstained,
+        )
+        for own in found
+        for index, (probs, abstained) in enumerate(zip(own.probs, own.abstained, strict=True))
+    ]
+    first = found[0].served.name
+    response = ClassifyResponse(
+        id=f"classify-{uuid4().hex}",
+        model=",".join(versions),
+        version=versions if several else versions[first],
+        classes=classes if several else classes[first],
+        data=sorted(data, key=lambda one: one.index),
+        usage=Usage.of(max(own.tokens for own in found)),
+    )
+    return as_json(response)
+
+
+# POST /predict, in TEI's shape
+
+
+class PredictRequest(Body):
+    """A flat list is one text, or its fields. A batch is a list of those."""
+
+    NEUTRAL: ClassVar[dict[str, Sequence[object]]] = {"truncation_direction": ["Right", "right"]}
+
+    inputs: (
+        str | Fields | NamedFields | Annotated[list[Fields | NamedFields], Field(fail_fast=True)]
+    )
+    truncate: bool = True
+    raw_scores: bool = False
+
+
+async def predict(router: Router, call: Call, body: PredictRequest, request: Request) -> Response:
+    inputs, name = body.inputs, request.query_params.get("model")
+    nested = [x for x in inputs if isinstance(x, list | dict)] if isinstance(inputs, list) else []
+    batch: Sequence[Any] = nested or [inputs]
+    if len(batch) > MAX_TEXTS:
+        raise ApiError(413, f"A batch has at most {MAX_TEXTS} texts")
+    texts = [(one[0] or "") if isinstance(one, list) and len(one) == 1 else one for one in batch]
+    try:
+        (answers,) = await router.classify(call, [name], texts, body.truncate, any_pair=True)
+    except ApiError as error:
+        if error.status == 400 and not nested and isinstance(inputs, list):
+            raise ApiError(400, f'{error}. A batch looks like [["a"], ["b"]]') from None
+        raise
+    scores = _ranked(answers, (lambda logits: logits) if body.raw_scores else None)
+    return JSONResponse(scores if nested else scores[0], headers=_as_headers(answers))
+
+
+# POST /models/NAME, in the shape of Hugging Face's text classification
+
+_FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(0),
+    "sigmoid": Tensor.sigmoid,
+    "none": lambda logits: logits,
+}
+
+
+class Parameters(Body):
+    top_k: int | None = Field(default=None, gt=0)
+    function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
+
+
+class InferenceRequest(Body):
+    IGNORED = ("options",)
+
+    inputs: Texts
+    parameters: Parameters = Parameters()
+
+
+def _from_hub(text: Text) -> Text:
+    """The hub's own names stand for a classifier's first and second field, whatever theirs are."""
+    if isinstance(text, dict) and text.keys() in ({"text"}, {"text", "text_pair"}):
+        return [text[name] for name in sorted(text)]
+    return text
+
+
+async def infer(router: Router, call: Call, body: InferenceRequest, request: Request) -> Response:
+    texts = [_from_hub(text) for text in body.inputs]
+    (answers,) = await router.classify(call, [request.path_params["name"]], texts)
+    apply = _FUNCTIONS.get(body.parameters.function_to_apply)
+    return JSONResponse(
+        _ranked(answers, apply, body.parameters.top_k), headers=_as_headers(answers)
+    )
+
+
+# What the last two share
+
+
+class Scored(Schema):
+    label: str
+    score: float
+
+
+def _ranked(
+    answers: Answers, apply: Callable[[Tensor], Tensor] | None, top: int | None = None
+) -> list[list[dict[str, object]]]:
+    """Each text's labels, best first. With `apply`, the scores are that function of the logits."""
+    labels = answers.served.classifier.spec.labels
+    return [
+        [
+            {"label": label, "score": score}
+            for label, score in sorted(zip(labels, row, strict=True), key=lambda x: -x[1])[:top]
+        ]
+        for row in ([apply(row).tolist() for row in answers.logits] if apply else answers.probs)
+    ]
+
+
+def _as_headers(answers: Answers) -> dict[str, str]:
+    """For a protocol whose body has no room for these."""
+
+    def places(flags: Sequence[bool]) -> str:
+        return ",".join(str(at) for at, flag in enumerate(flags) if flag)
+
+    headers = {
+        "X-Classifier": answers.served.name,
+        "X-Classifier-Version": str(answers.served.pointer.version),
+        "X-Truncated": places(answers.truncated),
+        "X-Abstained": places(answers.abstained),
+    }
+    return {name: value for name, value in headers.items() if value}
