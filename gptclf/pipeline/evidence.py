@@ -14,6 +14,7 @@ from gptclf.store.live import live
 from gptclf.store.records import Manifest
 from gptclf.store.store import Store
 from gptclf.store.version import Version
+from gptclf.text import as_lines
 from gptclf.training.evaluation import predictions
 from gptclf.training.records import Prediction
 
@@ -59,8 +60,8 @@ def gather(
         except DamagedError as error:
             rival = Rival(pointer.version, obstacle=str(error))
     pinned = store.pinned(plan.pinned).rows if plan.pinned else []
-    texts = {key: row.text for rows in held_out.values() for key, row in rows}
-    texts |= {row_hash(row.text): row.text for row in pinned}
+    texts = {key: as_lines(row.text) for rows in held_out.values() for key, row in rows}
+    texts |= {row_hash(row.text): as_lines(row.text) for row in pinned}
     return Evidence(
         spec=manifest.spec,
         evaluation=manifest.evaluation,

@@ -20,6 +20,7 @@ from gptclf.model.classifier import Classifier
 from gptclf.model.device import choose_precision, return_free_memory
 from gptclf.model.generation import Generation
 from gptclf.model.hub import locate_base
+from gptclf.pipeline.scoring import text_columns
 from gptclf.store.live import approved, history, live
 from gptclf.store.records import Pointer
 from gptclf.store.store import Store
@@ -54,6 +55,7 @@ class Served:
     engine: Engine  # that of the classifier's precision
     precision: Precision
     classifier: Classifier
+    columns: tuple[str, ...]  # the fields of a text
 
 
 class Catalog:
@@ -131,7 +133,8 @@ class Catalog:
         precision = choose_precision(self.precision, report.precisions, self.device, method)
         own = engine.at(precision)
         classifier = version.ready(manifest, own)
-        return Served(name, pointer, manifest.base, engine, own, precision, classifier)
+        columns = text_columns(version.plan())
+        return Served(name, pointer, manifest.base, engine, own, precision, classifier, columns)
 
     def _start(self, base: Base) -> Engine:
         engine = Engine(base, self.device)

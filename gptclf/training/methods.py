@@ -36,7 +36,7 @@ def make_encoding(config: RunConfig, shape: Shape, tokenizer: Tokenizer) -> Enco
     if (config.max_tokens or 0) > room:
         raise InputError(f"max_tokens is {config.max_tokens}, and the base has room for {room}")
     most = config.max_tokens or min(MAX_TOKENS, room)
-    return Encoding(start_token=tokenizer.start, max_tokens=most)
+    return Encoding(start_token=tokenizer.start, max_tokens=most, keep_empty_fields=True)
 
 
 def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> Spec:

@@ -103,7 +103,7 @@ def test_labels_are_found_in_a_file_that_is_sorted_by_them(read):
 
 def test_several_text_columns_are_joined_in_the_order_given(read):
     found = read("body,subject,label\nb,s,x\n,only,y\n", text_column=["Subject", "0"])
-    assert pairs(found) == [("s\nb", "x"), ("only", "y")]
+    assert pairs(found) == [("s\x1fb", "x"), ("only\x1f", "y")]
     assert found.text_columns == ["subject", "body"]
 
 

@@ -98,7 +98,7 @@ def test_typed_cells_keep_their_types(stream):
 
 def test_the_columns_of_training_are_preferred_if_the_file_has_them(stream):
     content = "text,Topline,Rest\nt,a,b\n"
-    assert stream(content, likely=["topline", "rest"])[1] == ["a\nb"]
+    assert stream(content, likely=["topline", "rest"])[1] == ["a\x1fb"]
     assert stream(content, likely=["other", "rest"])[1] == ["t"]
     assert stream(content, likely=["rest"], text_column="topline", label_column="gone")[1] == ["a"]
 
