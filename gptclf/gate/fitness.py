@@ -20,6 +20,7 @@ from gptclf.records.training import Evaluation, Prediction, Scores
 from gptclf.records.version import Manifest
 from gptclf.store.live import live
 from gptclf.store.store import Store, Version
+from gptclf.text import as_lines
 from gptclf.training.metrics import predictions
 
 MOST_SHOWN = 25  # rows of each kind
@@ -277,8 +278,8 @@ def gather(
         except DamagedError as error:
             rival = Rival(pointer.version, obstacle=str(error))
     pinned = store.pinned(plan.pinned).rows if plan.pinned else []
-    texts = {key: row.text for rows in held_out.values() for key, row in rows}
-    texts |= {row_hash(row.text): row.text for row in pinned}
+    texts = {key: as_lines(row.text) for rows in held_out.values() for key, row in rows}
+    texts |= {row_hash(row.text): as_lines(row.text) for row in pinned}
     return Evidence(
         spec=manifest.spec,
         evaluation=manifest.evaluation,

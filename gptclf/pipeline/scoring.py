@@ -16,7 +16,7 @@ from gptclf.errors import InputError
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import METHODS
 from gptclf.records.training import Scores
-from gptclf.records.version import Manifest
+from gptclf.records.version import Manifest, Plan
 from gptclf.store.store import Store, Version
 
 if TYPE_CHECKING:
@@ -107,6 +107,12 @@ class Scorer:
         device = choose_device(self.device, strict=True)
         engine = Engine(stored_base(self.store, self.manifest.base), device, DTYPES[self.precision])
         return engine, load_for_inference(self.version, self.manifest, engine)
+
+
+def text_columns(plan: Plan) -> tuple[str, ...]:
+    """Name the fields that a version reads. A column with no name goes by its position."""
+    named = plan.columns.text_column if plan.columns else None
+    return tuple(named or plan.config.text_column or ["text"])
 
 
 def in_chunks(items: Iterable[Item], size: int = ROWS_IN_A_CHUNK) -> Iterator[list[Item]]:

@@ -19,6 +19,7 @@ from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.load import load_for_inference, stored_base
 from gptclf.model.checkpoint import Base, checkpoint_files, load_base, locate_base, read_config
+from gptclf.pipeline.scoring import text_columns
 from gptclf.records.classifier import METHODS
 from gptclf.records.gate import BaseRef
 from gptclf.records.version import Pointer
@@ -55,6 +56,7 @@ class Served:
     engine: Engine  # that of the classifier's precision
     precision: Precision
     classifier: Classifier
+    columns: tuple[str, ...]  # the fields of a text
 
 
 class Catalog:
@@ -146,7 +148,8 @@ class Catalog:
         precision = choose_precision(self.precision, report.precisions, self.device, method)
         own = engine.at(precision)
         classifier = load_for_inference(version, manifest, own)
-        return Served(name, pointer, manifest.base, engine, own, precision, classifier)
+        columns = text_columns(version.plan())
+        return Served(name, pointer, manifest.base, engine, own, precision, classifier, columns)
 
     def _start(self, base: Base) -> Engine:
         engine = Engine(base, self.device)
