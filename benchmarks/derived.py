@@ -13,8 +13,9 @@ from pathlib import Path
 
 from commands import gptclf_run
 
-from gptclf.data.reader import Row, read_labelled
+from gptclf.data.reader import read_labelled
 from gptclf.data.splits import split
+from gptclf.records.data import Row
 
 OPENINGS = ["Hi", "Hello", "Hey", "Well", "So", "Okay", "Sorry", "Please", "Right", "Also"]
 

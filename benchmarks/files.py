@@ -14,9 +14,9 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from gptclf.data.reader import SAMPLE, read_labelled
-from gptclf.data.reading import Reading
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import writing
+from gptclf.records.config import Reading
 
 FORMATS = ["csv", "tsv", "csv.gz", "jsonl", "json", "parquet", "xlsx"]
 

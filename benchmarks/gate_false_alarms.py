@@ -20,13 +20,13 @@ from gptclf.model.freeze import with_weights
 from torch import Tensor
 
 from gptclf.backends import CPU
-from gptclf.config import RunConfig
 from gptclf.gate import replies
 from gptclf.gate.baseline import baseline_for
 from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import load_suite
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import hash_weights, load_base, locate_base
+from gptclf.records.config import RunConfig
 from gptclf.records.gate import Decision
 from gptclf.stages.finetune import finetune_version
 from gptclf.stages.gate import gate_checkpoint, gate_version

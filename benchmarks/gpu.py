@@ -34,12 +34,13 @@ from gptclf.backends import choose_device, describe_device, return_free_memory
 from gptclf.backends.cuda import CudaBackend
 from gptclf.choices import MethodName
 from gptclf.classifiers.base import Classifier
-from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset
-from gptclf.data.reader import SAMPLE, Row, read_labelled
+from gptclf.data.reader import SAMPLE, read_labelled
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.model.checkpoint import load_base
+from gptclf.records.config import RunConfig
+from gptclf.records.data import Row
 from gptclf.training.defaults import MAX_TOKENS, make_settings, make_spec
 from gptclf.training.finetune import Trainer
 

@@ -21,12 +21,13 @@ from transformers import PrinterCallback, TrainerCallback
 from gptclf.backends import CPU
 from gptclf.choices import MethodName
 from gptclf.classifiers import swap_head
-from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset, labels_in
-from gptclf.data.reader import Row, read_labelled
+from gptclf.data.reader import read_labelled
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import load_base, locate_base
 from gptclf.progress import SILENT
+from gptclf.records.config import RunConfig
+from gptclf.records.data import Row
 from gptclf.training.activation_cache import ActivationCache
 from gptclf.training.defaults import RANK, make_settings, make_spec
 from gptclf.training.loop import Loop

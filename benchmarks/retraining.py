@@ -22,14 +22,14 @@ from torch import Tensor
 
 from gptclf.backends import CPU
 from gptclf.classifiers.base import Classifier
-from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset
-from gptclf.data.reader import Row
 from gptclf.gate.fitness import Evidence, Rival, is_it_fit
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import stored_base
 from gptclf.model.batch import Tokens
 from gptclf.progress import SILENT
+from gptclf.records.config import RunConfig
+from gptclf.records.data import Row
 from gptclf.stages.prepare import prepare
 from gptclf.training import finetune
 from gptclf.training.defaults import make_settings

@@ -17,13 +17,14 @@ import transformers
 
 from gptclf.classifiers import swap_head
 from gptclf.classifiers.activations import compute_activations
-from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset, build_dataset
-from gptclf.data.reader import SAMPLE, Labelled, Row
+from gptclf.data.reader import SAMPLE, Labelled
 from gptclf.gate.replies import Reply
 from gptclf.gate.suite import Case
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import EarlyExit
+from gptclf.records.config import RunConfig
+from gptclf.records.data import Row
 from gptclf.stages.finetune import finetune_version
 from gptclf.stages.gate import gate_version
 from gptclf.stages.prepare import prepare

@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 
 import gptclf
-from gptclf.data.reader import Row, read_labelled
+from gptclf.data.reader import read_labelled
 from gptclf.errors import InputError
 from gptclf.inference.load import stored_base
+from gptclf.records.data import Row
 from gptclf.store.store import Store
 from inference.convert import Converted
 from inference.engines import PEERS, Contender, Ours, Theirs

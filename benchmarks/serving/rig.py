@@ -14,9 +14,8 @@ import aiohttp
 import httpx
 import psutil
 
-from gptclf.config import RunConfig
 from gptclf.data.reader import read_labelled
-from gptclf.data.reading import Reading
+from gptclf.records.config import Reading, RunConfig
 from gptclf.stages.finetune import finetune_version
 from gptclf.stages.gate import gate_version
 from gptclf.stages.prepare import prepare

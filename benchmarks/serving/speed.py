@@ -21,7 +21,7 @@ import aiohttp
 from rig import Running, Timed, add_version, load, running, session, sms_texts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from gptclf.data.splits import row_hash
+from gptclf.records.data import row_hash
 from gptclf.store.store import Store
 
 NEW_TOKENS = 128

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Any, get_args, overload
 from gptclf.api.rows import Data, Frame, located
 from gptclf.api.training import File
 from gptclf.choices import Device, Precision
-from gptclf.config import RunConfig
 from gptclf.data.cells import CellError, plain, spelled
 from gptclf.data.reader import Labelled, read_labelled
-from gptclf.data.reading import Reading
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import writing
 from gptclf.errors import InputError
 from gptclf.pipeline.scoring import Answer, Label, Scorer, in_chunks, text_columns
 from gptclf.progress import Reporter, reporter_for
+from gptclf.records.config import Reading, RunConfig
+from gptclf.records.data import join_fields, order_fields
 from gptclf.records.training import Scores
 from gptclf.store.live import approved, live
 from gptclf.store.store import Store
-from gptclf.text import join_fields, order_fields
 
 if TYPE_CHECKING:
     import numpy as np

@@ -6,8 +6,8 @@ from os import PathLike, fspath
 from typing import Any, Protocol
 
 from gptclf.data.reader import INFERRED, Labelled, labelled_records
-from gptclf.data.reading import Reading
 from gptclf.errors import InputError
+from gptclf.records.config import Reading
 
 
 class Frame(Protocol):

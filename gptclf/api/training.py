@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from gptclf.api.rows import Data, located
 from gptclf.choices import OnForgetting
-from gptclf.config import RunConfig, load_config
 from gptclf.data.reader import Labelled
-from gptclf.data.reading import STANDARD_INPUT
-from gptclf.data.splits import SIDES, Side
 from gptclf.errors import InputError
 from gptclf.pipeline import run
 from gptclf.progress import Reporter, reporter_for
+from gptclf.records.config import STANDARD_INPUT, RunConfig, load_config
+from gptclf.records.data import SIDES, Side
 from gptclf.stages.inheritance import inherit
 from gptclf.stages.inputs import noting_absent, split_columns
 from gptclf.store.store import Store

@@ -28,8 +28,8 @@ def exporter(
     """Give Prometheus the gate's results and the jobs' state from the store, until Ctrl-C."""
     import uvicorn
 
-    from gptclf.config import store_location
     from gptclf.monitoring.exporter import build_exporter
+    from gptclf.records.config import store_location
     from gptclf.serving.access import Access, listen
     from gptclf.store.files import files_at
 

@@ -53,10 +53,10 @@ def gate(
         )
     from gptclf.api.training import run_gate
     from gptclf.cli.summaries import gate_lines
-    from gptclf.config import store_location
     from gptclf.gate.report import clear_report, write_report
     from gptclf.gate.report.page import as_page
     from gptclf.gate.suite import load_suite
+    from gptclf.records.config import store_location
     from gptclf.records.gate import AnyReport
     from gptclf.store.files import MARKER, files_at
 
@@ -138,8 +138,8 @@ def scaffold(
 ) -> None:
     """Write adjacent cases from your own texts, to edit and then give to --cases."""
     from gptclf.data.reader import read_labelled
-    from gptclf.data.reading import Reading
     from gptclf.gate.scaffold import scaffold
+    from gptclf.records.config import Reading
 
     written = list(scaffold(read_labelled(data, Reading.checked(reading, "options")).rows, count))
     try:

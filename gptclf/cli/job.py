@@ -12,7 +12,7 @@ from gptclf.errors import RefusedError
 from gptclf.progress import terminal
 
 if TYPE_CHECKING:
-    from gptclf.config import RunConfig
+    from gptclf.records.config import RunConfig
     from gptclf.store.store import Store
 
 

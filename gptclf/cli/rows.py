@@ -32,9 +32,9 @@ def inspect(
     """Show how a file will be read, what it holds, and about how long training would take."""
     from dataclasses import asdict
 
-    from gptclf.config import load_config
     from gptclf.data.profile import profile
     from gptclf.data.reader import read_labelled
+    from gptclf.records.config import load_config
 
     config = load_config(None, reading | {"base": base, "method": method, "max_tokens": max_tokens})
     found = read_labelled(data, config)

@@ -28,8 +28,7 @@ class WithSettings:
 
     def command(self) -> Action:
         """Return a function whose signature, which Typer reads, has an option for each setting."""
-        from gptclf.config import RunConfig, load_config
-        from gptclf.data.reading import Reading
+        from gptclf.records.config import Reading, RunConfig, load_config
 
         fields = (Reading if self.only_reading else RunConfig).model_fields
 

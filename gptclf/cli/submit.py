@@ -11,8 +11,8 @@ from gptclf.cli.settings import configured
 from gptclf.progress import terminal
 
 if TYPE_CHECKING:
-    from gptclf.config import RunConfig
     from gptclf.pipeline.submit import Cluster
+    from gptclf.records.config import RunConfig
 
 Url = Annotated[str, Option(metavar="URL", help="Ray's API, such as http://HOST:8265.")]
 

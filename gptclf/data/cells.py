@@ -4,7 +4,7 @@ import datetime
 from decimal import Decimal
 from typing import Any
 
-from gptclf.text import join_fields
+from gptclf.records.data import join_fields
 
 
 class CellError(ValueError):

@@ -7,9 +7,10 @@ from itertools import chain
 
 from gptclf.data.general import Exchange
 from gptclf.data.profile import count_conflicts, is_multi_label, respell, spellings
-from gptclf.data.reader import Labelled, Row
-from gptclf.data.splits import FEWEST_TO_SPLIT, SIDES, Side, row_hash, split
+from gptclf.data.reader import Labelled
+from gptclf.data.splits import FEWEST_TO_SPLIT, split
 from gptclf.errors import InputError, listed
+from gptclf.records.data import SIDES, Row, Side, row_hash
 
 MAX_CLASSES = 1000
 

@@ -10,10 +10,10 @@ from gptclf.data.decoding import Document
 from gptclf.data.delimited import delimited_table
 from gptclf.data.folders import folder_table
 from gptclf.data.objects import json_table
-from gptclf.data.reading import STANDARD_INPUT, Reading
 from gptclf.data.source import Source, open_source
 from gptclf.data.table import NoSuchPartError, Record, Table
 from gptclf.errors import InputError
+from gptclf.records.config import STANDARD_INPUT, Reading
 
 _STRING = r'"(\\.|[^"\\\n])*"\s*'
 _JSON_START = re.compile(

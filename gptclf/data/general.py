@@ -9,10 +9,10 @@ from gptclf.data.cells import is_blank
 from gptclf.data.conversation import Conversation
 from gptclf.data.formats import open_table
 from gptclf.data.layout import find_layout, has_content
-from gptclf.data.reading import Reading
-from gptclf.data.splits import row_hash
 from gptclf.errors import InputError
 from gptclf.progress import Reporter
+from gptclf.records.config import Reading
+from gptclf.records.data import row_hash
 
 BUILT_IN = Path(__file__).with_name("general.jsonl")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from gptclf.data.cells import is_blank
 from gptclf.data.names import is_usual, looks_like_name, rank
-from gptclf.data.reading import Reading
+from gptclf.records.config import Reading
 
 MOST_TITLE_ROWS = 30
 Cells = list[Any]

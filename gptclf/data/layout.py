@@ -8,9 +8,9 @@ from typing import Any
 from gptclf.data.cells import is_blank
 from gptclf.data.header import as_name, find_start, sample
 from gptclf.data.names import is_unnamed
-from gptclf.data.reading import Reading
 from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
+from gptclf.records.config import Reading
 
 
 @dataclass(frozen=True)

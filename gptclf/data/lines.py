@@ -12,9 +12,9 @@ from gptclf.data.decoding import Document
 from gptclf.data.delimited import NO_SEPARATOR, delimited_table
 from gptclf.data.header import MOST_TITLE_ROWS
 from gptclf.data.names import BELIEVED, is_usual, looks_like_name, rank
-from gptclf.data.reading import Reading
 from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
+from gptclf.records.config import Reading
 
 FEWEST_TO_TELL = 5  # lines that split alike, before that is no accident
 _WORD = re.compile(r"(?<!\S)[^\W\d_]+(?![\w@-]|\.\w)")  # and no id, address or date

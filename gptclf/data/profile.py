@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gptclf.data.reader import Labelled, Row
-from gptclf.data.splits import row_hash
+from gptclf.data.reader import Labelled
+from gptclf.records.data import Row, row_hash
 
 
 @dataclass(frozen=True)

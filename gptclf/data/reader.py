@@ -4,24 +4,19 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
-from typing import NamedTuple
 
 from gptclf.data.cells import CellError, is_blank, labels_of, plain, text_of
 from gptclf.data.columns import choose_label, choose_text, find_column
 from gptclf.data.formats import open_table
 from gptclf.data.layout import Layout, find_layout, has_content
-from gptclf.data.reading import Reading
 from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
-from gptclf.hashing import hash_json
+from gptclf.records.config import Reading
+from gptclf.records.data import Row
+from gptclf.records.schema import hash_json
 
 SAMPLE = Path(__file__).with_name("sample.csv")
 INFERRED = Reading()
-
-
-class Row(NamedTuple):
-    text: str  # from `join_fields`
-    labels: tuple[str, ...]  # exactly one, unless the file lists them
 
 
 @dataclass(frozen=True)

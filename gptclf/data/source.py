@@ -12,8 +12,8 @@ from pathlib import Path, PurePath
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-from gptclf.data.reading import STANDARD_INPUT
 from gptclf.errors import InputError
+from gptclf.records.config import STANDARD_INPUT
 from gptclf.store import s3
 
 MAX_FILE_BYTES = 2**30  # for what is held in memory

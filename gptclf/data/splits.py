@@ -2,24 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self, get_args
 
-from gptclf.data.reader import Row
-from gptclf.hashing import hash_bytes
-from gptclf.schema import Schema
-from gptclf.text import nfc
-
-Side = Literal["train", "validation", "test"]
-SIDES: tuple[Side, ...] = get_args(Side)
+from gptclf.records.data import Row, Side, row_hash
+from gptclf.records.schema import hash_bytes
 
 HELD_OUT_SHARE = 0.1  # of a class's distinct texts, for each held-out side
 FEWEST_TO_SPLIT = 5  # distinct texts in a class: three to learn from, and one for each other side
-
-
-def row_hash(text: str) -> str:
-    """Texts that differ only in letter case or spacing are the same row."""
-    folded = " ".join(nfc(text).casefold().split())
-    return hash_bytes(folded.encode())[:32]
 
 
 def split(
@@ -56,20 +44,3 @@ def split(
     for key, row in zip(hashes, rows, strict=True):
         sides.get(side_of[key], sides["train"]).append(row)
     return sides
-
-
-class Assignments(Schema):
-    """The hashes of the rows on each side. It holds no text."""
-
-    rows: dict[Side, list[str]]
-    absent: dict[str, Side]  # rows of earlier versions, in case they come back
-
-    @classmethod
-    def of(cls, sides: Mapping[Side, Sequence[Row]], earlier: Mapping[str, Side]) -> Self:
-        rows = {side: sorted({row_hash(row.text) for row in sides[side]}) for side in SIDES}
-        present = {key for keys in rows.values() for key in keys}
-        return cls(rows=rows, absent={k: side for k, side in earlier.items() if k not in present})
-
-    def sides(self) -> dict[str, Side]:
-        """A row that users' own files put on two sides counts as on the one that saw it most."""
-        return self.absent | {key: side for side in reversed(SIDES) for key in self.rows[side]}

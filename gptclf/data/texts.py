@@ -12,8 +12,8 @@ from gptclf.data.columns import choose_text
 from gptclf.data.formats import open_table
 from gptclf.data.layout import Layout, find_layout, has_content
 from gptclf.data.lines import lines_or_table
-from gptclf.data.reading import Reading
 from gptclf.errors import InputError
+from gptclf.records.config import Reading
 
 _SAMPLE_ROWS = 1000
 

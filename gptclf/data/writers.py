@@ -14,10 +14,10 @@ from typing import IO, Any
 
 from gptclf.data import outputs
 from gptclf.data.outputs import Output, Write
-from gptclf.data.reading import STANDARD_INPUT
 from gptclf.data.source import BLOCK, open_source
 from gptclf.data.texts import Texts
 from gptclf.errors import InputError, UnreachableError
+from gptclf.records.config import STANDARD_INPUT
 from gptclf.store import s3
 from gptclf.store.folder import replacing
 

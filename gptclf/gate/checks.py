@@ -11,8 +11,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from gptclf.errors import CaseError
-from gptclf.hashing import hash_json
-from gptclf.schema import Schema
+from gptclf.records.schema import Schema, hash_json
 
 Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 

@@ -8,19 +8,17 @@ from dataclasses import dataclass, field
 from gptclf.classifiers.base import Classifier
 from gptclf.classifiers.tasks import Task, task_of
 from gptclf.data.dataset import Dataset
-from gptclf.data.reader import Row
-from gptclf.data.splits import SIDES, Side, row_hash
 from gptclf.errors import DamagedError, listed
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import load_for_inference, stored_base
 from gptclf.progress import Reporter
 from gptclf.records.classifier import ClassifierSpec
+from gptclf.records.data import SIDES, Row, Side, as_lines, row_hash
 from gptclf.records.gate import Comparison, Contrast, Fitness, Requirement, Shown
 from gptclf.records.training import Evaluation, Prediction, Scores
 from gptclf.records.version import Manifest
 from gptclf.store.live import live
 from gptclf.store.store import Store, Version
-from gptclf.text import as_lines
 from gptclf.training.metrics import predictions
 
 MOST_SHOWN = 25  # rows of each kind

@@ -8,13 +8,12 @@ from gptclf.backends import native_precisions
 from gptclf.choices import Precision
 from gptclf.classifiers.base import Classifier
 from gptclf.data.dataset import Dataset
-from gptclf.data.reader import Row
-from gptclf.data.splits import row_hash
 from gptclf.gate.fitness import classify_rows
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import load_classifier, reproduces
 from gptclf.progress import SILENT
 from gptclf.records.classifier import METHODS
+from gptclf.records.data import Row, row_hash
 from gptclf.records.gate import Trial
 from gptclf.records.training import Prediction
 from gptclf.records.version import Manifest

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
-from gptclf.data.reader import Row
-from gptclf.data.splits import row_hash
 from gptclf.errors import InputError
+from gptclf.records.data import Row, row_hash
 
 _WORDS = 10  # of a text, so that the suite stays quick
 _HINTS = 2

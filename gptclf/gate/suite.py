@@ -14,7 +14,7 @@ from gptclf.data.decoding import read_text
 from gptclf.data.objects import json_lines
 from gptclf.errors import InputError
 from gptclf.gate.checks import Check, Phrases
-from gptclf.hashing import hash_json
+from gptclf.records.schema import hash_json
 from gptclf.store.store import Store
 
 _PACKAGE = Path(__file__).parents[1]

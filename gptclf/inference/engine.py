@@ -18,9 +18,9 @@ from gptclf.inference.generation import Generation, step
 from gptclf.inference.multi_head import MultiHeadPass, Query, try_exit
 from gptclf.model.batch import Tokens, in_batches
 from gptclf.model.checkpoint import Base
-from gptclf.model.encoding import Encoded
 from gptclf.model.gpt import GPT
 from gptclf.progress import SILENT, Reporter
+from gptclf.records.classifier import Tokenized
 
 _MAX_STACKED = 16  # classifiers whose adapters are kept in one stack
 
@@ -73,7 +73,7 @@ class Engine:
     ) -> None:
         step(self.generator, running, max_prompt_tokens, before_layer)
 
-    def encode(self, classifier: Classifier, text: str) -> Encoded:
+    def encode(self, classifier: Classifier, text: str) -> Tokenized:
         return classifier.spec.encoding.encode(self.base.tokenizer, text)
 
     def logits(self, texts: Sequence[tuple[Classifier, Tokens]]) -> list[Tensor]:

@@ -15,8 +15,8 @@ import tokenizers
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from gptclf.errors import InputError
-from gptclf.hashing import hash_json
 from gptclf.model.chat import Message, render_chat
+from gptclf.records.schema import hash_json
 
 END_OF_TEXT = "<|endoftext|>"
 OPTIONAL_FILES = ["tokenizer_config.json", "generation_config.json", "chat_template.jinja"]

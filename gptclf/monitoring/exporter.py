@@ -4,11 +4,11 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gptclf.config import check_name
 from gptclf.errors import GptclfError, InputError
 from gptclf.monitoring.collector import StoreCollector
 from gptclf.monitoring.pages import index_page, report_page
 from gptclf.monitoring.series import Sample, as_text
+from gptclf.records.config import check_name
 from gptclf.serving.access import KEYS_VARIABLE, Access, is_loopback
 from gptclf.serving.errors import ApiError
 

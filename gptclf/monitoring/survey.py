@@ -9,15 +9,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from gptclf.data.splits import Assignments
 from gptclf.errors import GptclfError, UnreachableError
 from gptclf.monitoring.series import Sample, gate_samples, job_samples, live_samples
+from gptclf.records.config import is_uri
+from gptclf.records.data import Assignments
 from gptclf.records.gate import Baseline, GateReport
+from gptclf.records.schema import Schema
 from gptclf.records.version import Job, Manifest, Plan, Pointer
-from gptclf.schema import Schema
 from gptclf.store.bucket import Bucket
 from gptclf.store.files import MissingError, Stat
-from gptclf.store.s3 import is_uri
 from gptclf.store.store import Store, is_name
 
 MOST_CHECKS = 500  # of records in one survey. The next survey goes on with the rest

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 
 from gptclf.backends import DTYPES, backend_for, choose_device, describe_device
-from gptclf.config import RunConfig
-from gptclf.data.reader import Row
 from gptclf.data.splits import HELD_OUT_SHARE
 from gptclf.model.checkpoint import locate_base, read_config
 from gptclf.model.config import ModelConfig
 from gptclf.model.gpt import Block
 from gptclf.model.tokenizer import load_tokenizer
+from gptclf.records.config import RunConfig
+from gptclf.records.data import Row
 from gptclf.training.defaults import make_encoding, make_settings
 
 _SAMPLE = 5000  # texts

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gptclf.choices import OnForgetting
-from gptclf.config import RunConfig, store_location
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError, NotComparedError, RefusedError
 from gptclf.gate.suite import stored_suite
 from gptclf.pipeline.heartbeat import Heartbeat, recorded
 from gptclf.progress import SILENT, Reporter
+from gptclf.records.config import RunConfig, store_location
 from gptclf.stages.inheritance import inherit
 from gptclf.stages.inputs import Given, name_of, read_sides
 from gptclf.store.files import files_at

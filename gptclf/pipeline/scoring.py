@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from gptclf.choices import Device, Precision
 from gptclf.data.dataset import labels_in, some
 from gptclf.data.profile import is_multi_label, respell, spellings
-from gptclf.data.reader import Row
-from gptclf.data.splits import row_hash
 from gptclf.errors import InputError
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import METHODS
+from gptclf.records.data import Row, row_hash
 from gptclf.records.training import Scores
 from gptclf.records.version import Manifest, Plan
 from gptclf.store.store import Store, Version

@@ -17,12 +17,10 @@ from uuid import uuid4
 
 import yaml
 
-from gptclf.config import RunConfig
-from gptclf.data.reading import STANDARD_INPUT
 from gptclf.errors import GptclfError, InputError, UnreachableError
 from gptclf.progress import Reporter
+from gptclf.records.config import STANDARD_INPUT, RunConfig, is_uri
 from gptclf.stages.inputs import name_of
-from gptclf.store.s3 import is_uri
 
 MOST_UPLOAD_BYTES = 500 * 10**6  # Ray passes them through the head's memory, and takes 512 MiB
 SECONDS_OF_PATIENCE = 120.0  # with a head that has stopped answering

@@ -1,12 +1,80 @@
 """All that is needed, besides its weights, to rebuild a classifier on its base."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, Protocol
 
 from pydantic import ConfigDict, Field
 
 from gptclf.choices import MODULES, MethodName, Module
-from gptclf.model.encoding import Encoding
-from gptclf.schema import Schema
+from gptclf.records.data import FIELD_SEPARATOR, nfc
+from gptclf.records.schema import Schema
+
+
+class EncodesText(Protocol):
+    def encode_start(
+        self, text: str, most: int, normalize: Callable[[str], str]
+    ) -> tuple[list[int], bool]: ...
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    tokens: list[int]
+    truncated: bool
+
+
+class Tokenization(Schema):
+    """The one path from a user's text to a classifier's tokens, in training and serving alike.
+
+    It is stored with each classifier, so that later defaults cannot change how it reads.
+    """
+
+    start_token: int  # takes the outsized first position, so that no word has to
+    prefix: str = " "  # the first word then has the same tokens as it would in mid-sentence
+    unicode_form: Literal["NFC"] = "NFC"
+    keep: Literal["start"] = "start"
+    max_tokens: int = Field(gt=0)  # of the text, without the start token
+    # Whether an empty field keeps its line. Versions up to 0.3.0 were trained without it.
+    keep_empty_fields: bool = False
+
+    def encode(self, tokenizer: EncodesText, text: str) -> Tokenized:
+        """Each field starts a line. If they do not all fit, the longest are cut first."""
+        fields = text.split(FIELD_SEPARATOR)
+        if self.keep_empty_fields:
+            fields = [field.strip() for field in fields]
+            joined = "\n".join(fields)
+        else:
+            fields = [field for field in fields if field]
+            joined = "\n".join(fields).strip()
+        tokens, cut = tokenizer.encode_start(self.prefix + joined, self.max_tokens, _normalize)
+        if cut and len(fields) > 1:
+            first, *later = map(str.strip, fields)
+            lines = [self.prefix + first, *(f"\n{field}" for field in later)]
+            tokens = _cut_longest(tokenizer, lines, self.max_tokens)
+        return Tokenized([self.start_token, *tokens], cut)
+
+
+def _normalize(text: str) -> str:
+    return nfc(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _cut_longest(tokenizer: EncodesText, lines: list[str], room: int) -> list[int]:
+    """Give the lines equal shares of the room. What a short one leaves goes to the others."""
+    kept: list[list[int]] = [[] for _ in lines]
+    long = list(range(len(lines)))
+    while long:
+        share, remainder = divmod(room, len(long))
+        short = set()
+        for turn, at in enumerate(long):
+            most = share + 1 if turn < remainder else share
+            kept[at], cut = tokenizer.encode_start(lines[at], most, _normalize)
+            if not cut:
+                short.add(at)
+        if not short:
+            break
+        room -= sum(len(kept[at]) for at in short)
+        long = [at for at in long if at not in short]
+    return [token for tokens in kept for token in tokens]
 
 
 @dataclass(frozen=True)
@@ -47,7 +115,7 @@ class ClassifierSpec(Schema):
     multi_label: bool = False
     # The probability at which each label is chosen. For a single label, only if it may abstain.
     thresholds: list[float] | None = None
-    encoding: Encoding
+    encoding: Tokenization
     depth: int = Field(gt=0)  # the number of blocks before `out_head`
     rank: int = 0  # of the adapters
     modules: tuple[Module, ...] = MODULES  # the projections that have an adapter

@@ -6,8 +6,8 @@ from typing import Literal, get_args
 from pydantic import Field, SerializationInfo, field_serializer
 
 from gptclf.choices import OnForgetting, Precision
+from gptclf.records.schema import Schema
 from gptclf.records.training import Epoch, Forgetting, Status
-from gptclf.schema import Schema
 
 
 class BaseRef(Schema):

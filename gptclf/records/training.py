@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 from pydantic import ConfigDict, Field
 
 from gptclf.choices import OnForgetting, Precision
-from gptclf.data.splits import Side
-from gptclf.schema import Schema
+from gptclf.records.data import Side
+from gptclf.records.schema import Schema
 
 Interval = tuple[float, float]  # at 95% confidence
 Status = Literal["weights untouched", "passed", "failed", "not covered"]  # of a run of the suite

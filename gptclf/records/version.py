@@ -5,15 +5,13 @@ from typing import Literal
 
 from pydantic import AwareDatetime, Field, JsonValue
 
-from gptclf.config import RunConfig, SettledConfig
-from gptclf.data.reader import Row
-from gptclf.data.reading import Reading
-from gptclf.data.splits import Side
 from gptclf.errors import DamagedError, InputError
 from gptclf.records.classifier import ClassifierSpec, Probe
+from gptclf.records.config import Reading, RunConfig, SettledConfig
+from gptclf.records.data import Row, Side
 from gptclf.records.gate import BaseRef
+from gptclf.records.schema import Schema
 from gptclf.records.training import Evaluation, Prediction, Training
-from gptclf.schema import Schema
 
 Stage = Literal["prepare", "wait", "finetune", "gate", "promote"]
 

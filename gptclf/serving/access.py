@@ -12,7 +12,7 @@ from typing import Self
 from starlette.requests import Request
 
 from gptclf.errors import InputError
-from gptclf.hashing import hash_bytes
+from gptclf.records.schema import hash_bytes
 from gptclf.serving.errors import ApiError
 
 KEYS_VARIABLE = "GPTCLF_API_KEY"

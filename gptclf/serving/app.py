@@ -13,12 +13,12 @@ from ray.experimental import internal_kv
 
 from gptclf.backends import choose_device, describe_device
 from gptclf.choices import DEFAULT_BASE, Device, Precision
-from gptclf.config import store_location
 from gptclf.errors import InputError
 from gptclf.inference.scheduler import MOST_RUNNING, Limits
 from gptclf.pipeline import janitor
 from gptclf.pipeline.resources import use_threads
-from gptclf.schema import Schema
+from gptclf.records.config import store_location
+from gptclf.records.schema import Schema
 from gptclf.serving.access import Access
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.serving.server import Server

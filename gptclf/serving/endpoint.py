@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from gptclf.errors import OverloadedError
-from gptclf.schema import describe
+from gptclf.records.schema import describe
 from gptclf.serving.access import Access
 from gptclf.serving.errors import ApiError
 from gptclf.serving.protocols.common import Body

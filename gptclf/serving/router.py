@@ -13,10 +13,10 @@ from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.scheduler import Ask, Limits, Scheduler
+from gptclf.records.data import join_fields, order_fields
 from gptclf.serving.catalog import Catalog, Served
 from gptclf.serving.errors import ApiError
 from gptclf.serving.traffic import Traffic
-from gptclf.text import join_fields, order_fields
 
 MAX_TEXTS = 1024  # a text counts once for each classifier that is asked about it
 _CHARACTERS_WORTH_A_THREAD = 10_000

@@ -19,8 +19,7 @@ from gptclf.gate.foreign import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from gptclf.inference.load import load_classifier, stored_base
 from gptclf.model.checkpoint import Base, read_json
 from gptclf.model.config import ModelConfig
-from gptclf.model.encoding import Encoding
-from gptclf.records.classifier import METHODS, ClassifierSpec
+from gptclf.records.classifier import METHODS, ClassifierSpec, Tokenization
 from gptclf.store.store import Store, Version
 
 
@@ -188,8 +187,8 @@ def _write_card(folder: Path, spec: ClassifierSpec, load: str) -> None:
     (folder / "README.md").write_text(card)
 
 
-def _write_tokenizer(folder: Path, base: Base, encoding: Encoding) -> None:
-    """It does all that `Encoding.encode` does, so callers pass their texts as they are."""
+def _write_tokenizer(folder: Path, base: Base, encoding: Tokenization) -> None:
+    """It does all that `Tokenization.encode` does, so callers pass their texts as they are."""
     source = base.files[0].parent
     if (source / "tokenizer.json").is_file():
         tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))

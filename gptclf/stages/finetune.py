@@ -11,11 +11,11 @@ from gptclf.data.dataset import Dataset
 from gptclf.errors import GptclfError
 from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import stored_suite
-from gptclf.hashing import hash_bytes, hash_json
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import record_probes, stored_base
 from gptclf.model.checkpoint import Base, hash_weights
 from gptclf.progress import SILENT, Reporter
+from gptclf.records.schema import hash_bytes, hash_json
 from gptclf.records.version import Manifest, Predictions
 from gptclf.store.store import Store, Version
 from gptclf.training.checkpoints import Checkpoints

@@ -17,12 +17,12 @@ from gptclf.gate.remedies import remedies, remedies_elsewhere
 from gptclf.gate.replies import NEAR_TIE
 from gptclf.gate.report.page import as_page
 from gptclf.gate.suite import Suite, stored_suite
-from gptclf.hashing import hash_bytes
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import load_classifier, stored_base
 from gptclf.model.checkpoint import Base, load_base, locate_base
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.gate import Baseline, BaseRef, CheckpointReport, Decision, GateReport
+from gptclf.records.schema import hash_bytes
 from gptclf.store.store import Store, Version
 
 

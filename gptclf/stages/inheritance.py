@@ -10,11 +10,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from gptclf.config import DEFAULTS, INHERITABLE, RunConfig, SettledConfig, store_location, unused_by
 from gptclf.data.profile import match_spellings
-from gptclf.data.reader import Labelled, Row
+from gptclf.data.reader import Labelled
 from gptclf.errors import DamagedError, InputError
 from gptclf.progress import SILENT, Reporter
+from gptclf.records.config import (
+    DEFAULTS,
+    INHERITABLE,
+    RunConfig,
+    SettledConfig,
+    store_location,
+    unused_by,
+)
+from gptclf.records.data import Row
 from gptclf.records.version import Pinned, Plan
 from gptclf.stages.inputs import by_position, name_of
 from gptclf.store.files import files_at

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from gptclf.config import RunConfig
 from gptclf.data.reader import SAMPLE, Labelled, read_labelled
-from gptclf.data.reading import Reading
-from gptclf.data.splits import SIDES, Side
+from gptclf.records.config import Reading, RunConfig
+from gptclf.records.data import SIDES, Side
 
 Given = Mapping[Side, Labelled]
 

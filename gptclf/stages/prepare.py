@@ -6,12 +6,9 @@ from pathlib import Path
 
 from gptclf.backends import choose_device
 from gptclf.classifiers import swap_head
-from gptclf.config import RunConfig, store_location
 from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.general import read_general
 from gptclf.data.reader import Labelled
-from gptclf.data.reading import STANDARD_INPUT, Reading
-from gptclf.data.splits import Assignments
 from gptclf.errors import InputError
 from gptclf.gate.baseline import baseline_for
 from gptclf.gate.suite import Suite, store_suite
@@ -19,11 +16,12 @@ from gptclf.inference.engine import Engine
 from gptclf.inference.load import store_base
 from gptclf.model.checkpoint import load_base, locate_base
 from gptclf.progress import SILENT, Reporter
+from gptclf.records.config import STANDARD_INPUT, Reading, RunConfig, is_uri, store_location
+from gptclf.records.data import Assignments
 from gptclf.records.gate import BaseRef
 from gptclf.records.version import Plan
 from gptclf.stages.inheritance import Inheritance, inherit
 from gptclf.stages.inputs import Given, name_of, read_file, read_sides
-from gptclf.store.s3 import is_uri
 from gptclf.store.store import Store, Version
 from gptclf.training.defaults import make_settings, make_spec
 

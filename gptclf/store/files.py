@@ -13,10 +13,9 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from gptclf.errors import DamagedError, InputError
-from gptclf.hashing import hash_bytes
 from gptclf.progress import printable
-from gptclf.schema import Schema, describe
-from gptclf.store.s3 import is_uri
+from gptclf.records.config import is_uri
+from gptclf.records.schema import Schema, describe, hash_bytes
 from gptclf.store.upgrade import upgrade
 
 Record = TypeVar("Record", bound=Schema)

@@ -8,13 +8,12 @@ from datetime import UTC, datetime
 from itertools import pairwise
 from uuid import uuid4
 
-from gptclf.config import check_name
 from gptclf.errors import DamagedError, GptclfError, InputError, NotComparedError, RefusedError
+from gptclf.records.config import check_name, is_uri
 from gptclf.records.gate import GateReport
 from gptclf.records.version import Manifest, Pointer
 from gptclf.store.files import MissingError
 from gptclf.store.folder import SECONDS_UNTIL_ABANDONED
-from gptclf.store.s3 import is_uri
 from gptclf.store.store import Store, Version, is_name
 
 SIGNAL = "moved"  # on S3, it gets new content before and after each move

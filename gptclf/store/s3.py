@@ -13,10 +13,6 @@ from gptclf.errors import GptclfError, InputError, UnreachableError
 _ATTEMPTS, _MODE = 7, "legacy"
 
 
-def is_uri(location: object) -> bool:
-    return bool(re.match(r"\w+://", str(location)))
-
-
 def split_uri(uri: str) -> tuple[str, str]:
     """The bucket, and the key or prefix within it."""
     if not (found := re.fullmatch(r"s3://([\w.-]+)(?:/(.*))?", uri)):

@@ -9,16 +9,14 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Literal, Protocol, Self, TypeVar
 
-from gptclf.config import check_name, store_location
-from gptclf.data.splits import Assignments, Side
 from gptclf.errors import DamagedError, InputError
-from gptclf.hashing import hash_bytes
+from gptclf.records.config import check_name, is_uri, store_location
+from gptclf.records.data import Assignments, Side
 from gptclf.records.gate import Baseline, GateReport
+from gptclf.records.schema import Schema, hash_bytes
 from gptclf.records.training import Prediction
 from gptclf.records.version import SECONDS_UNTIL_CRASHED, Job, Manifest, Pinned, Plan, Predictions
-from gptclf.schema import Schema
 from gptclf.store.files import MARKER, Files, MissingError, files_at
-from gptclf.store.s3 import is_uri
 
 
 @dataclass(frozen=True)

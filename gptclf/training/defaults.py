@@ -4,14 +4,13 @@ import math
 
 from gptclf.choices import MODULES, USUAL_MIX
 from gptclf.classifiers import CLASSIFIERS
-from gptclf.config import RunConfig
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError
 from gptclf.model.checkpoint import Base
 from gptclf.model.config import ModelConfig
-from gptclf.model.encoding import Encoding
 from gptclf.model.tokenizer import Tokenizer
-from gptclf.records.classifier import METHODS, ClassifierSpec
+from gptclf.records.classifier import METHODS, ClassifierSpec, Tokenization
+from gptclf.records.config import RunConfig
 from gptclf.records.training import Settings
 
 MAX_TOKENS = 256
@@ -23,12 +22,12 @@ FEWEST_STEPS, MOST_EPOCHS, ROWS_FOR_ONE_EPOCH = 150, 10, 48_000
 ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 3e-3
 
 
-def make_encoding(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> Encoding:
+def make_encoding(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> Tokenization:
     room = model.context - 2  # the start token, and readout's own
     if (config.max_tokens or 0) > room:
         raise InputError(f"max_tokens is {config.max_tokens}, and the base has room for {room}")
     most = config.max_tokens or min(MAX_TOKENS, room)
-    return Encoding(start_token=tokenizer.start, max_tokens=most, keep_empty_fields=True)
+    return Tokenization(start_token=tokenizer.start, max_tokens=most, keep_empty_fields=True)
 
 
 def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> ClassifierSpec:

@@ -13,11 +13,11 @@ from torch import Tensor
 from gptclf.classifiers import swap_head
 from gptclf.classifiers.base import Classifier, FrozenBody, TunedBody
 from gptclf.data.dataset import Dataset
-from gptclf.data.splits import SIDES, Side
 from gptclf.inference.engine import Engine
 from gptclf.model.batch import Tokens
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import ClassifierSpec
+from gptclf.records.data import SIDES, Side
 from gptclf.records.training import Epoch, Evaluation, Forgetting, Prediction, Settings, Training
 from gptclf.training.activation_cache import ActivationCache
 from gptclf.training.checkpoints import BestCheckpoint, Checkpoints

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from gptclf.classifiers.tasks import Task
 from gptclf.data.dataset import Dataset, labels_in
-from gptclf.data.reader import Row
-from gptclf.data.splits import Side, row_hash
+from gptclf.records.data import Row, Side, row_hash
 from gptclf.records.training import (
     Abstention,
     Bin,

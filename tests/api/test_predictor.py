@@ -7,11 +7,11 @@ import pytest
 
 import gptclf
 from gptclf.api.rows import located
-from gptclf.data.reader import Row
-from gptclf.data.reading import Reading
 from gptclf.errors import DamagedError, InputError
 from gptclf.inference.engine import Engine
 from gptclf.pipeline import scoring
+from gptclf.records.config import Reading
+from gptclf.records.data import Row
 from tests.support import Listener, flip_last_byte, row_of, run_here, save_rows, toy_rows
 
 

@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves
 from gptclf.backends import CPU, backend_for, cuda, return_free_memory
 from gptclf.backends.base import Backend
 from gptclf.classifiers.base import Classifier
-from gptclf.config import RunConfig
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.load import load_for_inference, stored_base
 from gptclf.progress import SILENT
+from gptclf.records.config import RunConfig
 from gptclf.stages.prepare import prepare
 from gptclf.store.folder import Folder
 from gptclf.training.activation_cache import ActivationCache

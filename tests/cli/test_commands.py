@@ -6,18 +6,18 @@ import sys
 import pytest
 
 from gptclf import __version__
-from gptclf.config import load_config
 from gptclf.errors import InputError
 from gptclf.pipeline import run
 from gptclf.progress import printable
+from gptclf.records.config import load_config
 from tests.support import as_options, run_here, save_tiny_gpt
 
 
 @pytest.mark.parametrize(
     ("arguments", "shown", "slow"),
     [
-        (["--help"], ["rollback", "Prepare, fine-tune", "Examples:"], {"gptclf.config"}),
-        (["--version"], [f"gptclf {__version__}\n"], {"gptclf.config"}),
+        (["--help"], ["rollback", "Prepare, fine-tune", "Examples:"], {"gptclf.records.config"}),
+        (["--version"], [f"gptclf {__version__}\n"], {"gptclf.records.config"}),
         (["run", "--help"], ["--method", "--early-exit / --no-early-exit", "Example:"], set()),
     ],
 )

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from gptclf.data.reader import read_labelled
-from gptclf.data.reading import Reading
+from gptclf.records.config import Reading
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptclf.data.splits import Assignments, row_hash, split
+from gptclf.data.splits import split
 from gptclf.errors import InputError
+from gptclf.records.data import Assignments, row_hash
 from tests.support import dataset_of, row_of, toy_rows
 
 HELD_OUT = ["validation", "test"]

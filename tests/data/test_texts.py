@@ -9,9 +9,9 @@ import pytest
 from gptclf.data import objects as json_tables
 from gptclf.data import source
 from gptclf.data import texts as streaming
-from gptclf.data.reading import Reading
 from gptclf.data.texts import open_texts
 from gptclf.errors import InputError
+from gptclf.records.config import Reading
 from tests.data.files import TEXTS, TICKETS, delimited, jsonl, objects, parquet, xlsx
 
 

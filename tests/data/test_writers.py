@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gptclf.data import parquet_output, workbook_output
-from gptclf.data.reading import Reading
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import writing
 from gptclf.errors import InputError
+from gptclf.records.config import Reading
 from gptclf.store.s3 import client, split_uri
 from tests.data.files import delimited, jsonl, parquet, xlsx
 

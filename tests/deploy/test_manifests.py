@@ -8,7 +8,7 @@ import pytest
 import yaml
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
-from gptclf.config import RunConfig
+from gptclf.records.config import RunConfig
 from gptclf.serving.access import KEYS_VARIABLE
 from gptclf.serving.app import ServeConfig
 from tests.deploy.manifests import (

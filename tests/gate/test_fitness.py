@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from gptclf.classifiers.tasks import task_of
 from gptclf.data.dataset import Dataset
 from gptclf.gate.fitness import Evidence, Rival, is_it_fit, sign_test
-from gptclf.model.encoding import Encoding
-from gptclf.records.classifier import ClassifierSpec
+from gptclf.records.classifier import ClassifierSpec, Tokenization
 from gptclf.training.metrics import evaluate
 from tests.support import row_of
 
@@ -28,7 +27,7 @@ def judged(truths, answers, labels=None, **more):
         labels=labels,
         multi_label=multi_label,
         thresholds=[0.5] * len(labels) if multi_label else None,
-        encoding=Encoding(start_token=0, max_tokens=1),
+        encoding=Tokenization(start_token=0, max_tokens=1),
         depth=1,
     )
     dataset = Dataset(labels, multi_label, {"train": [], "validation": [], "test": rows}, [])

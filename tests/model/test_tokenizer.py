@@ -12,13 +12,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from gptclf.data.splits import row_hash
 from gptclf.errors import InputError
 from gptclf.gate.suite import load_suite
-from gptclf.hashing import hash_bytes
-from gptclf.model.encoding import Encoded, Encoding
 from gptclf.model.tokenizer import Gpt2Bpe, load_tokenizer
-from gptclf.text import join_fields, nfc
+from gptclf.records.classifier import Tokenization, Tokenized
+from gptclf.records.data import join_fields, nfc, row_hash
+from gptclf.records.schema import hash_bytes
 from tests.support import save_tiny_gpt
 
 AWKWARD = [
@@ -62,7 +61,7 @@ def test_ids_match_where_they_are_not_in_merge_order(tiny, tiny_folder, text):
 def test_typed_end_of_text_is_plain_text(gpt2):
     tokenizer = gpt2.base.tokenizer
     assert tokenizer.encode("<|endoftext|>") == [27, 91, 437, 1659, 5239, 91, 29]
-    encoded = Encoding(start_token=50256, max_tokens=50).encode(tokenizer, "a<|endoftext|>b")
+    encoded = Tokenization(start_token=50256, max_tokens=50).encode(tokenizer, "a<|endoftext|>b")
     assert 50256 not in encoded.tokens[1:]
 
 
@@ -130,12 +129,12 @@ def test_a_long_text_keeps_its_start_and_says_so(tiny):
     text = "see you at the station " * 1000
     tokens = tiny.tokenizer.encode(" " + text.strip())
     for limit, truncated in (10, True), (len(tokens) - 1, True), (len(tokens), False):
-        encoded = Encoding(start_token=0, max_tokens=limit).encode(tiny.tokenizer, text)
+        encoded = Tokenization(start_token=0, max_tokens=limit).encode(tiny.tokenizer, text)
         assert (encoded.tokens, encoded.truncated) == ([0, *tokens[:limit]], truncated)
 
 
 def test_how_a_text_was_saved_does_not_change_its_tokens(tiny):
-    encoding = Encoding(start_token=0, max_tokens=50)
+    encoding = Tokenization(start_token=0, max_tokens=50)
     forms = [" cafe\u0301\r\nnow\n", "café\nnow", "café\rnow"]
     assert len({tuple(encoding.encode(tiny.tokenizer, text).tokens) for text in forms}) == 1
 
@@ -151,7 +150,7 @@ def test_normalizing_gives_exactly_what_unicodedata_does(pieces):
 def test_a_million_marks_are_hashed_and_encoded_quickly(tiny):
     text, started = "a" + "\u0301\u0316" * 500_000, time.process_time()
     assert row_hash(text) == row_hash("\u00e1" + "\u0316" * 500_000 + "\u0301" * 499_999)
-    assert Encoding(start_token=0, max_tokens=256).encode(tiny.tokenizer, text).truncated
+    assert Tokenization(start_token=0, max_tokens=256).encode(tiny.tokenizer, text).truncated
     assert time.process_time() - started < 5  # `unicodedata` alone takes minutes
 
 
@@ -184,7 +183,7 @@ def test_little_is_tokenized_beyond_the_tokens_that_are_kept(gpt2):
 
 
 def fields(tokenizer, *parts, most=50, new=True):
-    encoding = Encoding(start_token=0, max_tokens=most, keep_empty_fields=new)
+    encoding = Tokenization(start_token=0, max_tokens=most, keep_empty_fields=new)
     return encoding.encode(tokenizer, join_fields(parts))
 
 
@@ -200,7 +199,7 @@ def test_the_longest_field_is_cut_first(tiny, new):
         ((long, long), first[:26] + later[:25]),
         ((long, "it is true", long), first[: left - left // 2] + closing + later[: left // 2]),
     ]:
-        assert fields(tokenizer, *parts, most=51, new=new) == Encoded([0, *expected], True)
+        assert fields(tokenizer, *parts, most=51, new=new) == Tokenized([0, *expected], True)
 
 
 @given(st.lists(st.text("ab .\n", max_size=40), min_size=2, max_size=5), st.integers(1, 60))
@@ -214,7 +213,9 @@ def test_an_empty_field_keeps_its_place_except_in_earlier_versions(tiny):
     assert read == [" \nb", " b\n", " a\n\nb", " a\nb"]
     read = [tiny.tokenizer.decode(fields(tiny.tokenizer, *row, new=False).tokens) for row in rows]
     assert read == [" b", " b", " a\nb", " a \nb"]
-    assert not Encoding.model_validate_json('{"start_token": 0, "max_tokens": 9}').keep_empty_fields
+    assert not Tokenization.model_validate_json(
+        '{"start_token": 0, "max_tokens": 9}'
+    ).keep_empty_fields
 
 
 def test_fields_keep_their_rows_hash_and_a_text_cannot_forge_one(tiny):

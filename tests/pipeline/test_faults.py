@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from gptclf.backends import CPU
-from gptclf.config import RunConfig
 from gptclf.errors import GptclfError, InputError, LostWorkerError, NotComparedError
 from gptclf.pipeline import heartbeat, run
 from gptclf.pipeline.remote import Workers
 from gptclf.progress import SILENT
+from gptclf.records.config import RunConfig
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.stages.gate import gate_version
 from gptclf.store import jobs

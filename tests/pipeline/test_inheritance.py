@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from gptclf.config import RunConfig
 from gptclf.gate.suite import stored_suite
+from gptclf.records.config import RunConfig
 from gptclf.records.version import Pointer
 from gptclf.stages.inheritance import inherit
 from gptclf.stages.prepare import reread

@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from gptclf import stages
-from gptclf.config import RunConfig
-from gptclf.data.splits import row_hash
 from gptclf.errors import GptclfError, InputError, RefusedError
+from gptclf.records.config import RunConfig
+from gptclf.records.data import row_hash
 from gptclf.stages.prepare import prepare, reread
 from tests.support import METHODS, flip_last_byte, run_here, save_rows, save_tiny_gpt, toy_rows
 

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gptclf.config import RunConfig, load_config
 from gptclf.errors import GptclfError, InputError, UnreachableError
 from gptclf.pipeline import submit
 from gptclf.progress import SILENT
+from gptclf.records.config import RunConfig, load_config
 from tests.support import ROOT, Listener
 
 

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from gptclf.backends import CPU
-from gptclf.config import RunConfig
 from gptclf.data.dataset import labels_in
 from gptclf.errors import InputError, RefusedError
+from gptclf.records.config import RunConfig
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.stages.finetune import finetune_version
 from gptclf.stages.gate import gate_version

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gptclf.errors import InputError
-from gptclf.model.encoding import Encoding
+from gptclf.records.classifier import Tokenization
 from gptclf.store.live import roll_back
 from gptclf.store.store import Store
 from tests.serving.harness import classify, complete, metrics, start
@@ -104,8 +104,8 @@ def test_a_classifier_with_no_sound_version_is_not_served(job):
 
 def test_a_classifier_that_no_longer_gives_its_stored_outputs_is_refused(job, client, monkeypatch):
     run_here(job, seed=1, epochs=6)
-    real = Encoding.encode
-    monkeypatch.setattr(Encoding, "encode", lambda self, t, text: real(self, t, text.upper()))
+    real = Tokenization.encode
+    monkeypatch.setattr(Tokenization, "encode", lambda self, t, text: real(self, t, text.upper()))
     client.catalog.refresh()
     assert "does not give the outputs" in client.catalog.refused["toy"]
     assert classify(client).json()["version"] == 1

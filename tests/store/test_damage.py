@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gptclf.backends import CPU
-from gptclf.config import RunConfig
 from gptclf.errors import DamagedError, GptclfError
 from gptclf.monitoring.survey import Survey
+from gptclf.records.config import RunConfig
 from gptclf.records.version import Pointer
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.stages.prepare import prepare

@@ -6,9 +6,9 @@ import torch
 
 import gptclf
 from gptclf.backends import CPU
-from gptclf.config import RunConfig
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import load_base
+from gptclf.records.config import RunConfig
 from gptclf.training import exits, finetune
 from gptclf.training.exits import allowed_losses, needed_margin, reserve_rows
 from tests.support import (

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from torch import Tensor
 
-from gptclf.schema import Schema
+from gptclf.records.schema import Schema
 from gptclf.serving.errors import ApiError
 from gptclf.serving.protocols.common import Body, Envelope, ModelName, Usage, as_json
 from gptclf.serving.router import MAX_TEXTS, Answers, Call, Router, Text

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import ConfigDict, Field, model_validator
 from starlette.responses import Response
 
-from gptclf.schema import Schema
+from gptclf.records.schema import Schema
 
 ModelName = Annotated[str, Field(max_length=1024)]
 

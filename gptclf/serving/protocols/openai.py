@@ -18,7 +18,7 @@ from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation, SampledGeneration
 from gptclf.model.batch import Tokens
 from gptclf.model.chat import TRANSCRIPT_STOPS, as_transcript
-from gptclf.schema import ONE_OR_MANY, Schema
+from gptclf.records.schema import ONE_OR_MANY, Schema
 from gptclf.serving.errors import ApiError
 from gptclf.serving.protocols.common import Body, Envelope, ModelName, Usage, as_json
 from gptclf.serving.router import Call, Router, tokenized

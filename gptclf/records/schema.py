@@ -1,5 +1,7 @@
-"""The base of every validated config, record and request."""
+"""The base of every validated record, and hashes. Stores hold those, so they never change."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -39,3 +41,12 @@ def describe(errors: Iterable[Mapping[str, Any]], most: int = 5) -> str:
         message = message.removeprefix("Value error, ")
         lines.append(f"{place}: {message}" if place else message)
     return "; ".join(lines)
+
+
+def hash_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def hash_json(value: object) -> str:
+    """The hash of a value, whatever its key order and spacing were on disk."""
+    return hash_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())

@@ -1,4 +1,4 @@
-"""The settings of a run, from a job file and from options."""
+"""The settings of a run and of reading a file, from a job file, options or Python."""
 
 import os
 import re
@@ -20,9 +20,63 @@ from gptclf.choices import (
     Module,
     OnForgetting,
 )
-from gptclf.data.reading import Location, Reading
 from gptclf.errors import InputError
-from gptclf.schema import ONE_OR_MANY
+from gptclf.records.schema import ONE_OR_MANY, Schema
+
+STANDARD_INPUT = "-"
+
+
+def is_uri(location: object) -> bool:
+    return bool(re.match(r"\w+://", str(location)))
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding") from None
+    return name
+
+
+def _located(value: object) -> object:
+    """Absolute, because Ray's workers start in another folder."""
+    if not isinstance(value, str | Path) or value == STANDARD_INPUT or is_uri(value):
+        return value
+    return str(Path(value).expanduser().absolute())
+
+
+Location = Annotated[str, BeforeValidator(_located)]  # a path, an S3 URI or standard input
+Column = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+Columns = Annotated[
+    list[Column],
+    Field(min_length=1),
+    BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value),
+]
+
+
+class Reading(Schema):
+    """None leaves the choice to the reader. A run's settings include these."""
+
+    text_column: Columns | None = Field(
+        default=None,
+        title="COLUMN",
+        description="A name, or a position from 0. Repeat it to join several.",
+    )
+    label_column: Column | None = Field(
+        default=None, title="COLUMN", description="A name, or a position from 0."
+    )
+    label_separator: str | None = Field(
+        default=None, min_length=1, description="Splits a label cell, for rows with several labels."
+    )
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = Field(
+        default=None, description="If it is not found rightly."
+    )
+    header: bool | None = Field(default=None, description="If the file leaves that unclear.")
+    sheet: Column | None = Field(default=None, description="Of a workbook, or a JSON file's key.")
+
+    def is_inherited(self, key: str) -> bool:
+        """Whether the setting was given for an earlier run's file, and so may not fit this one."""
+        return False
 
 
 def check_name(name: str) -> str:

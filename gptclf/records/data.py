@@ -1,12 +1,16 @@
-"""A text is one string, even if it has several fields, such as a subject and a body."""
+"""Texts and rows, and the hashes by which a store knows them.
+
+A text is one string, even if it has several fields, such as a subject and a body.
+"""
 
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar, get_args
 
 from gptclf.errors import InputError, listed
+from gptclf.records.schema import Schema, hash_bytes
 
 # ASCII's unit separator. It is whitespace to Python, so it changes no row's hash.
 FIELD_SEPARATOR = "\x1f"
@@ -15,6 +19,36 @@ _FEW_MARKS = 32  # `unicodedata` puts so many in order quickly
 _MAYBE_MANY_MARKS = re.compile(rf"[^\w\s]{{{_FEW_MARKS}}}")
 
 Cell = TypeVar("Cell")
+Side = Literal["train", "validation", "test"]
+SIDES: tuple[Side, ...] = get_args(Side)
+
+
+class Row(NamedTuple):
+    text: str  # from `join_fields`
+    labels: tuple[str, ...]  # exactly one, unless the file lists them
+
+
+def row_hash(text: str) -> str:
+    """Texts that differ only in letter case or spacing are the same row."""
+    folded = " ".join(nfc(text).casefold().split())
+    return hash_bytes(folded.encode())[:32]
+
+
+class Assignments(Schema):
+    """The hashes of the rows on each side. It holds no text."""
+
+    rows: dict[Side, list[str]]
+    absent: dict[str, Side]  # rows of earlier versions, in case they come back
+
+    @classmethod
+    def of(cls, sides: Mapping[Side, Sequence[Row]], earlier: Mapping[str, Side]) -> Self:
+        rows = {side: sorted({row_hash(row.text) for row in sides[side]}) for side in SIDES}
+        present = {key for keys in rows.values() for key in keys}
+        return cls(rows=rows, absent={k: side for k, side in earlier.items() if k not in present})
+
+    def sides(self) -> dict[str, Side]:
+        """A row that users' own files put on two sides counts as on the one that saw it most."""
+        return self.absent | {key: side for side in reversed(SIDES) for key in self.rows[side]}
 
 
 def join_fields(fields: Sequence[str]) -> str:
