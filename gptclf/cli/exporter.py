@@ -28,9 +28,9 @@ def exporter(
     """Give Prometheus the gate's results and the jobs' state from the store, until Ctrl-C."""
     import uvicorn
 
+    from gptclf.access import Access, listen
     from gptclf.config import store_location
     from gptclf.monitoring.exporter import build_exporter
-    from gptclf.serving.access import Access, listen
     from gptclf.store.locations import files_at
 
     # No user name or password, because the open metrics show it.

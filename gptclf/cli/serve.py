@@ -35,7 +35,7 @@ def serve(
     store: options.Store = None,
 ) -> None:
     """Serve the live classifiers beside the untouched base, until Ctrl-C."""
-    from gptclf.serving.access import hash_keys
+    from gptclf.access import hash_keys
     from gptclf.serving.local import serving
 
     args: dict[str, object] = {

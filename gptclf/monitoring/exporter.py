@@ -4,13 +4,13 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from gptclf.access import KEYS_VARIABLE, Access, is_loopback
 from gptclf.config import check_name
 from gptclf.errors import GptclfError, InputError
+from gptclf.http_errors import ApiError
 from gptclf.monitoring.collector import StoreCollector
 from gptclf.monitoring.pages import index_page, report_page
 from gptclf.monitoring.series import Sample, as_text
-from gptclf.serving.access import KEYS_VARIABLE, Access, is_loopback
-from gptclf.serving.errors import ApiError
 
 # Whoever wrote a page to the store, it runs no script here, and no cache keeps its texts.
 _HEADERS = {

@@ -4,9 +4,9 @@ from html import escape
 from urllib.parse import quote
 
 from gptclf.errors import DamagedError
+from gptclf.http_errors import ApiError
 from gptclf.monitoring.listing import list_store
 from gptclf.monitoring.versions import newest_gated
-from gptclf.serving.errors import ApiError
 from gptclf.store.store import Store
 
 

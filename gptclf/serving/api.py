@@ -6,10 +6,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from gptclf import __version__
+from gptclf.access import Access
+from gptclf.http_errors import ApiError
 from gptclf.monitoring.collector import StoreCollector
-from gptclf.serving.access import Access
 from gptclf.serving.endpoint import Endpoint, Route
-from gptclf.serving.errors import ApiError
 from gptclf.serving.openapi import document
 from gptclf.serving.protocols import hub, openai, openai_shapes, tei, vllm
 from gptclf.serving.protocols.common import Scored

@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from ray import serve
 from ray.experimental import internal_kv
 
+from gptclf.access import Access
 from gptclf.choices import DEFAULT_BASE, Device, Precision
 from gptclf.config import store_location
 from gptclf.errors import InputError
@@ -19,7 +20,6 @@ from gptclf.model.device import choose_device, describe_device
 from gptclf.pipeline import janitor
 from gptclf.pipeline.resources import use_threads
 from gptclf.schema import Schema
-from gptclf.serving.access import Access
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.serving.server import Server
 from gptclf.store.store import Store

@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
+from gptclf.access import Access
 from gptclf.errors import OverloadedError
+from gptclf.http_errors import ApiError
 from gptclf.schema import describe
-from gptclf.serving.access import Access
-from gptclf.serving.errors import ApiError
 from gptclf.serving.limits import MAX_BODY_BYTES
 from gptclf.serving.protocols.common import Body
 from gptclf.serving.router import Call, Router

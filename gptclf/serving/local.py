@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+from gptclf.access import KEYS_VARIABLE, Access, is_loopback, listen
 from gptclf.errors import GptclfError, InputError
 from gptclf.pipeline.cluster import connected
 from gptclf.progress import Reporter
-from gptclf.serving.access import KEYS_VARIABLE, Access, is_loopback, listen
 from gptclf.serving.catalog import find_default_base
 from gptclf.store.store import Store
 

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from gptclf.http_errors import ApiError
 from gptclf.inference.engine import Engine
 from gptclf.inference.scheduler import Ask, Limits, Scheduler
 from gptclf.model.generation import Generation
 from gptclf.serving.catalog import Catalog, Served
-from gptclf.serving.errors import ApiError
 from gptclf.serving.limits import MAX_TEXTS
 from gptclf.serving.traffic import Traffic
 

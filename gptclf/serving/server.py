@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from gptclf.access import Access
 from gptclf.inference.scheduler import Limits
 from gptclf.monitoring.collector import StoreCollector
-from gptclf.serving.access import Access
 from gptclf.serving.api import build_api
 from gptclf.serving.catalog import Catalog
 from gptclf.serving.replay import Replay

@@ -8,8 +8,8 @@ import pytest
 import yaml
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
+from gptclf.access import KEYS_VARIABLE
 from gptclf.config import RunConfig
-from gptclf.serving.access import KEYS_VARIABLE
 from gptclf.serving.app import ServeConfig
 from tests.deploy.manifests import (
     CLUSTERS,

@@ -15,8 +15,8 @@ import httpx
 import pytest
 import yaml
 
+from gptclf.access import KEYS_VARIABLE
 from gptclf.pipeline import janitor
-from gptclf.serving.access import KEYS_VARIABLE
 from tests.cluster.nodes import Nodes
 from tests.deploy.manifests import container, render, serve_config, spec
 from tests.processes import healthy, started

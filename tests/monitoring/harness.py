@@ -10,8 +10,8 @@ import uvicorn
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from gptclf.access import listen
 from gptclf.monitoring.collector import StoreCollector
-from gptclf.serving.access import listen
 from gptclf.store.jobs import Job
 from tests.processes import started
 from tests.support import ROOT, eventually, free_port, program

@@ -5,8 +5,8 @@ import httpx
 import pytest
 from fastapi.testclient import TestClient
 
+from gptclf.access import Access, hash_keys
 from gptclf.monitoring.exporter import build_exporter
-from gptclf.serving.access import Access, hash_keys
 from tests.monitoring.harness import KEY, job_record, parsed
 from tests.processes import healthy, started
 from tests.support import eventually, free_port

@@ -9,8 +9,8 @@ import httpx
 import pytest
 import torch
 
+from gptclf.access import Access, hash_keys
 from gptclf.monitoring.exporter import build_exporter
-from gptclf.serving.access import Access, hash_keys
 from tests.monitoring.harness import KEY, dashboard, job_record, listening, prometheus, rules
 from tests.processes import gptclf, healthy, started
 from tests.serving.harness import classify, complete, start

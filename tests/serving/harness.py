@@ -3,9 +3,9 @@
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
+from gptclf.access import Access
 from gptclf.inference.scheduler import Limits
 from gptclf.model.device import CPU
-from gptclf.serving.access import Access
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.serving.server import Server
 

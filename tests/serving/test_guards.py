@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gptclf.access import Access, hash_keys
 from gptclf.inference.engine import Engine
 from gptclf.inference.scheduler import Limits
-from gptclf.serving.access import Access, hash_keys
 from tests.serving.harness import Board, classify, complete, metrics, start
 from tests.serving.test_protocols import BODIES
 from tests.support import eventually, run_here

@@ -12,11 +12,11 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from gptclf.errors import InputError
+from gptclf.http_errors import ApiError
 from gptclf.inference.engine import Engine
 from gptclf.model.chat import TRANSCRIPT_STOPS, as_transcript
 from gptclf.model.generation import Generation, SampledGeneration
 from gptclf.model.packing import Tokens
-from gptclf.serving.errors import ApiError
 from gptclf.serving.limits import MAX_CONTEXT
 from gptclf.serving.protocols import openai_shapes as shapes
 from gptclf.serving.protocols.common import Usage, as_json

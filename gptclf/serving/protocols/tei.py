@@ -7,7 +7,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from gptclf.serving.errors import ApiError
+from gptclf.http_errors import ApiError
 from gptclf.serving.limits import MAX_TEXTS
 from gptclf.serving.protocols.common import Body, as_headers, ranked
 from gptclf.serving.router import Call, Router

@@ -13,7 +13,7 @@ from starlette.requests import Request
 
 from gptclf.errors import InputError
 from gptclf.hashing import hash_bytes
-from gptclf.serving.errors import ApiError
+from gptclf.http_errors import ApiError
 
 KEYS_VARIABLE = "GPTCLF_API_KEY"
 
