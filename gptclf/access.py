@@ -1,21 +1,25 @@
-"""Who may ask: anyone on loopback if there are no keys, and otherwise whoever has one."""
+"""Who may use the server and the exporter: whoever has a key, or with no keys, this machine."""
 
 import base64
 import hmac
 import ipaddress
 import os
+import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gptclf.errors import InputError
 from gptclf.hashing import hash_bytes
 from gptclf.http_errors import ApiError
 
 KEYS_VARIABLE = "GPTCLF_API_KEY"
+_HOST_HEADER = re.compile(r"(?:(?P<name>[a-z0-9._-]+)|\[(?P<ipv6>[0-9a-f:.]+)\])(?::[0-9]{1,5})?")
 
 
 def is_loopback(host: str) -> bool:
@@ -48,20 +52,64 @@ class Access:
 
     @classmethod
     def of(cls, hashes: Iterable[str], no_auth: bool) -> Self:
-        """With the keys in this process's environment."""
+        """Add the keys in this process's environment to those that were given."""
         more = hash_keys([os.environ[KEYS_VARIABLE]] if KEYS_VARIABLE in os.environ else [])
         return cls((*hashes, *more), no_auth)
 
     def refusal(self, request: Request, *, basic: bool = False) -> ApiError | None:
-        """With `basic`, a password counts as a key. A browser can send nothing else."""
+        """Say why a request may not use a route that is not open to all.
+
+        With `basic`, a password counts as a key, because a browser can send nothing else.
+        """
         if self.hashes:
             given = hash_bytes(_key(request, basic))
             if not any(hmac.compare_digest(given, known) for known in self.hashes):
                 return ApiError(401, "Give a valid API key, as `Authorization: Bearer KEY`")
-        # By the address that the request came in on, because a Serve config chooses its own.
-        elif not (self.no_auth or is_loopback((request.scope.get("server") or [""])[0])):
+        elif not (self.no_auth or _came_on_loopback(request)):
             return ApiError(403, f"Beyond loopback, the server needs {KEYS_VARIABLE} or no_auth")
+        return self.cross_site_refusal(request)
+
+    def cross_site_refusal(self, request: Request, alias: str | None = None) -> ApiError | None:
+        """Keep web pages out where loopback is the only protection.
+
+        A page can send a request to loopback, which shows in Origin. It can also point a name of
+        its own there, which shows in Host. `alias` is one more host name to accept.
+        """
+        if self.hashes or self.no_auth or not _came_on_loopback(request):
+            return None
+        # Joined, a repeated header matches nothing.
+        host = ",".join(request.headers.getlist("host")).lower()
+        parsed = _HOST_HEADER.fullmatch(host)
+        name = parsed and (parsed["name"] or parsed["ipv6"])
+        if not name or not (is_loopback(name) or name == alias):
+            return ApiError(403, f"Without {KEYS_VARIABLE}, Host must be localhost or loopback")
+        origins = [origin.lower() for origin in request.headers.getlist("origin")]
+        if origins not in ([], [f"http://{host}"], [f"https://{host}"]):
+            return ApiError(
+                403, f"Without {KEYS_VARIABLE}, a request from another Origin is refused"
+            )
         return None
+
+
+@dataclass(frozen=True)
+class Guard:
+    """ASGI middleware that runs a check before every route, and answers what it refuses."""
+
+    app: ASGIApp
+    check: Callable[[Request], ApiError | None]
+    refuse: Callable[[Request, ApiError], Awaitable[Response]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (refusal := self.check(request := Request(scope))):
+            response = await self.refuse(request, refusal)
+            await response(scope, receive, send)
+        else:
+            await self.app(scope, receive, send)
+
+
+def _came_on_loopback(request: Request) -> bool:
+    """Go by the address that the request came in on, because a Serve config chooses its own."""
+    return is_loopback((request.scope.get("server") or [""])[0])
 
 
 def _key(request: Request, basic: bool) -> bytes:

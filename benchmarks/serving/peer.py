@@ -21,7 +21,7 @@ def main(port: int) -> None:
     import torch
     from ray import serve
 
-    from gptclf.serving.app import keep_replica_on_loopback
+    from gptclf.serving.patches import keep_replica_on_loopback
 
     class Peer:
         def __init__(self) -> None:

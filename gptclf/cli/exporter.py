@@ -28,19 +28,20 @@ def exporter(
     """Give Prometheus the gate's results and the jobs' state from the store, until Ctrl-C."""
     import uvicorn
 
-    from gptclf.access import Access, listen
+    from gptclf.access import Access, is_loopback, listen
     from gptclf.config import store_location
     from gptclf.monitoring.exporter import build_exporter
     from gptclf.store.locations import files_at
 
     # No user name or password, because the open metrics show it.
-    if url and not re.fullmatch(r"https?://[^\s/@?#]+[^\s@?#]*", url):
+    if url and not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?(/[^\s@?#]*)?", url):
         raise InputError("--url must be of the form http(s)://HOST[:PORT][/PATH]")
     location, access = str(files_at(store_location(store))), Access.of([], no_auth=False)
     named = "localhost" if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
     own = f"http://{named}:{port}"
     with listen(host, port) as socket, suppress(KeyboardInterrupt):
-        api = build_exporter(location, access, (url or own).rstrip("/"))
+        public = not is_loopback(socket.getsockname()[0])
+        api = build_exporter(location, access, (url or own).rstrip("/"), public=public)
         terminal.say(f"Exporting {location} on {own}/metrics")
         config = uvicorn.Config(api, log_level="warning", ws="none", timeout_graceful_shutdown=3)
         uvicorn.Server(config).run([socket])

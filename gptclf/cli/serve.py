@@ -23,7 +23,7 @@ def serve(
         Option(help="Repeatable. $GPTCLF_API_KEY is safer, since others can list a command line."),
     ] = None,
     no_auth: Annotated[bool, Option("--no-auth", help="Answer anyone who can connect.")] = False,
-    replicas: Annotated[int, Option(min=1, help="They share the cores and the GPU.")] = 1,
+    replicas: Annotated[int, Option(min=1, help="They divide the cores and the GPUs.")] = 1,
     max_queue: Annotated[
         int | None, Option(min=1, help="Waiting requests, past which the answer is 429.")
     ] = None,
@@ -49,6 +49,7 @@ def serve(
     tuning = {"max_queue": max_queue, "replay_seconds": replay_seconds}
     args |= {key: value for key, value in tuning.items() if value}
     opened = open_store(store, create=base is not None)
+    # The first signal ends the block, which starts the drain. A second one interrupts that.
     with serving(opened, host, port, args, terminal), suppress(KeyboardInterrupt):
         while True:
             time.sleep(3600)

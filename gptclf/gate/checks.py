@@ -5,12 +5,10 @@ import re
 from typing import Annotated, Any, Literal, NoReturn
 
 from jsonschema import Draft202012Validator, SchemaError
-from jsonschema.exceptions import best_match
 from pydantic import Field, JsonValue, field_validator
-from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from gptclf.errors import CaseError
+from gptclf.gate import matcher
 from gptclf.hashing import hash_json
 from gptclf.schema import Schema
 
@@ -43,8 +41,19 @@ def _parse(reply: str) -> JsonValue:
     def not_json(word: str) -> NoReturn:  # NaN and Infinity
         raise ValueError(word)
 
-    parsed: JsonValue = json.loads(reply, parse_constant=not_json)
+    try:
+        parsed: JsonValue = json.loads(reply, parse_constant=not_json)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
     return parsed
+
+
+def _run_limited(kind: matcher.Kind, rule: object, reply: str) -> str | None:
+    """Apply a user's pattern or schema, which could take for ever, and return the fault."""
+    try:
+        return matcher.run(kind, rule, reply)
+    except matcher.MatchError as error:
+        raise CaseError(f"its {kind} {error}") from None
 
 
 class Equals(Schema):
@@ -91,8 +100,16 @@ class Matches(Schema):
     type: Literal["matches"]
     pattern: re.Pattern[str]
 
+    @field_validator("pattern", mode="before")
+    @classmethod
+    def _compiles(cls, pattern: object) -> object:
+        try:
+            return re.compile(pattern) if isinstance(pattern, str) else pattern
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"not a valid regular expression: {error}") from None
+
     def fault(self, reply: str) -> str | None:
-        return None if self.pattern.fullmatch(reply) else f"does not match {self.pattern.pattern}"
+        return _run_limited("pattern", self.pattern, reply)
 
 
 class Json(Schema):
@@ -124,20 +141,16 @@ class JsonSchema(Schema):
             Draft202012Validator.check_schema(rules)
         except SchemaError as error:
             raise ValueError(f"not a JSON Schema: {error.message}") from None
+        except (OverflowError, RecursionError) as error:
+            raise ValueError(f"not a usable JSON Schema: {error}") from None
         return rules
 
     def fault(self, reply: str) -> str | None:
         try:
-            parsed = _parse(reply)
+            _parse(reply)
         except ValueError:
             return "is not JSON"
-        # With a registry of its own, the validator fetches no $ref from the network.
-        validator = Draft202012Validator(self.rules, registry=Registry())
-        try:
-            broken = best_match(validator.iter_errors(parsed))
-        except (Unresolvable, RecursionError):
-            raise CaseError("its schema has a $ref that does not resolve within it") from None
-        return broken and f"breaks the schema: {broken.message}"
+        return _run_limited("schema", self.rules, reply)
 
 
 class MaxWords(Schema):

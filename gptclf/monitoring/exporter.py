@@ -1,16 +1,22 @@
 """The exporter's routes: the store's metrics for anyone, and its reports for those with a key."""
 
+from functools import partial
+from html import escape
+from urllib.parse import quote, urlsplit
+
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gptclf.access import KEYS_VARIABLE, Access, is_loopback
+from gptclf.access import KEYS_VARIABLE, Access, Guard
 from gptclf.config import check_name
-from gptclf.errors import GptclfError, InputError
+from gptclf.errors import DamagedError, GptclfError, InputError
 from gptclf.http_errors import ApiError
 from gptclf.monitoring.collector import StoreCollector
-from gptclf.monitoring.pages import index_page, report_page
+from gptclf.monitoring.listing import list_store
 from gptclf.monitoring.series import Sample, as_text
+from gptclf.monitoring.versions import newest_gated
+from gptclf.store.store import Store
 
 # Whoever wrote a page to the store, it runs no script here, and no cache keeps its texts.
 _HEADERS = {
@@ -21,8 +27,11 @@ _HEADERS = {
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="gptclf"'}
 
 
-def build_exporter(location: str, access: Access, url: str) -> FastAPI:
-    """`url` is where a browser reaches it, which alerts pass on."""
+def build_exporter(location: str, access: Access, url: str, *, public: bool = False) -> FastAPI:
+    """Build the routes. `url` is where a browser reaches them, which alerts pass on.
+
+    A `public` exporter listens beyond loopback, so its metrics are open under any host name.
+    """
     api = FastAPI(openapi_url=None, redirect_slashes=False)
     collector = StoreCollector(location)
     collector.start_survey()
@@ -36,13 +45,17 @@ def build_exporter(location: str, access: Access, url: str) -> FastAPI:
         message = f"{error}\n".encode(errors="backslashreplace")
         return PlainTextResponse(message, status, _HEADERS | (_CHALLENGE if status == 401 else {}))
 
+    if not public:
+        check = partial(access.cross_site_refusal, alias=urlsplit(url).hostname)
+        api.add_middleware(Guard, check=check, refuse=refuse)
+
     async def admit(request: Request) -> None:
-        refusal = access.refusal(request, basic=True)
-        if refusal and access.hashes:
+        # With no alias: a proxy that has the name in `url` may be open to the whole network.
+        if not access.refusal(request, basic=True):
+            return
+        if access.hashes:
             raise ApiError(401, "Give an API key as the password, with any user name")
-        # By the Host header too: a web page can point a name of its own at loopback.
-        if refusal or not (access.hashes or is_loopback(request.url.hostname or "")):
-            raise ApiError(403, f"Reports hold texts, so beyond loopback they need {KEYS_VARIABLE}")
+        raise ApiError(403, f"Reports hold texts, so beyond loopback they need {KEYS_VARIABLE}")
 
     @api.get("/health")
     async def health() -> dict[str, str]:
@@ -55,7 +68,7 @@ def build_exporter(location: str, access: Access, url: str) -> FastAPI:
 
     @api.get("/reports", dependencies=[Depends(admit)])
     def reports() -> Response:
-        return HTMLResponse(index_page(location), headers=_HEADERS)
+        return HTMLResponse(_index_page(location), headers=_HEADERS)
 
     @api.get("/reports/{name}", dependencies=[Depends(admit)])
     def report(name: str) -> Response:
@@ -63,6 +76,24 @@ def build_exporter(location: str, access: Access, url: str) -> FastAPI:
             check_name(name)
         except InputError as error:
             raise ApiError(404, str(error)) from None
-        return HTMLResponse(report_page(location, name), headers=_HEADERS)
+        return HTMLResponse(_report_page(location, name), headers=_HEADERS)
 
     return api
+
+
+def _index_page(location: str) -> bytes:
+    names = Store.open(location, patient=False).folder.names("classifiers")
+    links = (f'<li><a href="reports/{quote(n, errors="replace")}">{escape(n)}</a>' for n in names)
+    page = f"<!doctype html><title>gptclf</title><h1>Newest reports</h1><ul>{''.join(links)}</ul>"
+    return page.encode(errors="backslashreplace")
+
+
+def _report_page(location: str, name: str) -> bytes:
+    """Return the page of the report that the gate's metrics come from."""
+    version = newest_gated(list_store(location, name).store, name)
+    if version is None:
+        raise ApiError(404, f"No version of {name} has reached the gate in {location}")
+    try:
+        return version.page(version.reports()[-1])
+    except DamagedError as error:  # a page may be deleted
+        raise ApiError(404, f"{error}. The JSON file beside it is the report") from None

@@ -1,14 +1,15 @@
 """The HTTP routes."""
 
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from gptclf import __version__
-from gptclf.access import Access
+from gptclf.access import Access, Guard
 from gptclf.http_errors import ApiError
 from gptclf.monitoring.collector import StoreCollector
+from gptclf.serving.docs import HEADERS, docs_page
 from gptclf.serving.endpoint import Endpoint, Route
 from gptclf.serving.openapi import document
 from gptclf.serving.protocols import hub, openai, openai_shapes, tei, vllm
@@ -61,18 +62,16 @@ ROUTES = (
 def build_api(
     router: Router, access: Access, replay: Replay, replicas: Replicas, collector: StoreCollector
 ) -> FastAPI:
-    api = FastAPI(title="gptclf", version=__version__, redoc_url=None, redirect_slashes=False)
+    api = FastAPI(
+        title="gptclf", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False
+    )
     catalog = router.catalog
     for route in ROUTES:
         api.add_route(route.path, Endpoint(route, router, access), ["POST"])  # type: ignore[arg-type]
 
-    @api.exception_handler(ApiError)
-    @api.exception_handler(HTTPException)
-    async def refuse(request: Request, error: ApiError | HTTPException) -> Response:
-        if isinstance(error, HTTPException):  # no such route, or not with that method
-            error = ApiError(error.status_code, error.detail)
-        own = (r.word for r in ROUTES if request.scope["path"].startswith(r.path.partition("{")[0]))
-        return JSONResponse(next(own, ApiError.for_openai)(error), error.status, error.headers)
+    api.exception_handler(ApiError)(refuse)
+    api.exception_handler(HTTPException)(refuse)
+    api.add_middleware(Guard, check=access.cross_site_refusal, refuse=refuse)
 
     async def admit(request: Request) -> None:
         if refusal := access.refusal(request):
@@ -106,8 +105,20 @@ def build_api(
         text = collector.scrape() + generate_latest(replicas)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    @api.get("/docs", include_in_schema=False)
+    def docs() -> Response:
+        return HTMLResponse(docs_page(api.openapi()), headers=HEADERS)
+
     document(api.openapi(), ROUTES)
     return api
+
+
+async def refuse(request: Request, error: ApiError | HTTPException) -> Response:
+    """Answer with an error in the shape of the route's protocol."""
+    if isinstance(error, HTTPException):  # no such route, or not with that method
+        error = ApiError(error.status_code, error.detail)
+    own = (r.word for r in ROUTES if request.scope["path"].startswith(r.path.partition("{")[0]))
+    return JSONResponse(next(own, ApiError.for_openai)(error), error.status, error.headers)
 
 
 def _model(base: str) -> dict[str, object]:

@@ -3,13 +3,11 @@
 import gc
 import logging
 import os
-import sys
 from typing import Any, Self
 
 from fastapi import FastAPI
 from pydantic import Field, model_validator
 from ray import serve
-from ray.experimental import internal_kv
 
 from gptclf.access import Access
 from gptclf.choices import DEFAULT_BASE, Device, Precision
@@ -20,7 +18,9 @@ from gptclf.model.device import choose_device, describe_device
 from gptclf.pipeline import janitor
 from gptclf.pipeline.resources import use_threads
 from gptclf.schema import Schema
+from gptclf.serving import patches
 from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.serving.drain import DRAIN_SECONDS, InFlight
 from gptclf.serving.server import Server
 from gptclf.store.store import Store
 
@@ -43,46 +43,38 @@ class ServeConfig(Schema):
     no_auth: bool = False
 
     @model_validator(mode="after")
-    def _room_to_scale(self) -> Self:
+    def _consistent(self) -> Self:
         if self.max_replicas is not None and self.max_replicas < self.replicas:
             raise ValueError("max_replicas cannot be less than replicas")
+        if self.device == "cuda" and not self.gpus:
+            raise ValueError("the device 'cuda' needs gpus above 0, so that Ray assigns a GPU")
         return self
 
-
-class RayBoard:
-    """In Ray's own key-value store, which takes no further process."""
-
-    def __init__(self, application: str) -> None:
-        self.space = f"gptclf/{application}"
-
-    def post(self, replica: str, content: bytes | None) -> None:
-        if content is None:
-            internal_kv._internal_kv_del(replica, namespace=self.space)
-        else:
-            internal_kv._internal_kv_put(replica, content, namespace=self.space)
-
-    def read(self) -> dict[str, bytes]:
-        keys = internal_kv._internal_kv_list("", namespace=self.space)
-        found = {key: internal_kv._internal_kv_get(key, namespace=self.space) for key in keys}
-        return {key.decode(): content for key, content in found.items() if content}
+    @property
+    def replica_device(self) -> Device:
+        """Ray shows every GPU to an actor that asked for none, and gives them to others too."""
+        return self.device if self.gpus else "cpu"
 
 
 class Replica:
     def __init__(self, config: ServeConfig, store: Store, base: str) -> None:
         if janitor.TAG in os.environ:
-            keep_replica_on_loopback()
-            _let_replica_reuse_its_port()
+            patches.keep_replica_on_loopback()
+            patches.let_replica_reuse_its_port()
         use_threads(int(config.cpus))
-        device, context = choose_device(config.device, strict=True), serve.get_replica_context()
+        device = choose_device(config.replica_device, strict=True)
+        context = serve.get_replica_context()
         self.server = Server(
             # Found here: what another node downloaded is not on this one.
             Catalog(store, find_default_base(store, base), device, config.precision),
             Access.of(config.api_key_hashes, config.no_auth),
             Limits(config.max_queue, generations=min(config.max_queue, Limits.generations)),
             config.replay_seconds,
-            RayBoard(context.app_name),
+            patches.RayKeyValueStore(f"gptclf/{context.app_name}"),
             context.replica_id.unique_id,
         )
+        self.in_flight = InFlight()
+        self.server.api.add_middleware(self.in_flight.middleware)
         self.device = describe_device(device)
         logger.info("Serving on %s", self.device)
         gc.freeze()  # or each full collection would walk all of torch, with requests waiting
@@ -99,21 +91,8 @@ class Replica:
         ]
         return self.device, catalog.default_base, served, catalog.refused
 
-
-def keep_replica_on_loopback() -> None:
-    """Once a replica is built, Ray Serve opens a gRPC port on every interface, with no setting."""
-    replica: Any = sys.modules["ray.serve._private.replica"]
-    add_port = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
-
-
-def _let_replica_reuse_its_port() -> None:
-    """As Serve's proxy does. Otherwise old connections would block a restart for a minute."""
-    replica: Any = sys.modules["ray.serve._private.replica"]
-    start = replica.start_asgi_http_server
-    replica.start_asgi_http_server = lambda *given, **named: start(
-        *given, **named | {"enable_so_reuseport": True}
-    )
+    async def drain(self) -> None:
+        await self.in_flight.drain()
 
 
 def _default_base(config: ServeConfig, store: Store) -> str:
@@ -149,6 +128,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_queued_requests=4096,  # which wait only while no replica is up
         backpressure_config={"status_code": 429, "retry_after_s": 5},
         health_check_period_s=2,  # how soon a dead replica is noticed
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,  # when Serve replaces or removes a replica
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
     )(serve.ingress()(Replica))

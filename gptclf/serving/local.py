@@ -1,18 +1,20 @@
 """Runs the Serve application on an embedded Ray."""
 
+import asyncio
 import logging
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 from gptclf.access import KEYS_VARIABLE, Access, is_loopback, listen
+from gptclf.choices import Device
 from gptclf.errors import GptclfError, InputError
 from gptclf.pipeline.cluster import connected
 from gptclf.progress import Reporter
 from gptclf.serving.catalog import find_default_base
+from gptclf.serving.drain import DRAIN_SECONDS
 from gptclf.store.store import Store
 
 _DIRECT = "RAY_SERVE_ENABLE_DIRECT_INGRESS"
@@ -30,11 +32,34 @@ def _direct_ingress(port: int) -> dict[str, str]:
     }
 
 
+def replica_resources(
+    total: Mapping[str, float], replicas: int, device: Device, reporter: Reporter
+) -> dict[str, float]:
+    """Divide Ray's cores and GPUs among the replicas, each of which runs on one GPU at most."""
+
+    def share(amount: float, among: int) -> float:
+        return math.floor(amount / among * 1000) / 1000  # rounded down, so that together they fit
+
+    cpus, gpus = share(total["CPU"], replicas), int(total.get("GPU", 0))
+    if device == "cuda" and not gpus:
+        raise InputError("the device 'cuda' was asked for, but CUDA is not available")
+    if device == "cpu" or not gpus:
+        return {"cpus": cpus, "gpus": 0}
+    on_each_gpu = math.ceil(replicas / gpus)
+    # Ray fills one GPU before it starts on the next.
+    if (used := math.ceil(replicas / on_each_gpu)) < gpus:
+        reporter.say(f"Using {used} of {gpus} GPUs. --replicas {on_each_gpu * gpus} would use all")
+    return {"cpus": cpus, "gpus": share(1, on_each_gpu)}
+
+
 @contextmanager
 def serving(
     store: Store, host: str, port: int, args: dict[str, Any], reporter: Reporter
 ) -> Iterator[None]:
-    """Enters once requests are being answered. `args` are those of a Serve config."""
+    """Serve for as long as the block runs, and then finish the requests in flight.
+
+    `args` are those of a Serve config. Ray Serve's settings stay in this process's environment.
+    """
     access = Access.of(args["api_key_hashes"], args["no_auth"])
     if not (access.hashes or access.no_auth or is_loopback(host)):
         raise InputError(
@@ -44,18 +69,16 @@ def serving(
     find_default_base(store, args["base"])  # a mistake is best reported before Ray starts
     reporter.say("Starting an embedded Ray")
     direct = args["replicas"] == 1 and os.environ.get(_DIRECT) != "0"
-    settings = _direct_ingress(port) if direct else {_DIRECT: "0"}
-    with mock.patch.dict(os.environ, settings), connected(None, reporter):
+    os.environ.update(_direct_ingress(port) if direct else {_DIRECT: "0"})
+    with connected(None, reporter):
+        import ray
         from ray import serve
+        from ray.serve.exceptions import DeploymentUnavailableError
 
-        from gptclf.pipeline.resources import find_room
         from gptclf.serving.app import build
 
-        resources = find_room(args["device"]).resources
-        shares = {  # rounded down, so that together they fit
-            f"{kind.lower()}s": math.floor(amount / args["replicas"] * 1000) / 1000
-            for kind, amount in resources.items()
-        }
+        total = ray.cluster_resources()
+        shares = replica_resources(total, args["replicas"], args["device"], reporter)
         application = build(args | shares | {"store": str(store)})
         logging.getLogger("ray.serve").disabled = True  # the driver's; replicas log to files
         proxy = {"host": host, "port": 0 if direct else port}
@@ -72,3 +95,12 @@ def serving(
         reporter.say(f"Base {generator} on {used}. Classifiers: {', '.join(served) or 'none yet'}")
         reporter.say(f"Serving on http://{host}:{port}")
         yield
+        reporter.say(f"Stopping: requests in flight have {DRAIN_SECONDS} s. Ctrl-C ends them now")
+        # Not by serve.shutdown, which kills the proxy first, nor by serve.delete, during which the
+        # proxy answers 404 and a replica that listens itself goes on taking requests.
+        drained = handle.broadcast("drain").results_async(return_exceptions=True)
+        try:
+            with suppress(DeploymentUnavailableError):  # no replica is up, so none has a request
+                asyncio.run(asyncio.wait_for(drained, DRAIN_SECONDS))
+        except TimeoutError:
+            reporter.say("Cutting off the requests that have not finished")

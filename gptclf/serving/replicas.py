@@ -15,21 +15,27 @@ from gptclf.serving.catalog import Catalog
 SECONDS_UNTIL_GONE, SECONDS_UNTIL_FORGOTTEN = 10, 300
 
 
-class Board(Protocol):
-    """Where each replica posts its counts. None takes them down."""
+class KeyValueStore(Protocol):
+    """Storage that all replicas share. Each keeps its metrics there under its own id."""
 
-    def post(self, replica: str, content: bytes | None) -> None: ...
+    def put(self, key: str, value: bytes) -> None: ...
 
-    def read(self) -> dict[str, bytes]: ...
+    def delete(self, key: str) -> None: ...
+
+    def read_all(self) -> dict[str, bytes]: ...
 
 
 class Replicas(Collector):
     """Each series has a `replica` label, so that a restart is a plain reset of its own counters."""
 
     def __init__(
-        self, board: Board, replica: str, catalog: Catalog, own: Callable[[], Iterable[Metric]]
+        self,
+        shared: KeyValueStore,
+        replica: str,
+        catalog: Catalog,
+        own: Callable[[], Iterable[Metric]],
     ) -> None:
-        self.board = board
+        self.shared = shared
         self.replica = replica
         self.catalog = catalog
         self.own = own
@@ -42,7 +48,11 @@ class Replicas(Collector):
                     family.name,
                     family.documentation,
                     family.type,
-                    [sample[:3] for sample in family.samples if sample.name[-8:] != "_created"],
+                    [
+                        sample[:3]
+                        for sample in family.samples
+                        if not sample.name.endswith("_created")
+                    ],
                 ]
                 for family in self.own()
             ]
@@ -50,16 +60,16 @@ class Replicas(Collector):
                 name: [served.pointer.created.timestamp(), served.pointer.version]
                 for name, served in self.catalog.classifiers.items()
             }
-            self.board.post(self.replica, json.dumps([time.time(), families, served]).encode())
+            self.shared.put(self.replica, json.dumps([time.time(), families, served]).encode())
 
     def collect(self) -> Iterable[Metric]:
-        self.post()  # all are then read from the board, so no count goes back between scrapes
+        self.post()  # all are then read from one place, so no count goes back between scrapes
         merged: dict[str, Metric] = {}
         versions: dict[str, Any] = {}
-        for replica, content in sorted(self.board.read().items()):
+        for replica, content in sorted(self.shared.read_all().items()):
             posted, families, served = json.loads(content)
             if (silence := time.time() - posted) > SECONDS_UNTIL_FORGOTTEN:
-                self.board.post(replica, None)
+                self.shared.delete(replica)
                 continue
             present = silence <= SECONDS_UNTIL_GONE
             for name, text, kind, samples in families:

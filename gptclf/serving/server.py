@@ -13,7 +13,7 @@ from gptclf.monitoring.collector import StoreCollector
 from gptclf.serving.api import build_api
 from gptclf.serving.catalog import Catalog
 from gptclf.serving.replay import Replay
-from gptclf.serving.replicas import Board, Replicas
+from gptclf.serving.replicas import KeyValueStore, Replicas
 from gptclf.serving.router import Router
 
 logger = logging.getLogger("ray.serve")
@@ -26,13 +26,13 @@ class Server:
         access: Access,
         limits: Limits,
         seconds_between_replays: float,
-        board: Board,
+        shared: KeyValueStore,
         replica: str,
     ) -> None:
         self.catalog = catalog
         self.router = Router(catalog, limits)
         self.replay = Replay(catalog, self.router.scheduler, seconds_between_replays)
-        self.replicas = Replicas(board, replica, catalog, self._metrics)
+        self.replicas = Replicas(shared, replica, catalog, self._metrics)
         self.collector = StoreCollector(str(catalog.store), sparing=True)
         self.api = build_api(self.router, access, self.replay, self.replicas, self.collector)
 

@@ -7,7 +7,7 @@ from ray._common.utils import import_attr
 from gptclf.choices import DEFAULT_BASE
 from gptclf.errors import InputError
 from gptclf.inference.scheduler import Limits
-from gptclf.serving.app import build
+from gptclf.serving.app import ServeConfig, build
 from gptclf.store.store import Store
 from tests.support import ROOT, run_here
 
@@ -31,6 +31,7 @@ def test_the_example_config_names_the_builder_and_stays_on_loopback():
     [
         ({"stor": "typo"}, "stor: unknown key"),
         ({"replicas": 3, "max_replicas": 2}, "max_replicas cannot be less"),
+        ({"device": "cuda"}, "'cuda' needs gpus above 0"),
     ],
 )
 def test_bad_args_are_an_error(args, message):
@@ -52,6 +53,16 @@ def test_only_start_empty_starts_before_any_job(tmp_path):
 def test_start_empty_prefers_the_base_of_a_classifier(job):
     run_here(job, gated=False, method="linear")
     assert default_base(store=job["store"], start_empty=True) == job["base"]
+
+
+def test_a_replica_that_ray_gives_no_gpu_runs_on_the_cpu():
+    assert ServeConfig().replica_device == "cpu"
+    assert ServeConfig(gpus=0.5).replica_device == "auto"
+
+
+def test_a_replica_that_serve_stops_has_time_to_drain(tmp_path):
+    config = deployment(store=str(tmp_path), start_empty=True)._deployment_config
+    assert config.graceful_shutdown_timeout_s == 25
 
 
 def test_max_replicas_turns_on_autoscaling(tmp_path):

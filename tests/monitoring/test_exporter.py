@@ -1,4 +1,5 @@
 import socket
+import subprocess
 import sys
 
 import httpx
@@ -21,8 +22,8 @@ def paged(store):
     return store
 
 
-def exporter(store, *keys, host="127.0.0.1"):
-    api = build_exporter(str(store), Access(tuple(hash_keys(keys))), "http://watch")
+def exporter(store, *keys, host="127.0.0.1", public=False):
+    api = build_exporter(str(store), Access(tuple(hash_keys(keys))), "http://watch", public=public)
     return TestClient(api, f"http://{host}")
 
 
@@ -59,6 +60,30 @@ def test_with_no_key_reports_stay_on_loopback(paged):
 
 
 @pytest.mark.parametrize(
+    ("headers", "public", "open_routes"),
+    [
+        ({"Host": "a{b.other.example"}, False, 403),
+        ({"Origin": "null"}, False, 403),
+        ({"Host": "watch:443"}, False, 200),  # its --url
+        ({"Host": "a{b.other.example"}, True, 200),
+        ({"Host": "this-machine:9108"}, True, 200),
+    ],
+)
+def test_with_no_key_another_site_gets_no_report_and_on_loopback_nothing(
+    paged, headers, public, open_routes
+):
+    client = exporter(paged, public=public)
+    paths = ["/health", "/metrics", "/reports", "/reports/lora"]
+    codes = [client.get(path, headers=headers).status_code for path in paths]
+    assert codes == [open_routes, open_routes, 403, 403]
+
+
+def test_monitoring_does_not_import_serving():
+    code = "import sys; sys.modules['gptclf.serving'] = None; import gptclf.monitoring.exporter"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
     ("name", "message"),
     [("linear", "The JSON file"), ("new", "reached the gate"), ("%3Cb%3E", "cannot name")],
 )
@@ -88,6 +113,7 @@ def test_with_no_store_it_is_healthy_and_says_so(tmp_path):
         ([], "cannot listen"),
         (["--store", "gs://bucket"], "s3://BUCKET"),
         (["--url", "watch:9108"], "--url"),
+        (["--url", "http://[watch"], "--url"),
         (["--url", "http://me:secret@watch"], "--url"),
     ],
 )
@@ -107,6 +133,7 @@ def test_the_command_needs_no_ray_stays_on_loopback_and_stops_cleanly(store, tmp
         command.until(lambda: healthy(url))
         eventually(lambda: parsed(httpx.get(f"{url}/metrics").content)["store_readable",])
         assert parsed(httpx.get(f"{url}/metrics").content)["exporter_info", url] == 1
+        assert httpx.get(f"{url}/metrics", headers={"Host": "other.example"}).status_code == 403
         assert command.listening_on() == {"127.0.0.1"}
         command.process.terminate()
         assert (command.wait(), "Traceback" in command.progress) == (0, False)

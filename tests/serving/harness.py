@@ -10,18 +10,14 @@ from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.serving.server import Server
 
 
-class Board(dict):
-    def post(self, replica, content):
-        self[replica] = content
-
-    def read(self):
-        return {replica: content for replica, content in self.items() if content}
+class SharedDict(dict):
+    put, delete, read_all = dict.__setitem__, dict.pop, dict.copy
 
 
-def start(store, base=None, access=None, limits=None, board=None, host="127.0.0.1"):
+def start(store, base=None, access=None, limits=None, shared=None, host="127.0.0.1"):
     catalog = Catalog(store, find_default_base(store, base), CPU)
-    board = Board() if board is None else board
-    server = Server(catalog, access or Access(), limits or Limits(), 900, board, f"r{len(board)}")
+    shared = SharedDict() if shared is None else shared
+    server = Server(catalog, access or Access(), limits or Limits(), 900, shared, f"r{len(shared)}")
     server.replicas.post()
     client = TestClient(server.api, f"http://{host}")
     client.catalog, client.server = catalog, server

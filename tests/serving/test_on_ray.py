@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -15,12 +17,25 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
 
 from gptclf.pipeline import janitor
+from gptclf.serving.drain import DRAIN_SECONDS
 from gptclf.store.live import roll_back
 from tests.processes import healthy, started
 from tests.serving.harness import classify, metrics
 from tests.support import GPTCLF, eventually, free_port, run_here, save_tiny_gpt
 
 KEY = "a-key-for-this-test"
+BODY = b'{"input": "claim free cash"}'
+
+
+@contextmanager
+def half_sent(port):
+    """A request that stays in flight until the test sends the rest of BODY."""
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.putrequest("POST", "/classify")
+        connection.putheader("X-API-Key", KEY)
+        connection.putheader("Content-Length", len(BODY))
+        connection.endheaders(BODY[:5])
+        yield connection
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -94,3 +109,112 @@ def test_replicas_serve_through_promotions_disconnects_and_a_kill(job, tmp_path,
         )
         eventually(lambda: classify(http).is_success)
         assert api.chat.completions.create(**ask).choices[0].message.content == reply
+
+        # SIGTERM goes to the command, and a terminal sends Ctrl-C to its whole process group.
+        with (
+            half_sent(port) as upload,
+            api.completions.create(**long | {"max_tokens": 600}, stream=True) as stream,
+        ):
+            assert next(stream).choices[0].finish_reason is None
+            if count == 1:
+                server.process.terminate()
+            else:
+                os.killpg(server.process.pid, signal.SIGINT)
+            eventually(lambda: {classify(http).status_code for _ in range(8)} == {503}, 10)
+            assert not healthy(url)
+            upload.send(BODY[5:])
+            assert json.load(upload.getresponse())["data"][0]["label"] == "offer"
+            assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert (server.wait(), server.left_behind()) == (0, [])
+        assert "Cutting off" not in server.progress
+
+
+@contextmanager
+def keyless_server(job, tmp_path, count, prelude="pass"):
+    job["base"] = str(save_tiny_gpt(tmp_path / "long", n_positions=8192))
+    run_here(job)
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [sys.executable, "-c", f"{prelude}\nfrom gptclf.cli.app import main; main()", "serve"]
+    command += ["--port", port, "--store", job["store"], "--replicas", count]
+    with started(command, tmp_path / "log") as server:
+        server.until(lambda: "Serving on" in server.progress and healthy(url))
+        yield server, url
+
+
+@contextmanager
+def long_stream(url):
+    body = {"prompt": ["a"] * 16, "max_tokens": 8000, "stream": True}
+    with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=60) as response:
+        lines = response.iter_lines()
+        assert next(lines).startswith("data: ")
+        yield
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_keyless_server_refuses_other_sites_and_stops_promptly_when_idle(job, tmp_path, count):
+    with keyless_server(job, tmp_path, count) as (server, url):
+        for headers, status in (
+            ({"Origin": url}, 200),
+            ({"Origin": "http://other.example"}, 403),
+            ({"Host": "a{b.other.example"}, 403),
+        ):
+            response = httpx.post(f"{url}/classify", content=BODY, headers=headers)
+            assert response.status_code == status
+        server.process.terminate()
+        eventually(lambda: not server.running(), DRAIN_SECONDS / 2)
+        assert (server.wait(), server.left_behind()) == (0, [])
+
+
+@pytest.mark.cluster
+def test_a_second_signal_ends_the_drain(job, tmp_path):
+    with keyless_server(job, tmp_path, 1) as (server, url), long_stream(url):
+        server.process.terminate()
+        server.until(lambda: not healthy(url))
+        server.process.terminate()
+        eventually(lambda: not server.running(), DRAIN_SECONDS / 2)
+        assert (server.wait(), server.left_behind()) == (130, [])
+        assert "Traceback" not in server.progress
+
+
+@pytest.mark.cluster
+def test_the_drain_is_bounded(job, tmp_path):
+    prelude = "from gptclf.serving import local; local.DRAIN_SECONDS = 1"
+    with keyless_server(job, tmp_path, 2, prelude) as (server, url), long_stream(url):
+        server.process.terminate()
+        eventually(lambda: not server.running(), DRAIN_SECONDS / 2)
+        assert (server.wait(), server.left_behind()) == (0, [])
+        assert ("Cutting off" in server.progress, "Traceback" in server.progress) == (True, False)
+
+
+ASSIGNED = """
+import json, sys, torch
+from gptclf.progress import SILENT
+from gptclf.serving.local import serving
+from gptclf.store.store import Store
+
+torch.cuda.device_count = lambda: 2  # which the embedded Ray offers as logical GPUs
+args = {"base": None, "device": "auto", "replicas": 2, "api_key_hashes": [], "no_auth": False}
+with serving(Store.open(sys.argv[1]), "127.0.0.1", int(sys.argv[2]), args, SILENT):
+    import ray
+
+    def assigned(_):
+        return ray.get_gpu_ids(), ray.get_runtime_context().get_assigned_resources()["CPU"]
+
+    names = [a for a in ray.util.list_named_actors(True) if "SERVE_REPLICA" in a["name"]]
+    found = ray.get([ray.get_actor(**name).__ray_call__.remote(assigned) for name in names])
+    print(json.dumps([found, ray.cluster_resources()["CPU"]]))
+"""
+
+
+@pytest.mark.cluster
+def test_two_replicas_get_a_logical_gpu_and_half_the_cores_each(job, tmp_path):
+    run_here(job)
+    command = [sys.executable, "-c", ASSIGNED, job["store"], free_port()]
+    with started(command, tmp_path / "log") as program:
+        assert program.wait() == 0, program.progress
+    replicas, cores = json.loads(program.output)
+    assert sorted(([*map(int, gpus)], cpus) for gpus, cpus in replicas) == [
+        ([0], cores / 2),
+        ([1], cores / 2),
+    ]
