@@ -91,8 +91,8 @@ class Replica:
         ]
         return self.device, catalog.default_base, served, catalog.refused
 
-    async def drain(self) -> None:
-        await self.in_flight.drain()
+    async def drain(self) -> bool:
+        return self.in_flight.drain()
 
 
 def _default_base(config: ServeConfig, store: Store) -> str:

@@ -1,6 +1,5 @@
 """Lets a replica finish the requests in flight before it stops."""
 
-import asyncio
 import math
 import time
 
@@ -40,8 +39,7 @@ class InFlight:
 
         return counted
 
-    async def drain(self) -> None:
-        """Refuse new requests from now on, and return once the others have been answered."""
+    def drain(self) -> bool:
+        """Refuse new requests from now on, and return whether the others have been answered."""
         self._draining = True
-        while self._count or time.monotonic() - self._last_ended < _SECONDS_TO_DELIVER:
-            await asyncio.sleep(0.05)
+        return not self._count and time.monotonic() - self._last_ended > _SECONDS_TO_DELIVER

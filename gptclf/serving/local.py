@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gptclf.access import KEYS_VARIABLE, Access, is_loopback, listen
 from gptclf.choices import Device
@@ -16,6 +16,9 @@ from gptclf.progress import Reporter
 from gptclf.serving.catalog import find_default_base
 from gptclf.serving.drain import DRAIN_SECONDS
 from gptclf.store.store import Store
+
+if TYPE_CHECKING:
+    from ray.serve.handle import DeploymentHandle
 
 _DIRECT = "RAY_SERVE_ENABLE_DIRECT_INGRESS"
 
@@ -73,7 +76,6 @@ def serving(
     with connected(None, reporter):
         import ray
         from ray import serve
-        from ray.serve.exceptions import DeploymentUnavailableError
 
         from gptclf.serving.app import build
 
@@ -96,11 +98,21 @@ def serving(
         reporter.say(f"Serving on http://{host}:{port}")
         yield
         reporter.say(f"Stopping: requests in flight have {DRAIN_SECONDS} s. Ctrl-C ends them now")
-        # Not by serve.shutdown, which kills the proxy first, nor by serve.delete, during which the
-        # proxy answers 404 and a replica that listens itself goes on taking requests.
-        drained = handle.broadcast("drain").results_async(return_exceptions=True)
         try:
-            with suppress(DeploymentUnavailableError):  # no replica is up, so none has a request
-                asyncio.run(asyncio.wait_for(drained, DRAIN_SECONDS))
+            asyncio.run(asyncio.wait_for(_drain(handle), DRAIN_SECONDS))
         except TimeoutError:
             reporter.say("Cutting off the requests that have not finished")
+
+
+async def _drain(handle: "DeploymentHandle[Any]") -> None:
+    """Ask the replicas until all have drained, which also reaches one that starts meanwhile.
+
+    Serve's own ways do not do: `serve.shutdown` kills the proxy first, and during `serve.delete`
+    the proxy answers 404, and a replica that listens itself goes on taking requests.
+    """
+    from ray.serve.exceptions import DeploymentUnavailableError
+
+    with suppress(DeploymentUnavailableError):  # no replica is up, so none has a request
+        # A replica that has died gives an exception in place of its answer.
+        while False in await handle.broadcast("drain").results_async(return_exceptions=True):
+            await asyncio.sleep(0.1)
