@@ -36,7 +36,8 @@ def main() -> None:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as store:
-        if code := subprocess.Popen([*GPTCLF, "run", "--name", "spam", "--store", store]).wait():
+        run = [*GPTCLF, "run", "--address", "local", "--name", "spam", "--store", store]
+        if code := subprocess.Popen(run).wait():
             sys.exit(code)
         print("The sample is tiny and model-written: its accuracy says nothing.\n", flush=True)
         with subprocess.Popen([*GPTCLF, "serve", "--port", str(port), "--store", store]) as server:

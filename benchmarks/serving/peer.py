@@ -14,7 +14,7 @@ from typing import Any
 
 from starlette.requests import Request
 
-from gptclf.pipeline.cluster import connected
+from gptclf.pipeline.connect import connected
 
 
 def main(port: int) -> None:

@@ -89,7 +89,7 @@ class Predictor:
             answer: Callable[[Sequence[str]], list[Answer]] = scorer.answers
             chunks = in_chunks(texts)
             if address:
-                from gptclf.pipeline import bulk
+                from gptclf.pipeline import batch_predict as bulk
 
                 answer = stack.enter_context(bulk.on_cluster(scorer, address, workers, reporter))
                 chunks = in_chunks(texts, bulk.ROWS_AT_ONCE)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from gptclf.choices import DEFAULT_BASE
 from gptclf.cli import options
-from gptclf.cli.job import next_command, open_store
+from gptclf.cli.job import configure_torch, next_command, open_store
 from gptclf.errors import InputError, RefusedError
 from gptclf.terminal import terminal
 
@@ -50,6 +50,7 @@ def gate(
             "give a NAME, or --checkpoint DIR --base ID. A NAME keeps the base, cases and device "
             "that it was prepared with"
         )
+    configure_torch()
     from gptclf.api.training import run_gate
     from gptclf.cli.summaries import gate_lines
     from gptclf.config import store_location
@@ -85,7 +86,7 @@ def gate(
             progress=terminal,
         )
         path, page = version.latest_page(), version.page(version.reports()[-1]).decode()
-        after = [next_command(f"promote {name} {report.version}", store)] * report.passed
+        after = [next_command(f"promote {name} {report.version}", store)] if report.passed else []
     if output:
         path = str(write_report(output, report, page))
     terminal.result([*gate_lines(report, path), *after], report.model_dump(mode="json"), as_json)

@@ -1,6 +1,9 @@
 """The main job, whole and stage by stage."""
 
+import os
 import shlex
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,12 +18,15 @@ if TYPE_CHECKING:
     from gptclf.config import RunConfig
     from gptclf.store.store import Store
 
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
 
 @configured
 def run(
     config: "RunConfig", address: options.Address = None, as_json: options.Json = False
 ) -> None:
     """Prepare, fine-tune, gate and promote a classifier. Exits with 3 if the gate refuses."""
+    configure_torch()
     from gptclf.api.training import train
     from gptclf.cli.summaries import gate_lines, training_lines
     from gptclf.store.live import live
@@ -85,6 +91,7 @@ def finetune(
     as_json: options.Json = False,
 ) -> None:
     """Train a prepared version. Its data files must be where they were, unchanged."""
+    configure_torch()
     from gptclf.cli.summaries import training_lines
     from gptclf.pipeline.run import run_finetune
 
@@ -94,6 +101,18 @@ def finetune(
     values = {"name": name, "version": version.number, **manifest.evaluation.model_dump()}
     lines = [*training_lines(manifest), next_command(f"gate {name} {version.number}", store)]
     terminal.result(lines, values, as_json)
+
+
+def configure_torch() -> None:
+    """Set what torch reads as it loads. A command owns its process, as the library does not."""
+    import psutil
+
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, and far fewer page faults
+    # In a container with a CPU limit, torch would start a thread for each of the host's cores.
+    with suppress(OSError, ValueError):
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        if (cores := max(1, quota // period)) < (psutil.cpu_count(logical=False) or 1):
+            os.environ.setdefault("OMP_NUM_THREADS", str(cores))
 
 
 def open_store(given: str | None, *, create: bool = False) -> "Store":

@@ -37,7 +37,10 @@ Forgetting = Annotated[
 ]
 Address = Annotated[
     str | None,
-    Option(metavar="HOST:PORT|auto", help="Use this Ray cluster in place of an embedded Ray."),
+    Option(
+        metavar="local|auto|HOST:PORT",
+        help="Work on a private Ray (local) or on a Ray cluster. By default, in this process.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 
@@ -76,7 +79,14 @@ def reading(
     ] = None,
     sheet: Annotated[str | None, Option(help="Of a workbook, or a JSON file's key.")] = None,
 ) -> dict[str, Any]:
-    return locals()
+    return {
+        "text_column": text_column,
+        "label_column": label_column,
+        "label_separator": label_separator,
+        "encoding": encoding,
+        "header": header,
+        "sheet": sheet,
+    }
 
 
 read = group(reading)

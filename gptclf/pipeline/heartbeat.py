@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from gptclf.choices import Device
 from gptclf.errors import GptclfError, UnreachableError
 from gptclf.progress import Reporter
 from gptclf.store.files import MARKER, Files
@@ -39,9 +40,12 @@ class Heartbeat(Reporter):
         self.note(progressed=datetime.now(UTC))
 
     def note(self, **fields: object) -> None:
-        """Of the record."""
+        """Set these fields of the record."""
         self._known = self._known | fields
         self._changed.set()
+
+    def note_device(self, wanted: Device, *, cuda: bool) -> None:
+        self.note(device="cuda" if cuda else "cpu", fallback=wanted == "auto" and not cuda)
 
     def end(self, exit_code: int) -> None:
         self._known = {"exit_code": exit_code} | self._known
@@ -72,7 +76,7 @@ class Heartbeat(Reporter):
 
 @contextmanager
 def recorded(files: Files, name: str, stage: Stage, reporter: Reporter) -> Iterator[Heartbeat]:
-    """A job that is refused notes its own exit code."""
+    """Record the job and how it ends. A job that the gate refuses notes that exit code itself."""
     job, patience = Heartbeat(files, name, stage, reporter), 60
     beating = threading.Thread(target=job.beat_until_ended, daemon=True)
     beating.start()

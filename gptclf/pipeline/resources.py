@@ -1,74 +1,86 @@
-"""Finds room on the connected Ray. Left to itself, Ray waits for ever for what no node has."""
+"""Finds cores and GPUs on the connected Ray, and starts work again when a worker is lost.
 
-import os
+Left to itself, Ray waits for ever for resources that no node has.
+"""
+
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import psutil
 import ray
 import torch
-from ray._private import state
 
 from gptclf.choices import Device
-from gptclf.errors import GptclfError, InputError
-from gptclf.pipeline import janitor
+from gptclf.errors import GptclfError, InputError, LostWorkerError
+from gptclf.pipeline import patches
+from gptclf.pipeline.connect import PRIVATE_LABEL
 from gptclf.progress import SILENT, Reporter
 
+Result = TypeVar("Result")
+
 USUAL_GPU_WAIT, CPU_WAIT = 600.0, 1800.0  # seconds
+SECONDS_TO_LAUNCH = 60.0  # for an autoscaler that gives no answer to start adding a node
 RESTARTS = 3  # after a lost worker. A mistake or a bug would only recur, so it gets none
 _SECONDS_TO_FREE = 3.0  # for what the last stage held to show as free
 _SECONDS_TO_SETTLE = 0.3  # for nodes to report a change
 
-Node = Mapping[str, float]
-
 
 @dataclass(frozen=True)
-class Room:
-    """What each worker gets."""
-
+class PerWorker:
     cpus: int
     gpus: int
 
     @property
     def resources(self) -> dict[str, float]:
-        return {"CPU": self.cpus, "GPU": 1} if self.gpus else {"CPU": self.cpus}
+        return {"CPU": self.cpus, "GPU": self.gpus} if self.gpus else {"CPU": self.cpus}
 
 
-def find_room(
+class _InfeasibleError(Exception):
+    """The nodes do not have the resources, and no node that has them will be added."""
+
+
+def find_resources(
     device: Device, workers: int = 1, gpu_wait: float | None = None, reporter: Reporter = SILENT
-) -> Room:
-    """A GPU for each worker if they come within `gpu_wait` seconds, and otherwise only cores."""
-    gpus = "a GPU" if workers == 1 else f"{workers} GPUs"
+) -> PerWorker:
+    """Find a GPU for each worker if they come within `gpu_wait` seconds, or else only cores."""
     if device != "cpu":
+        gpus = "a GPU" if workers == 1 else f"{workers} GPUs"
         seconds = USUAL_GPU_WAIT if gpu_wait is None else gpu_wait
-        # Only the user can know that a node is about to join by hand. None joins an embedded Ray.
-        expected = gpu_wait is not None and janitor.TAG not in os.environ
-        hope = expected or _could_fit(workers, 1)
-        if hope and (cpus := _wait(workers, 1, seconds, gpus, reporter)):
-            return Room(cpus, 1)
-        why = f"{gpus} did not come in {seconds:g} s" if hope else f"Ray does not have {gpus}"
+        try:
+            # Only the user can know that a node is about to be added by hand.
+            if cpus := _wait(workers, 1, seconds, gpus, reporter, expected=gpu_wait is not None):
+                return PerWorker(cpus, 1)
+            kind, why = GptclfError, f"{gpus} did not come in {seconds:g} s"
+        except _InfeasibleError:
+            kind, why = InputError, f"Ray does not have {gpus}, and no node is being added"
         if device == "cuda":
-            kind = GptclfError if hope else InputError
             raise kind(f"the device 'cuda' was asked for, but CUDA is not available: {why}")
         reporter.say(f"Falling back to the CPU: {why}")
     cores = "a core" if workers == 1 else f"{workers} cores"
-    if not _could_fit(workers, 0):
-        raise InputError(f"Ray's nodes do not have {cores} to work on")
-    if cpus := _wait(workers, 0, CPU_WAIT, cores, reporter):
-        return Room(cpus, 0)
+    try:
+        if cpus := _wait(workers, 0, CPU_WAIT, cores, reporter):
+            return PerWorker(cpus, 0)
+    except _InfeasibleError:
+        raise InputError(
+            f"Ray's nodes do not have {cores} to work on, and no node is being added"
+        ) from None
     raise GptclfError(f"Ray did not have {cores} free within {CPU_WAIT:g} s")
 
 
-def free_places(device: Device) -> int:
-    """How many workers would use the whole cluster as it is now."""
-    nodes = [n for n in state.available_resources_per_node().values() if n.get("CPU", 0) >= 1]
+find_room = find_resources  # its name in serving/local.py
+
+
+def workers_that_fit(device: Device) -> int:
+    """Count the workers that would use the whole cluster as it is now."""
+    nodes = [n for n in patches.free_resources_per_node() if n.get("CPU", 0) >= 1]
     gpus = sum(int(min(n.get("GPU", 0), n["CPU"])) for n in nodes if device != "cpu")
     return gpus or len(nodes) or 1
 
 
-def cpus_for_each(nodes: Iterable[Node], workers: int, gpus: int) -> int:
-    """The most that every worker can have, or 0 if they do not fit.
+def cpus_for_each(nodes: Iterable[Mapping[str, float]], workers: int, gpus: int) -> int:
+    """Return the most cores that every worker can have, or 0 if the workers do not fit.
 
     A worker with a GPU leaves the node's other GPUs their share of the cores.
     """
@@ -82,36 +94,66 @@ def cpus_for_each(nodes: Iterable[Node], workers: int, gpus: int) -> int:
     return sorted(offers)[-workers] if len(offers) >= workers else 0
 
 
-def _could_fit(workers: int, gpus: int) -> bool:
-    """Once other work has ended, or the autoscaler has added its nodes."""
-    most = state.state.get_max_resources_from_cluster_config() or {}
-    there = cpus_for_each(state.total_resources_per_node().values(), workers, gpus)
-    return there > 0 or most.get("GPU" if gpus else "CPU", 0) >= workers
+def _wait(
+    workers: int, gpus: int, seconds: float, what: str, reporter: Reporter, expected: bool = False
+) -> int:
+    """Return the free cores for each worker, or 0 if there are none within `seconds`."""
 
+    def free() -> int:
+        return cpus_for_each(patches.free_resources_per_node(), workers, gpus)
 
-def _wait(workers: int, gpus: int, seconds: float, what: str, reporter: Reporter) -> int:
-    started, said = time.monotonic(), False
-    while not (cpus := cpus_for_each(state.available_resources_per_node().values(), workers, gpus)):
-        waited = time.monotonic() - started
-        if waited < _SECONDS_TO_FREE:
-            time.sleep(0.05)
-            continue
-        if waited >= seconds:
-            break
-        if not said:
-            reporter.say(f"Waiting up to {seconds:g} s for {what}")
-            said = True
-        # A request that is pending is what makes the autoscaler add nodes.
-        request = ray.util.placement_group([Room(1, gpus).resources] * workers)
+    def exist() -> bool:
+        totals = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return cpus_for_each(totals, workers, gpus) > 0
+
+    started = last_hope = time.monotonic()
+    while exist() and time.monotonic() - started < _SECONDS_TO_FREE:
+        if cpus := free():
+            return cpus
+        time.sleep(0.05)
+    if not exist() and any(PRIVATE_LABEL in node["Labels"] for node in ray.nodes()):
+        raise _InfeasibleError
+
+    said = False
+    while not (cpus := free()) and time.monotonic() - started < seconds:
+        # A pending request is what makes an autoscaler add nodes.
+        request = ray.util.placement_group([PerWorker(1, gpus).resources] * workers)
         try:
-            while time.monotonic() - started < seconds and not request.wait(1):
-                pass  # in short waits, because Ctrl-C does not end one
+            while time.monotonic() - started < seconds:
+                can_come = expected or patches.autoscaler_can_place(request)
+                if can_come or exist():
+                    last_hope = time.monotonic()
+                elif can_come is False or time.monotonic() - last_hope > SECONDS_TO_LAUNCH:
+                    raise _InfeasibleError
+                if not said:
+                    reporter.say(f"Waiting up to {seconds:g} s for {what}")
+                    said = True
+                if request.wait(1):  # briefly, because Ctrl-C does not end a wait
+                    break
         finally:
             ray.util.remove_placement_group(request)
         time.sleep(_SECONDS_TO_SETTLE)
     return cpus
 
 
+def with_restarts(attempt: Callable[[], Result], what: str, reporter: Reporter) -> Result:
+    """Call `attempt` again each time that it loses a worker. Any other error ends it."""
+    for restart in range(1, RESTARTS + 1):
+        try:
+            return attempt()
+        except LostWorkerError as error:
+            reporter.say(f"Restarting {what} ({restart} of {RESTARTS}): {error}")
+    try:
+        return attempt()
+    except LostWorkerError as error:
+        raise GptclfError(f"{what} failed {RESTARTS + 1} times. The last cause: {error}") from None
+
+
+def worker_died(error: BaseException) -> LostWorkerError:
+    cause = str(error).strip().partition("\n")[0]
+    return LostWorkerError(f"a worker died, perhaps for lack of memory ({cause})")
+
+
 def use_threads(cpus: int) -> None:
-    """One thread for each physical core: a core's second thread only slows matrix products."""
+    """Use one thread for each physical core: a core's second thread only slows matmuls."""
     torch.set_num_threads(max(1, min(cpus, psutil.cpu_count(logical=False) or cpus)))

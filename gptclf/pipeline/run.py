@@ -5,13 +5,14 @@ Heavy imports wait until the data has been read, so that a bad file is refused a
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol
 
 from gptclf.choices import OnForgetting
 from gptclf.config import RunConfig, store_location
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError, NotComparedError, RefusedError
+from gptclf.pipeline.connect import LOCAL, connected
 from gptclf.pipeline.heartbeat import Heartbeat, recorded
 from gptclf.pipeline.inputs import Given, name_of, read_sides
 from gptclf.progress import SILENT, Reporter
@@ -19,7 +20,6 @@ from gptclf.store.locations import files_at
 
 if TYPE_CHECKING:
     from gptclf.gate.report import GateReport
-    from gptclf.pipeline.remote import Workers
     from gptclf.store.records import Manifest
     from gptclf.store.store import Store
     from gptclf.store.version import Version
@@ -43,6 +43,47 @@ class Outcome:
         return f"<{self.version}: {state}{f', test accuracy {test.accuracy:.2%}' if test else ''}>"
 
 
+class Runner(Protocol):
+    """Calls the stage functions for one version, in this process or on Ray's workers."""
+
+    store: "Store"
+    version: "Version"
+    job: Heartbeat
+    config: RunConfig  # the plan's
+
+    def finetune(self, dataset: Dataset) -> None: ...
+
+    def gate(self, on_forgetting: OnForgetting | None, dataset: Dataset | None) -> "GateReport": ...
+
+
+class InProcessRunner:
+    def __init__(self, store: "Store", version: "Version", job: Heartbeat) -> None:
+        from gptclf.model.device import choose_device
+
+        self.store = store
+        self.version = version
+        self.job = job
+        self.config = version.plan().config
+        self.cuda = choose_device(self.config.device, strict=True).type == "cuda"
+        if self.config.device == "auto" and not self.cuda:
+            job.say("Falling back to the CPU: CUDA is not available")
+
+    def finetune(self, dataset: Dataset) -> None:
+        from gptclf.pipeline.stages import finetune_version
+
+        self.job.note_device(self.config.device, cuda=self.cuda)
+        self.job.enter("finetune")
+        with _own_torch_state(cuda=self.cuda):
+            finetune_version(self.store, self.version, dataset, self.job)
+
+    def gate(self, on_forgetting: OnForgetting | None, dataset: Dataset | None) -> "GateReport":
+        from gptclf.pipeline.stages import gate_version
+
+        self.job.enter("gate")
+        with _own_torch_state(cuda=self.cuda):
+            return gate_version(self.store, self.version, on_forgetting, dataset, self.job)
+
+
 def run(
     config: RunConfig,
     address: str | None = None,
@@ -51,10 +92,10 @@ def run(
 ) -> Outcome:
     with (
         _preparing(config, given, reporter) as (job, (store, version, dataset)),
-        _on_ray(store, version, address, job) as workers,
+        _runner(store, version, _training_address(version, address), job) as runner,
     ):
-        manifest = workers.finetune(dataset)
-        report, promoted = _gate_and_promote(workers, dataset)
+        manifest = _finetune(runner, dataset)
+        report, promoted = _gate_and_promote(runner, dataset)
         return Outcome(store, version, manifest, report, promoted)
 
 
@@ -70,10 +111,11 @@ def run_finetune(
 
     version.require_untrained()
     with recorded(store.folder, version.name, "prepare", reporter) as job:
+        job.note(version=version.number)
         plan = version.plan()
         dataset = with_general(reread(version), plan.config, store.suite(plan.suite), job)
-        with _on_ray(store, version, address, job) as workers:
-            return workers.finetune(dataset)
+        with _runner(store, version, _training_address(version, address), job) as runner:
+            return _finetune(runner, dataset)
 
 
 def run_gate(
@@ -85,38 +127,16 @@ def run_gate(
 ) -> "GateReport":
     from gptclf.pipeline.prepare import reread
 
-    version.artifact_hash()  # an untrained version is refused before Ray starts
+    version.artifact_hash()  # refuses an untrained version before any work
     with recorded(store.folder, version.name, "prepare", reporter) as job:
+        job.note(version=version.number)
         try:
             dataset = reread(version)
         except InputError as error:
             dataset = None
             job.say(f"Going by stored answers, with no texts to show: {error}")
-        with _on_ray(store, version, address, job) as workers:
-            return _noted(workers.gate(on_forgetting, dataset), job)
-
-
-def _gate_and_promote(workers: "Workers", dataset: Dataset) -> tuple["GateReport", bool]:
-    from gptclf.store.live import promote
-
-    job, version = workers.job, workers.version
-    for _ in range(MOST_GATES):
-        report = _noted(workers.gate(None, dataset), job)
-        if not (report.passed and workers.config.promote):
-            return report, False
-        job.enter("promote")
-        try:
-            return report, promote(workers.store, version, automatic=True)
-        except NotComparedError as error:
-            overtaken = error
-            job.say("Another job has promoted a version meanwhile, so the gate runs again")
-    raise overtaken
-
-
-def _noted(report: "GateReport", job: Heartbeat) -> "GateReport":
-    if not report.passed:
-        job.note(exit_code=RefusedError.exit_code)
-    return report
+        with _runner(store, version, address, job) as runner:
+            return _gate(runner, on_forgetting, dataset)
 
 
 @contextmanager
@@ -128,24 +148,76 @@ def _preparing(
         sides = read_sides(config, given)
         from gptclf.pipeline.prepare import prepare
 
-        prepared = prepare(config, job, sides)
+        with _own_torch_state(cuda=False):
+            prepared = prepare(config, job, sides)
         job.note(version=prepared[1].number)
         yield job, prepared
 
 
+def _finetune(runner: Runner, dataset: Dataset) -> "Manifest":
+    runner.finetune(dataset)
+    manifest = runner.version.manifest()
+    # A worker can be given a GPU that torch cannot use, so the artifact has the last word.
+    cuda = manifest.training.device.startswith("CUDA")
+    runner.job.note_device(runner.config.device, cuda=cuda)
+    return manifest
+
+
+def _gate(
+    runner: Runner, on_forgetting: OnForgetting | None, dataset: Dataset | None
+) -> "GateReport":
+    if dataset:  # The gate reads only held-out rows, so no others are sent to it.
+        dataset = replace(dataset, sides=dataset.sides | {"train": []}, general=())
+    report = runner.gate(on_forgetting, dataset)
+    if not report.passed:
+        runner.job.note(exit_code=RefusedError.exit_code)
+    return report
+
+
+def _gate_and_promote(runner: Runner, dataset: Dataset) -> tuple["GateReport", bool]:
+    from gptclf.store.live import promote
+
+    for _ in range(MOST_GATES):
+        report = _gate(runner, None, dataset)
+        if not (report.passed and runner.config.promote):
+            return report, False
+        runner.job.enter("promote")
+        try:
+            return report, promote(runner.store, runner.version, automatic=True)
+        except NotComparedError as error:
+            overtaken = error
+            runner.job.say("Another job has promoted a version meanwhile, so the gate runs again")
+    raise overtaken
+
+
+def _training_address(version: "Version", address: str | None) -> str | None:
+    """Several workers are several processes, which a private Ray starts."""
+    return address or (LOCAL if version.plan().config.workers > 1 else None)
+
+
 @contextmanager
-def _on_ray(
+def _runner(
     store: "Store", version: "Version", address: str | None, job: Heartbeat
-) -> Iterator["Workers"]:
-    """Workers on the cluster at `address`, or else on an embedded Ray."""
-    from gptclf.model.device import return_free_memory
-    from gptclf.pipeline.cluster import connected
-
-    return_free_memory()  # that of the base, which the workers load for themselves
-    job.note(version=version.number)
+) -> Iterator[Runner]:
+    if not address:
+        yield InProcessRunner(store, version, job)
+        return
     job.enter("wait")
-    job.say(f"Connecting to Ray at {address}" if address else "Starting an embedded Ray")
+    job.say("Starting a private Ray" if address == LOCAL else f"Connecting to Ray at {address}")
     with connected(address, job):
-        from gptclf.pipeline.remote import Workers
+        from gptclf.pipeline.train import RayRunner
 
-        yield Workers(store, version, job)
+        yield RayRunner(store, version, job)
+
+
+@contextmanager
+def _own_torch_state(*, cuda: bool) -> Iterator[None]:
+    """Keep a stage apart from the caller's random state and `no_grad`, and free its memory."""
+    import torch
+
+    from gptclf.model.device import return_free_memory
+
+    devices = range(torch.cuda.device_count() if cuda else 0)
+    with torch.random.fork_rng(devices), torch.enable_grad():
+        yield
+    return_free_memory()

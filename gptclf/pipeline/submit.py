@@ -1,7 +1,6 @@
 """Sends a run to a cluster through the Ray Jobs API, and follows it to its end."""
 
 import json
-import logging
 import os
 import shlex
 import shutil
@@ -12,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from uuid import uuid4
 
 import yaml
@@ -20,6 +18,7 @@ import yaml
 from gptclf.config import RunConfig
 from gptclf.data.reading import STANDARD_INPUT
 from gptclf.errors import GptclfError, InputError, UnreachableError
+from gptclf.pipeline.connect import environment
 from gptclf.pipeline.inputs import name_of
 from gptclf.progress import Reporter
 from gptclf.s3 import is_uri
@@ -37,34 +36,38 @@ class Cluster:
             raise InputError("--address must be the URL of Ray's API, such as http://HOST:8265")
         self.address = address.rstrip("/")
         self.reporter = reporter
+        self.settings = {
+            # Ray would let $RAY_ADDRESS override the argument, and send the data elsewhere.
+            "RAY_API_SERVER_ADDRESS": self.address,
+            "RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES": "",  # a class may be called venv
+        }
         token = any(os.environ.get(name) for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"))
         if token or Path.home().joinpath(".ray/auth_token").exists():
-            os.environ.setdefault("RAY_AUTH_MODE", "token")  # which Ray reads as it is imported
-        from ray.job_submission import JobSubmissionClient
+            self.settings["RAY_AUTH_MODE"] = os.environ.get("RAY_AUTH_MODE", "token")
+        with self._asking():
+            from ray.job_submission import JobSubmissionClient
 
-        for module in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-            logging.getLogger(module).disabled = True
-        # Ray would let $RAY_ADDRESS override the argument, and send the data to another cluster.
-        with self._asking(), mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self.address):
+            from gptclf.pipeline import patches
+
+            patches.quiet_job_client()
             self.client = JobSubmissionClient(self.address)
 
     def submit(self, config: RunConfig) -> str:
-        """Gives the job's id."""
+        """Upload the run's files, start the job and return its id."""
         job = f"gptclf-{name_of(config)}-{uuid4().hex[:8]}"
         # The second place is for a cluster on this machine that was started outside the venv.
         path = f'PATH="$PATH":{shlex.quote(str(Path(sys.executable).parent))}'
         command = f"{path} exec gptclf run --address auto --config job.yaml --json"
         with tempfile.TemporaryDirectory() as folder:
             pack(config, Path(folder), self.reporter)
-            whole = mock.patch.dict(os.environ, RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES="")
-            with self._asking(), whole:  # even a class that is called venv
+            with self._asking():
                 self.client.submit_job(
                     entrypoint=command, submission_id=job, runtime_env={"working_dir": folder}
                 )
         return job
 
     def follow(self, job: str) -> tuple[int, dict[str, Any]]:
-        """Shows its log. Gives its exit code, and what `run --json` printed."""
+        """Show the job's log, and return its exit code and what `run --json` printed."""
         shown, result, heard = 0, dict[str, Any](), time.monotonic()
         while True:
             try:
@@ -93,10 +96,12 @@ class Cluster:
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
-        from ray.exceptions import AuthenticationError
+        with environment(self.settings):  # Ray reads some of them as it is imported
+            from ray.exceptions import AuthenticationError
 
         try:
-            yield
+            with environment(self.settings):
+                yield
         except (AuthenticationError, OSError, RuntimeError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             if isinstance(error, AuthenticationError) or cause.startswith("Authentication"):
@@ -109,8 +114,11 @@ class Cluster:
 
 
 def pack(config: RunConfig, folder: Path, reporter: Reporter) -> None:
-    """Write job.yaml, and beside it copies of the files of this machine that it names."""
-    values = config.model_dump(mode="json", exclude_defaults=True)
+    """Write job.yaml, and beside it copies of the files of this machine that it names.
+
+    It has exactly the settings that were given, because the job inherits the others.
+    """
+    values = config.model_dump(mode="json", exclude_unset=True)
     size = 0
 
     def carried(location: str, key: str) -> str:
@@ -137,9 +145,10 @@ def pack(config: RunConfig, folder: Path, reporter: Reporter) -> None:
             shutil.copyfile(path, folder / name)
         return name
 
-    values |= {key: carried(values[key], key) for key in _FILES if key in values}
-    values["cases"] = [carried(str(path), f"cases-{n}") for n, path in enumerate(config.cases)]
-    if Path(config.base).is_dir():  # too large to send
+    values |= {key: carried(values[key], key) for key in _FILES if values.get(key)}
+    if config.cases:
+        values["cases"] = [carried(str(path), f"cases-{n}") for n, path in enumerate(config.cases)]
+    if "base" in values and Path(config.base).is_dir():  # too large to send
         values["base"] = str(Path(config.base).absolute())
     if store := config.store or os.environ.get("GPTCLF_STORE"):
         values["store"] = store if is_uri(store) else str(Path(store).expanduser().absolute())

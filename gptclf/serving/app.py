@@ -16,7 +16,7 @@ from gptclf.config import store_location
 from gptclf.errors import InputError
 from gptclf.inference.scheduler import MOST_RUNNING, Limits
 from gptclf.model.device import choose_device, describe_device
-from gptclf.pipeline import janitor
+from gptclf.pipeline import reaper as janitor
 from gptclf.pipeline.resources import use_threads
 from gptclf.schema import Schema
 from gptclf.serving.access import Access

@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from gptclf.errors import GptclfError, InputError
-from gptclf.pipeline.cluster import connected
+from gptclf.pipeline.connect import connected
 from gptclf.progress import Reporter
 from gptclf.serving.access import KEYS_VARIABLE, Access, is_loopback, listen
 from gptclf.serving.catalog import find_default_base

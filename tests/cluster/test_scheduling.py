@@ -1,6 +1,7 @@
 """Where jobs are placed, with Ray's logical GPUs and a head that has no core to offer."""
 
 import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 
 from gptclf.store.store import Store
 from tests.cluster.nodes import Nodes, ended
+from tests.processes import started
+from tests.support import run_here
 
 pytestmark = pytest.mark.cluster
 
@@ -41,6 +44,56 @@ def test_with_no_gpu_in_time_auto_falls_back_and_cuda_fails(nodes, job):
     assert (code, "CUDA is not available" in output["error"]) == (1, True)
     failed, fallen = Store.open(job["store"]).jobs("toy")
     assert (fallen.device, fallen.fallback, failed.stage) == ("cpu", True, "wait")
+
+
+def test_a_cluster_that_cannot_grow_is_not_waited_for(nodes, job):
+    code, output, _ = nodes.submit(job)
+    assert (code, "do not have a core" in output["error"]) == (2, True)
+    with nodes.node("--num-cpus=2"):
+        code, _, log = nodes.submit(job | {"device": "auto"})
+    assert (code, "Ray does not have a GPU" in log, "for a GPU" in log) == (0, True, False), log
+
+
+BUSY = """
+import ray
+from gptclf.pipeline import resources
+from gptclf.pipeline.connect import connected
+
+resources.CPU_WAIT = 5
+with connected("auto"):
+    ray.get(ray.util.placement_group([{"CPU": 1}]).ready())
+    resources.find_resources("cpu")
+"""
+
+
+def test_cores_that_stay_busy_are_waited_for_and_then_named(nodes):
+    env = nodes.env | {"RAY_ADDRESS": nodes.address}
+    with nodes.node("--num-cpus=1"):
+        done = subprocess.run([sys.executable, "-c", BUSY], env=env, capture_output=True, text=True)
+    assert "Ray did not have a core free within 5 s" in done.stderr
+
+
+GATE = """
+import sys, time, ray
+from gptclf import run_gate
+
+ray.init()
+print(run_gate("toy", store=sys.argv[1], address="auto").passed, flush=True)
+time.sleep(600)
+"""
+
+
+def test_the_gates_process_ends_though_its_caller_stays_connected(nodes, job):
+    """An idle worker would keep its GPU's memory."""
+    run_here(job := job | {"device": "auto"}, gated=False)
+    env = nodes.env | {"RAY_ADDRESS": nodes.address}
+    with (
+        nodes.node("--num-cpus=1", "--num-gpus=1"),
+        started([sys.executable, "-c", GATE, job["store"]], next(nodes.logs), env=env) as caller,
+    ):
+        (gate,) = caller.until(lambda: nodes.processes("ray::_gate_on_worker")[1])
+        caller.until(lambda: "True" in caller.output)
+        caller.until(lambda: not gate.is_running())
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has CUDA")

@@ -26,7 +26,7 @@ def test_two_workers_resume_after_one_is_killed_and_match_one_worker(nodes, job,
         assert {s.laddr.ip.removeprefix("::ffff:") for s in listening} == {"127.0.0.1"}
         on_second.kill()
         code, output, log = ended(command)
-    assert (code, output["promoted"], "Restarting from the last" in log) == (0, True, True), log
+    assert (code, output["promoted"], "Restarting training" in log) == (0, True, True), log
     training = output["training"]
     assert (training["workers"], training["rows"] % 2, len(training["epochs"])) == (2, 1, 25)
     assert training["resumed_at"] >= 10
@@ -52,6 +52,18 @@ def test_every_method_trains_on_two_nodes(nodes, job, method):
     assert (code, output["training"]["workers"]) == (0, 2), log
     alone = run_here(job, name="alone")[1].manifest().evaluation.test
     assert output["test"]["accuracy"] == pytest.approx(alone.accuracy, abs=0.112)  # two rows
+
+
+@pytest.mark.cluster
+def test_a_gate_that_dies_runs_again(nodes, job):
+    def gates():
+        return [process for node in nodes.processes("ray::_gate_on_worker") for process in node]
+
+    with nodes.submitting(job) as command:
+        command.until(gates)[0].kill()
+        command.until(lambda: "Restarting the gate (1 of 3): a worker died" in command.progress)
+        code, output, _ = ended(command)
+    assert (code, output["promoted"]) == (0, True)
 
 
 @pytest.mark.cluster

@@ -15,7 +15,7 @@ import httpx
 import pytest
 import yaml
 
-from gptclf.pipeline import janitor
+from gptclf.pipeline import reaper
 from gptclf.serving.access import KEYS_VARIABLE
 from tests.cluster.nodes import Nodes
 from tests.deploy.manifests import container, render, serve_config, spec
@@ -38,7 +38,7 @@ def two_nodes(tmp_path, monkeypatch):
         monkeypatch.setenv("PATH", str(BIN), prepend=os.pathsep)
         monkeypatch.setenv("GPTCLF_STORE", str(store))
         monkeypatch.setenv(KEYS_VARIABLE, KEY)
-        monkeypatch.setenv(janitor.TAG, folder)  # keeps a replica's own port on loopback
+        monkeypatch.setenv(reaper.TAG, folder)  # keeps a replica's own port on loopback
         nodes = stack.enter_context(Nodes(folder, tmp_path, head_cpus=0))
         stack.enter_context(nodes.node("--num-cpus=4", f"--num-gpus={gpus}"))
         head = " ".join(nodes.running[0].process.cmdline())

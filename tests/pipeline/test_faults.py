@@ -8,13 +8,21 @@ from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
+from ray.exceptions import RayActorError
 
 from gptclf.config import RunConfig
-from gptclf.errors import GptclfError, InputError, LostWorkerError, NotComparedError
+from gptclf.errors import (
+    GptclfError,
+    InputError,
+    LostWorkerError,
+    NotComparedError,
+    UnreachableError,
+)
 from gptclf.model.device import CPU
 from gptclf.pipeline import heartbeat, run
-from gptclf.pipeline.remote import Workers
+from gptclf.pipeline.resources import with_restarts
 from gptclf.pipeline.stages import gate_version
+from gptclf.pipeline.train import root_cause
 from gptclf.progress import SILENT
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.store import jobs
@@ -22,6 +30,8 @@ from gptclf.store.folder import Folder
 from gptclf.store.live import history, live, promote
 from gptclf.store.store import Store
 from tests.support import Listener, eventually, run_here
+
+DIED = RayActorError()
 
 
 def whole(store):
@@ -100,13 +110,13 @@ def test_a_run_that_is_overtaken_is_gated_against_the_new_live_version(job, over
         return report
 
     beat = heartbeat.Heartbeat(store.folder, "toy", "gate", SILENT)
-    workers = SimpleNamespace(store=store, version=version, job=beat, gate=gate)
-    workers.config, dataset = version.plan().config, run.run_prepare(RunConfig(**job))[2]
+    runner = SimpleNamespace(store=store, version=version, job=beat, gate=gate)
+    runner.config, dataset = version.plan().config, run.run_prepare(RunConfig(**job))[2]
     if overtaken == run.MOST_GATES:
         with pytest.raises(NotComparedError):
-            run._gate_and_promote(workers, dataset)
+            run._gate_and_promote(runner, dataset)
     else:
-        report, promoted = run._gate_and_promote(workers, dataset)
+        report, promoted = run._gate_and_promote(runner, dataset)
         assert (promoted, report.fitness.comparison.live, live(store, "toy").version) == (
             True,
             3,
@@ -149,12 +159,27 @@ def test_more_workers_than_rows_in_a_batch_are_refused(job):
         run.run(RunConfig(**job, batch_size=4, workers=5))
 
 
-def test_training_that_always_loses_a_worker_gives_up():
-    def lose(_):
-        raise LostWorkerError("gone")
+@pytest.mark.parametrize(
+    ("failures", "attempts", "words", "blames_memory"),
+    [
+        ([LostWorkerError("stopped answering"), DIED], 4, "failed 4 times.*a worker died", True),
+        ([UnreachableError("cannot reach S3")], 4, "failed 4 times.*cannot reach S3", False),
+        ([LostWorkerError("different checkpoints")], 4, "different checkpoints", False),
+        ([DIED, LostWorkerError("gone"), GptclfError("AccessDenied")], 1, "^AccessDenied$", False),
+    ],
+)
+def test_only_a_loss_is_retried_and_only_a_death_is_blamed_on_memory(
+    failures, attempts, words, blames_memory
+):
+    def attempt():
+        raise root_cause(failures)
 
     listener = Listener()
-    workers = SimpleNamespace(version=SimpleNamespace(trained=False), job=listener, _train=lose)
-    with pytest.raises(GptclfError, match="lost a worker 4 times"):
-        Workers.finetune(workers, None)
-    assert listener.said.count("Restarting") == 3
+    with pytest.raises(GptclfError, match=words) as raised:
+        with_restarts(attempt, "training", listener)
+    assert listener.said.count("Restarting") == attempts - 1
+    assert ("memory" in str(raised.value)) == blames_memory
+
+
+def test_a_bug_in_one_worker_is_not_taken_for_a_loss():
+    assert root_cause([LostWorkerError("stopped answering"), ZeroDivisionError()]) is None

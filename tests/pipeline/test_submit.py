@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from gptclf.config import RunConfig, load_config
 from gptclf.errors import GptclfError, InputError, UnreachableError
@@ -24,6 +25,14 @@ def test_the_job_finds_every_local_file_under_its_own_name(job, tmp_path, monkey
     assert load_config(sent / "job.yaml", {}) == config.model_copy(update=moved)
     assert (sent / "data/rows.csv").read_bytes() == job["data"].read_bytes()
     assert listener.said.startswith("/cluster/t.csv is not on this machine")
+
+
+def test_exactly_the_given_settings_are_sent_even_at_their_defaults(tmp_path):
+    given = {"name": "toy", "base": "gpt2", "method": "readout", "pinned": None, "cases": []}
+    for sent in (given, {"name": "toy"}):
+        submit.pack(RunConfig(**sent), tmp_path, SILENT)
+        assert yaml.safe_load((tmp_path / "job.yaml").read_text()) == sent
+        assert load_config(tmp_path / "job.yaml", {}).model_fields_set == set(sent)
 
 
 def test_a_pipe_or_too_large_a_file_is_refused(job, tmp_path, monkeypatch):
@@ -48,6 +57,7 @@ def test_a_cluster_without_gptclf_or_that_stays_silent_is_named(monkeypatch):
 
     cluster = object.__new__(submit.Cluster)
     cluster.address, cluster.client = "http://ray", SimpleNamespace(get_job_info=silent)
+    cluster.settings = {}
     monkeypatch.setattr(submit, "SECONDS_OF_PATIENCE", 0)
     with pytest.raises(UnreachableError, match="may still be running"):
         cluster.follow("job")

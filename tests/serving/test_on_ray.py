@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
 
-from gptclf.pipeline import janitor
+from gptclf.pipeline import reaper as janitor
 from gptclf.store.live import roll_back
 from tests.processes import healthy, started
 from tests.serving.harness import classify, metrics

@@ -1,4 +1,4 @@
-"""A process that clears up after an embedded Ray, however its owner ends, even by SIGKILL.
+"""A process that cleans up after a private Ray, however its owner ends, even by SIGKILL.
 
 Left to themselves, Ray's agents outlive their node by a minute.
 """
@@ -35,7 +35,7 @@ def _tagged(folder: str) -> list[psutil.Process]:
     return found
 
 
-def _clear_up(folder: str) -> None:
+def _clean_up(folder: str) -> None:
     deadline = time.monotonic() + 10
     while (processes := _tagged(folder)) and time.monotonic() < deadline:
         for process in processes:
@@ -50,4 +50,4 @@ def _clear_up(folder: str) -> None:
 
 if __name__ == "__main__":
     os.read(0, 1)  # returns when the owner closes the pipe, or dies
-    _clear_up(sys.argv[1])
+    _clean_up(sys.argv[1])

@@ -1,9 +1,7 @@
-"""Bulk prediction on Ray Data. Only texts go to the workers; the driver keeps the rows in order."""
+"""Batch prediction on Ray Data. Only texts go to the workers, and the driver keeps their order."""
 
 import json
-import logging
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,11 +10,11 @@ from functools import partial
 import pyarrow as pa
 
 from gptclf.errors import GptclfError, InputError
-from gptclf.pipeline.cluster import connected
+from gptclf.pipeline.connect import connected
 from gptclf.pipeline.scoring import ROWS_IN_A_CHUNK, Answer, Scorer
 from gptclf.progress import Reporter
 
-ROWS_AT_ONCE = 100_000  # bounds the driver's memory. The workers load the base anew for each lot
+ROWS_AT_ONCE = 100_000  # bounds the driver's memory. The workers load the base anew each time
 _BLOCKS_FOR_A_WORKER = 8  # so that a faster one can take more
 
 
@@ -45,51 +43,40 @@ def on_cluster(
     with connected(address, reporter):
         import ray.data
 
-        from gptclf.pipeline.resources import find_room, free_places
+        from gptclf.pipeline import patches, resources
 
-        count = workers or free_places(scorer.device)
-        room = find_room(scorer.device, count, None, reporter)
+        count = workers or resources.workers_that_fit(scorer.device)
+        each = resources.find_resources(scorer.device, count, None, reporter)
         reporter.say(f"Classifying on {count} workers of Ray Data")
-        sent = replace(scorer, device=scorer.device if room.gpus else "cpu")
-        for handler in logging.getLogger("ray.data").handlers:
-            if type(handler).__name__ != "SessionFileHandler":  # which writes its log file
-                handler.setLevel(logging.CRITICAL)
-        warnings.filterwarnings("ignore", "`ray_remote_args`")  # the only way to max_restarts
-        context = ray.data.DataContext.get_current()
-        context.enable_progress_bars = context.print_on_execution_start = False
+        sent = replace(scorer, device=scorer.device if each.gpus else "cpu")
 
         def attempt(texts: Sequence[str]) -> list[Answer]:
             size = min(ROWS_IN_A_CHUNK, math.ceil(len(texts) / count / _BLOCKS_FOR_A_WORKER))
             parts = {start: texts[start : start + size] for start in range(0, len(texts), size)}
             blocks = [pa.table({"text": p, "start": [at] * len(p)}) for at, p in parts.items()]
-            scored = ray.data.from_arrow(blocks).map_batches(
+            rows = ray.data.from_arrow(blocks)
+            rows.context.enable_progress_bars = rows.context.print_on_execution_start = False
+            scored = rows.map_batches(
                 _Worker,
-                fn_constructor_args=[sent, room.cpus],
+                fn_constructor_args=[sent, each.cpus],
                 batch_size=None,
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=count, max_tasks_in_flight_per_actor=2),
-                num_cpus=room.cpus,
-                num_gpus=room.gpus,
-                max_restarts=0,  # which Ray warns that it may fail at, so a lot starts over
+                num_cpus=each.cpus,
+                num_gpus=each.gpus,
+                max_restarts=0,  # Ray warns that it may fail at this, so the attempt starts over
             )
             found = {}
-            for row in scored.iter_rows():
-                own = found[row["start"]] = json.loads(row["answers"])
-                if isinstance(own, dict):
-                    raise (InputError if own["input"] else GptclfError)(own["error"])
+            try:
+                for row in scored.iter_rows():
+                    own = found[row["start"]] = json.loads(row["answers"])
+                    if isinstance(own, dict):
+                        raise (InputError if own["input"] else GptclfError)(own["error"])
+            except ray.exceptions.RayActorError as error:
+                raise resources.worker_died(error) from None
             return [Answer(*answer) for start in parts for answer in found[start]]
 
-        yield lambda texts: with_restarts(partial(attempt, texts), reporter)
-
-
-def with_restarts(attempt: Callable[[], list[Answer]], reporter: Reporter) -> list[Answer]:
-    from ray.exceptions import RayActorError
-
-    from gptclf.pipeline.resources import RESTARTS
-
-    for _ in range(1 + RESTARTS):
-        try:
-            return attempt()
-        except RayActorError:
-            reporter.say("A worker was lost, so its lot of texts starts over")
-    raise GptclfError("Ray Data goes on losing workers, perhaps for lack of memory")
+        with patches.quiet_ray_data():
+            yield lambda texts: resources.with_restarts(
+                partial(attempt, texts), "prediction", reporter
+            )
