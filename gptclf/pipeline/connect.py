@@ -27,7 +27,9 @@ _LONGEST_TEMP_FOLDER = 16  # Ray's socket paths add to it, and must stay within 
 @contextmanager
 def connected(address: str | None, reporter: Reporter = SILENT) -> Iterator[None]:
     """With `local` or no address, start a private Ray on this machine's GPUs and cores."""
-    with _private(reporter) if address is None or address == LOCAL else _attached(address):
+    connection = _private(reporter) if address is None or address == LOCAL else _attached(address)
+    # `ray.init` sets this variable, and `ray.shutdown` does not restore it.
+    with environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}), connection:
         yield
 
 

@@ -37,7 +37,10 @@ WITHOUT_RAY = [
 ]
 
 
-def test_one_run_on_ray_and_the_stages_without_it_store_the_same(job):
+def test_one_run_on_ray_and_the_stages_without_it_store_the_same(job, monkeypatch):
+    # Sums depend on the number of threads, so each way gets one.
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     job |= {"device": "cpu" if torch.cuda.is_available() else "auto"}
     code, whole, progress = gptclf("run", *as_options(job), "--no-promote", LOCAL)
     assert (code, whole["name"], whole["version"], whole["promoted"]) == (0, "toy", 1, False)
