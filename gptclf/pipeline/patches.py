@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 from ray._private import node, ray_constants, state, worker
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 from ray.util.placement_group import PlacementGroup
 
 
@@ -59,7 +59,7 @@ def autoscaler_can_place(request: PlacementGroup) -> bool | None:
     To the public API, a request is infeasible whenever no node fits it yet, whether one is
     launching or none ever can. Only the reports behind `ray status` tell those apart.
     """
-    gcs = worker.global_worker.gcs_client
+    gcs = worker.global_worker.gcs_client  # type: ignore[attr-defined]
     report = GetClusterStatusReply.FromString(gcs.get_cluster_status()).autoscaling_state
     if report.autoscaler_state_version:  # Version 2 lists the requests that it cannot meet.
         refused = report.infeasible_gang_resource_requests

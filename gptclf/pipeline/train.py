@@ -124,7 +124,7 @@ class RayRunner:
             resources_per_worker=each.resources,
         )
         # Ray Train's own retries would repeat a mistake or a bug too.
-        once = FailureConfig(max_failures=0, controller_failure_limit=1)
+        once = FailureConfig(max_failures=0, controller_failure_limit=1)  # type: ignore[call-arg]
         # Checkpoints go to the store, where any later job finds them. This folder gets none.
         within = os.environ.get(reaper.TAG)  # a private Ray's folder, which not even a kill leaves
         with tempfile.TemporaryDirectory(dir=within, ignore_cleanup_errors=True) as folder:
