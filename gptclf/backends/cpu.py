@@ -270,16 +270,14 @@ def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 
 
-def use_threads(cpus: int) -> None:
-    """Use one thread for each physical core, because a core's second thread only slows matmuls."""
-    torch.set_num_threads(max(1, min(cpus, psutil.cpu_count(logical=False) or cpus)))
+def tune_process(cpus: int | None = None) -> None:
+    """Set the threads and malloc of a process that is gptclf's own. A library call never does.
 
-
-def keep_freed_memory() -> None:
-    """Make glibc keep freed tensors, which saves a tenth of a pass in page faults.
-
-    It holds for the whole process, so only gptclf's own processes call this.
+    A core's second thread only slows matmuls. Keeping freed tensors saves a tenth of a pass, which
+    would go to page faults.
     """
+    if cpus is not None:
+        torch.set_num_threads(max(1, min(cpus, psutil.cpu_count(logical=False) or cpus)))
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for setting, size in _MALLOC.items():
             mallopt(setting, size)

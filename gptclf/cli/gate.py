@@ -11,6 +11,7 @@ from gptclf.choices import DEFAULT_BASE, FORMATS
 from gptclf.cli import options
 from gptclf.cli.job import next_command, open_store
 from gptclf.cli.settings import with_reading
+from gptclf.cli.job import configure_torch, next_command, open_store
 from gptclf.errors import InputError, RefusedError
 from gptclf.progress import terminal
 
@@ -51,6 +52,7 @@ def gate(
             "give a NAME, or --checkpoint DIR --base ID. A NAME keeps the base, cases and device "
             "that it was prepared with"
         )
+    configure_torch()
     from gptclf.api.training import run_gate
     from gptclf.cli.summaries import gate_lines
     from gptclf.gate.report import clear_report, write_report
@@ -85,7 +87,7 @@ def gate(
             progress=terminal,
         )
         path, page = version.latest_page(), version.page(version.reports()[-1]).decode()
-        after = [next_command(f"promote {name} {report.version}", store)] * report.passed
+        after = [next_command(f"promote {name} {report.version}", store)] if report.passed else []
     if output:
         path = str(write_report(output, report, page))
     terminal.result([*gate_lines(report, path), *after], report.model_dump(mode="json"), as_json)

@@ -33,6 +33,9 @@ Forgetting = Annotated[
 ]
 Address = Annotated[
     str | None,
-    Option(metavar="HOST:PORT|auto", help="Use this Ray cluster in place of an embedded Ray."),
+    Option(
+        metavar="local|auto|HOST:PORT",
+        help="Work on a private Ray (local) or on a Ray cluster. By default, in this process.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]

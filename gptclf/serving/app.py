@@ -14,8 +14,9 @@ from gptclf.backends import choose_device, describe_device
 from gptclf.choices import DEFAULT_BASE, Device, Precision
 from gptclf.errors import InputError
 from gptclf.inference.scheduler import MOST_RUNNING, Limits
-from gptclf.pipeline import janitor
-from gptclf.pipeline.resources import use_threads
+from gptclf.model.device import choose_device, describe_device
+from gptclf.pipeline import reaper
+from gptclf.pipeline.resources import tune_process
 from gptclf.records.config import store_location
 from gptclf.records.schema import Schema
 from gptclf.serving import patches
@@ -58,10 +59,10 @@ class ServeConfig(Schema):
 
 class Replica:
     def __init__(self, config: ServeConfig, store: Store, base: str) -> None:
-        if janitor.TAG in os.environ:
+        if reaper.TAG in os.environ:
             patches.keep_replica_on_loopback()
             patches.let_replica_reuse_its_port()
-        use_threads(int(config.cpus))
+        tune_process(int(config.cpus))
         device = choose_device(config.replica_device, strict=True)
         context = serve.get_replica_context()
         self.server = Server(

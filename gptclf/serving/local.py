@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gptclf.access import KEYS_VARIABLE, Access, is_loopback, listen
 from gptclf.choices import Device
 from gptclf.errors import GptclfError, InputError
-from gptclf.pipeline.cluster import connected
+from gptclf.pipeline.connect import connected
 from gptclf.progress import Reporter
 from gptclf.serving.catalog import find_default_base
 from gptclf.serving.drain import DRAIN_SECONDS

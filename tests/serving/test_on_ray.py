@@ -18,6 +18,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from gptclf.pipeline import janitor
 from gptclf.serving.drain import DRAIN_SECONDS
+from gptclf.pipeline import reaper as janitor
 from gptclf.store.live import roll_back
 from tests.processes import healthy, started
 from tests.serving.harness import classify, metrics
