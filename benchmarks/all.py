@@ -26,7 +26,7 @@ SETS = ["banking77", "sst2", "bbc-news"]
 LENGTHS = ["mixed", "short", "long"]
 TRAIN, TEST, SMS = "banking77/train.csv", "banking77/test.csv", "sms-spam/SMSSpamCollection"
 NEEDS = {
-    "inference": [f"{data}/{side}.csv" for data in SETS for side in ("train", "test")],
+    "inference": [f"{data}/{split}.csv" for data in SETS for split in ("train", "test")],
     "serving": [SMS],
     "methods": [TRAIN],
     "training": [TRAIN, TEST],

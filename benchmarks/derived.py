@@ -35,12 +35,12 @@ def larger(folder: Path, train: str, test: str, times: str) -> None:
 
 def rarer(folder: Path, data: str, label: str, share: str) -> None:
     """Two tenths of the rows are the test, unthinned, so that recall has enough rows to go by."""
-    sides = split(read_labelled(Path(data)).rows, ["validation", "test"], {}, seed=0)
-    rare = [row for row in sides["train"] if label in row.labels]
-    common = [row for row in sides["train"] if label not in row.labels]
+    splits = split(read_labelled(Path(data)).rows, ["validation", "test"], {}, seed=0)
+    rare = [row for row in splits["train"] if label in row.labels]
+    common = [row for row in splits["train"] if label not in row.labels]
     count = min(len(rare), round(len(common) * float(share) / (1 - float(share))))
     train = save(folder / "train.csv", common + random.Random(0).sample(rare, count))
-    test = save(folder / "test.csv", sides["validation"] + sides["test"])
+    test = save(folder / "test.csv", splits["validation"] + splits["test"])
     run = gptclf_run(f"{count} {label} of {len(common) + count}", train, "--test", test)
     print(run.output["test"]["macro_f1_interval"], run.output["test"]["classes"][label])
 

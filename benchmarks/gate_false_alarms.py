@@ -63,9 +63,11 @@ VARIATIONS: list[tuple[str, str, dict[str, Any]]] = [
 def decide(base_id: str, how: dict[str, Any], scratch: str) -> Decision:
     torch.set_num_threads(how.get("threads", torch.get_num_threads()))
     if "running" in how:
-        replies.MOST_RUNNING, replies.TOKENS_PER_STEP = how["running"], 256 * how["running"]
+        replies.MAX_RUNNING, replies.TOKENS_PER_STEP = how["running"], 256 * how["running"]
     if "seed" in how:
-        store, version, dataset = prepare(RunConfig(base=base_id, seed=how["seed"], store=scratch))
+        store, version, dataset, _ = prepare(
+            RunConfig(base=base_id, seed=how["seed"], store=scratch)
+        )
         finetune_version(store, version, dataset)
         return gate_version(store, version, None, dataset)
     suite = load_suite()

@@ -19,10 +19,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, StoppingCriteria, StoppingCriteriaList
 
 from gptclf.backends import CPU
-from gptclf.gate.baseline import baseline_for
+from gptclf.gate.baseline import Reply, baseline_for
 from gptclf.gate.foreign import load_tuned
 from gptclf.gate.questions import Examiner
-from gptclf.gate.replies import Reply
 from gptclf.gate.suite import load_suite
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import load_base, locate_base

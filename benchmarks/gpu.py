@@ -41,8 +41,7 @@ from gptclf.inference.generation import Generation
 from gptclf.model.checkpoint import load_base
 from gptclf.records.config import RunConfig
 from gptclf.records.data import Row
-from gptclf.training.defaults import MAX_TOKENS, make_settings, make_spec
-from gptclf.training.finetune import Trainer
+from gptclf.training.finetune import MAX_TOKENS, Trainer, make_settings, make_spec
 
 _LLAMA = {"model_type": "llama", "num_attention_heads": 32, "max_position_embeddings": 8192}
 SHAPES: dict[str, dict[str, Any]] = {

@@ -29,7 +29,7 @@ from gptclf.progress import SILENT
 from gptclf.records.config import RunConfig
 from gptclf.records.data import Row
 from gptclf.training.activation_cache import ActivationCache
-from gptclf.training.defaults import RANK, make_settings, make_spec
+from gptclf.training.finetune import RANK, make_settings, make_spec
 from gptclf.training.loop import Loop
 
 METHODS: list[MethodName] = ["last-block", "lora", "full"]

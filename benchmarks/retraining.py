@@ -23,7 +23,7 @@ from torch import Tensor
 from gptclf.backends import CPU
 from gptclf.classifiers.base import Classifier
 from gptclf.data.dataset import Dataset
-from gptclf.gate.fitness import Evidence, Rival, is_it_fit
+from gptclf.gate.fitness import FitnessInputs, LiveVersion, is_it_fit
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import stored_base
 from gptclf.model.batch import Tokens
@@ -32,7 +32,7 @@ from gptclf.records.config import RunConfig
 from gptclf.records.data import Row
 from gptclf.stages.prepare import prepare
 from gptclf.training import finetune
-from gptclf.training.defaults import make_settings
+from gptclf.training.finetune import make_settings
 
 RUNS = 20
 
@@ -57,10 +57,10 @@ class Reusing(Engine):
 
 def main(train: Path, test: Path) -> None:
     with TemporaryDirectory() as folder, ExitStack() as cleanup:
-        store, version, dataset = prepare(RunConfig(data=train, test=test, store=folder))
+        store, version, dataset, _ = prepare(RunConfig(data=train, test=test, store=folder))
         plan = version.plan()
         engine = Reusing(stored_base(store, plan.base), CPU)
-        rows = [row for side in ("train", "validation", "test") for row in dataset.sides[side]]
+        rows = [row for split in ("train", "validation", "test") for row in dataset.splits[split]]
         texts = [plan.spec.encoding.encode(engine.base.tokenizer, row.text).tokens for row in rows]
         needs = finetune.untrained(engine, plan.spec, texts).needs
         engine.work = frozen_work(
@@ -68,15 +68,17 @@ def main(train: Path, test: Path) -> None:
         )
         cleanup.enter_context(patch.object(finetune, "frozen_work", lambda *_: engine.work))
 
-        def run(seed: int, data: Dataset) -> Evidence:
+        def run(seed: int, data: Dataset) -> FitnessInputs:
             settings = make_settings(
-                RunConfig(seed=seed, early_exit=False), len(data.sides["train"])
+                RunConfig(seed=seed, early_exit=False), len(data.splits["train"])
             )
             trained = finetune.finetune(engine, plan.spec, data, settings)
-            return Evidence(trained.classifier.spec, trained.evaluation, trained.predictions)
+            return FitnessInputs(trained.classifier.spec, trained.evaluation, trained.predictions)
 
-        def refused(title: str, ours: Evidence, live: Evidence) -> bool:
-            reasons = is_it_fit(replace(ours, rival=Rival(0, live.spec, live.predictions))).reasons
+        def refused(title: str, ours: FitnessInputs, live: FitnessInputs) -> bool:
+            reasons = is_it_fit(
+                replace(ours, live_version=LiveVersion(0, live.spec, live.predictions))
+            ).reasons
             if title and ours.evaluation.test:
                 print(
                     f"{title}: {ours.evaluation.test.accuracy:.2%}, {reasons or 'passed'}",
@@ -98,9 +100,9 @@ def main(train: Path, test: Path) -> None:
         for seed in range(2):
             lost, other = random.Random(seed).sample(dataset.labels, 2)
             damaged = [
-                Row(t, (other,) if own == (lost,) else own) for t, own in dataset.sides["train"]
+                Row(t, (other,) if own == (lost,) else own) for t, own in dataset.splits["train"]
             ]
-            data = replace(dataset, sides=dataset.sides | {"train": damaged})
+            data = replace(dataset, splits=dataset.splits | {"train": damaged})
             refused(f"{lost} relabelled as {other}", run(seed, data), live)
 
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from gptclf.errors import GptclfError, InputError, RefusedError
 
 if TYPE_CHECKING:
-    from gptclf.api.predictor import Predictor, load
-    from gptclf.api.training import run_gate, train
+    from gptclf.api import Predictor, load, run_gate, train
 
 __version__ = "0.3.0"
 __all__ = ["GptclfError", "InputError", "Predictor", "RefusedError", "load", "run_gate", "train"]
@@ -20,5 +19,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'gptclf' has no attribute {name!r}")
-        module = "predictor" if name in ("Predictor", "load") else "training"
-        return getattr(import_module(f"gptclf.api.{module}"), name)
+        return getattr(import_module("gptclf.api"), name)

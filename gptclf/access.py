@@ -1,4 +1,4 @@
-"""Who may use the server and the exporter: whoever has a key, or with no keys, this machine."""
+"""Who may ask the server and the exporter, and how a request is refused."""
 
 import base64
 import hmac
@@ -15,8 +15,46 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gptclf.errors import InputError
-from gptclf.http_errors import ApiError
-from gptclf.records.schema import hash_bytes
+from gptclf.records import hash_bytes
+
+_OPENAI_TYPES = {
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+    500: "InternalServerError",
+}
+_TEI_TYPES = {429: "Overloaded", 500: "Backend"}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
+
+
+class ApiError(Exception):
+    """The message never quotes the request's texts."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return _HEADERS.get(self.status, {})
+
+    def for_openai(self) -> dict[str, object]:
+        kind = _OPENAI_TYPES.get(self.status, "BadRequestError")
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
+        return {"error": error}
+
+    def for_tei(self) -> dict[str, object]:
+        return {"error": str(self), "error_type": _TEI_TYPES.get(self.status, "Validation")}
+
+    def for_hub(self) -> dict[str, object]:
+        return {"error": str(self)}
+
 
 KEYS_VARIABLE = "GPTCLF_API_KEY"
 _HOST_HEADER = re.compile(r"(?:(?P<name>[a-z0-9._-]+)|\[(?P<ipv6>[0-9a-f:.]+)\])(?::[0-9]{1,5})?")

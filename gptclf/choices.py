@@ -10,6 +10,6 @@ FORMATS = "CSV, TSV, JSON, JSONL, Parquet, xlsx, fastText, a folder for each cla
 MethodName = Literal["readout", "linear", "last-block", "lora", "full"]
 OnForgetting = Literal["block", "route"]
 Device = Literal["auto", "cpu", "cuda"]
-Precision = Literal["int8", "bf16", "fp32"]  # of a classifier's products, the fastest first
+Precision = Literal["int8", "bf16", "fp32"]  # of a classifier's matmuls, the fastest first
 Module = Literal["qkv", "attn_out", "mlp_in", "mlp_out"]  # a block's projections
 MODULES: tuple[Module, ...] = get_args(Module)

@@ -19,7 +19,7 @@ from gptclf.classifiers import swap_head
 from gptclf.classifiers.activations import compute_activations
 from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.reader import SAMPLE, Labelled
-from gptclf.gate.replies import Reply
+from gptclf.gate.baseline import Reply
 from gptclf.gate.suite import Case
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import EarlyExit
@@ -29,8 +29,7 @@ from gptclf.stages.finetune import finetune_version
 from gptclf.stages.gate import gate_version
 from gptclf.stages.prepare import prepare
 from gptclf.store.live import promote
-from gptclf.training.defaults import make_settings, make_spec
-from gptclf.training.finetune import Trainer
+from gptclf.training.finetune import Trainer, make_settings, make_spec
 
 ROOT = Path(__file__).parents[1]
 GPTCLF = [sys.executable, "-m", "gptclf"]
@@ -145,7 +144,7 @@ def save_rows(path, rows):
 
 
 def dataset_of(train, earlier=None, seed=0, **held_out):
-    files = {side: Labelled(rows, "", "") for side, rows in {"train": train, **held_out}.items()}
+    files = {split: Labelled(rows, "", "") for split, rows in {"train": train, **held_out}.items()}
     return build_dataset(files, earlier or {}, seed)
 
 
@@ -186,7 +185,7 @@ def with_exits(engine, classifier, depths=(0, 1, 2)):
 
 def run_here(job, *, gated=True, promoted=True, **changes):
     """The stages in this process, without Ray."""
-    store, version, dataset = prepare(RunConfig(**job | changes))
+    store, version, dataset, _ = prepare(RunConfig(**job | changes))
     finetune_version(store, version, dataset)
     if gated and gate_version(store, version, None, dataset).passed and promoted:
         promote(store, version, automatic=True)
@@ -230,7 +229,7 @@ def train(engine, dataset=None, reporter=SILENT, checkpoints=None, hooks=(), **o
     dataset = dataset or dataset_of(toy_rows())
     config = RunConfig(**{"epochs": 2} | options)
     spec = make_spec(config, engine.base, dataset)
-    settings = make_settings(config, len(dataset.sides["train"]))
+    settings = make_settings(config, len(dataset.splits["train"]))
     return Trainer(engine, settings, reporter, checkpoints, *hooks).train(spec, dataset)[:3]
 
 

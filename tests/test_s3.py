@@ -22,7 +22,7 @@ def test_every_outage_is_waited_out_for_as_long_as_the_docs_say(monkeypatch, pat
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         client = s3.client.__wrapped__(patient=patient)
         for _ in range(20):
-            with pytest.raises(UnreachableError), s3.reaching("s3://bucket/key"):
+            with pytest.raises(UnreachableError), s3.mapping_errors("s3://bucket/key"):
                 client.get_object(Bucket="bucket", Key="key")
             waits.append(sum(pauses))
             pauses.clear()

@@ -27,7 +27,7 @@ from inference.worker import Worker
 
 HEAD_TOKENS = 16_000  # that the peers' head is fitted on, and at most a third of the file
 SINGLE_TURNS, SINGLE_SHARE = 6, 0.15  # of --seconds
-MOST_PRECISE_FIRST = ["fp32", "bf16", "auto", "int8"]
+MAX_PRECISE_FIRST = ["fp32", "bf16", "auto", "int8"]
 LIBRARIES = {"torch", "transformers", "onnxruntime", "openvino", "nncf"}
 
 
@@ -64,7 +64,7 @@ def compare(given: Namespace) -> Results:
     for name, worker in workers.items():
         ours, rate = isinstance(engines[name], Ours), count / sum(bulk[name].seconds)
         alike = [other for other in engines if isinstance(engines[other], Ours) == ours]
-        exact = min(alike, key=lambda other: MOST_PRECISE_FIRST.index(workers[other].precision))
+        exact = min(alike, key=lambda other: MAX_PRECISE_FIRST.index(workers[other].precision))
         peak = peaks.get(worker.precision)
         figures.append(
             Figures(

@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy
 
 from gptclf.backends import CPU
 from gptclf.model.checkpoint import read_json
+from gptclf.records import hash_json
 from gptclf.records.data import Row
-from gptclf.records.schema import hash_json
 from inference.body import Transformers
 from inference.convert import Converted
 from inference.engines import BUDGETS

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 REFERENCE = "openvino-bf16"
 BULK_TARGET, SINGLE_TARGET = 2.0, 1.5
 ACCURACY_MARGIN = 0.005
-FEWEST_TEXTS = 1000  # at which the margin is five texts
+MIN_TEXTS = 1000  # at which the margin is five texts
 
 
 class Command(BaseModel):
@@ -64,7 +64,7 @@ class Results(BaseModel):
                 f"{e.name:22} {e.accuracy:8.1%} {e.agreement:7.1%} {e.bulk:7.1f} {e.single:8.1f} "
                 f"{share:>8} {e.cold_start:9.1f} s {e.memory / 1e9:4.1f} GB"
             )
-        if self.texts < FEWEST_TEXTS:
+        if self.texts < MIN_TEXTS:
             yield "These are too few texts to judge accuracy by: give more rows or --seconds."
         yield ""
         for e in self.engines:

@@ -14,14 +14,14 @@ from typing import Any
 
 from starlette.requests import Request
 
-from gptclf.pipeline.connect import connected
+from gptclf.cluster.connect import connected
 
 
 def main(port: int) -> None:
     import torch
     from ray import serve
 
-    from gptclf.serving.patches import keep_replica_on_loopback
+    from gptclf.cluster.patches import keep_replica_on_loopback
 
     class Peer:
         def __init__(self) -> None:

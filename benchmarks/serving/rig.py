@@ -30,7 +30,7 @@ def sms_texts(file: str) -> list[str]:
 
 def add_version(store: str, name: str, **options: Any) -> None:
     """By default on the built-in sample, and live whatever it scores: only its cost matters."""
-    opened, version, dataset = prepare(RunConfig(store=store, name=name, epochs=3, **options))
+    opened, version, dataset, _ = prepare(RunConfig(store=store, name=name, epochs=3, **options))
     finetune_version(opened, version, dataset)
     gate_version(opened, version, "route", dataset)
     promote(opened, version, "for a benchmark")

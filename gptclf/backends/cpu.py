@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from typing import Any, cast
 
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -30,7 +29,6 @@ _INT8_TRAILER = 8  # bytes after each quantized row: its scale and its offset, i
 _QUERY_BLOCK = 32
 _FEW_LORA_ROWS = 4  # up to which a call to oneDNN costs more than the sums
 _MAX_STREAMS = 4  # they take turns at Python
-_MALLOC = {-1: 2**28, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 
 
 class CpuBackend(Backend):
@@ -268,19 +266,6 @@ def _for_precision(activation: nn.Module | None, dtype: torch.dtype) -> nn.Modul
 def has_onednn() -> bool:
     """Return whether this is an x86 CPU for which oneDNN can prepack weights."""
     return torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
-
-
-def tune_process(cpus: int | None = None) -> None:
-    """Set the threads and malloc of a process that is gptclf's own. A library call never does.
-
-    A core's second thread only slows matmuls. Keeping freed tensors saves a tenth of a pass, which
-    would go to page faults.
-    """
-    if cpus is not None:
-        torch.set_num_threads(max(1, min(cpus, psutil.cpu_count(logical=False) or cpus)))
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for setting, size in _MALLOC.items():
-            mallopt(setting, size)
 
 
 def return_freed_memory() -> None:

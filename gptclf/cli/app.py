@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from gptclf import __version__
-from gptclf.cli import exporter, gate, job, manage, rows, serve, submit
-from gptclf.cli.interrupts import interruptible
-from gptclf.cli.settings import Action, WithSettings
+from gptclf.cli import gate, job, manage, rows, serve
+from gptclf.cli.options import Action, WithSettings
 from gptclf.errors import GptclfError
+from gptclf.process import configure_command, interruptible
 from gptclf.progress import terminal
 
 COMMANDS: tuple[tuple[str, Action | WithSettings, str], ...] = (
@@ -32,9 +32,9 @@ COMMANDS: tuple[tuple[str, Action | WithSettings, str], ...] = (
     ("gate", gate.gate, "--checkpoint my-fine-tune --base gpt2"),
     ("baseline", gate.baseline, "--base gpt2-medium"),
     ("scaffold", gate.scaffold, "tickets.xlsx"),
-    ("submit", submit.submit, "tickets.xlsx --address http://ray:8265 --store s3://bucket/store"),
-    ("attach", submit.attach, "gptclf-tickets-1a2b3c4d --address http://ray:8265"),
-    ("exporter", exporter.exporter, "--port 9108"),
+    ("submit", job.submit, "tickets.xlsx --address http://ray:8265 --store s3://bucket/store"),
+    ("attach", job.attach, "gptclf-tickets-1a2b3c4d --address http://ray:8265"),
+    ("exporter", serve.exporter, "--port 9108"),
 )
 
 
@@ -79,6 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not fail a finished run
         sys.stdout.reconfigure(errors="backslashreplace")
+    configure_command()
     try:
         with interruptible():
             _app(arguments)(arguments, prog_name="gptclf")

@@ -10,8 +10,7 @@ from typer import Argument, Option
 from gptclf.choices import DEFAULT_BASE, FORMATS
 from gptclf.cli import options
 from gptclf.cli.job import next_command, open_store
-from gptclf.cli.settings import with_reading
-from gptclf.cli.job import configure_torch, next_command, open_store
+from gptclf.cli.options import with_reading
 from gptclf.errors import InputError, RefusedError
 from gptclf.progress import terminal
 
@@ -52,11 +51,10 @@ def gate(
             "give a NAME, or --checkpoint DIR --base ID. A NAME keeps the base, cases and device "
             "that it was prepared with"
         )
-    configure_torch()
-    from gptclf.api.training import run_gate
-    from gptclf.cli.summaries import gate_lines
+    from gptclf.api import run_gate
     from gptclf.gate.report import clear_report, write_report
     from gptclf.gate.report.page import as_page
+    from gptclf.gate.report.words import gate_lines
     from gptclf.gate.suite import load_suite
     from gptclf.records.config import store_location
     from gptclf.records.gate import AnyReport
@@ -140,7 +138,7 @@ def scaffold(
 ) -> None:
     """Write adjacent cases from your own texts, to edit and then give to --cases."""
     from gptclf.data.reader import read_labelled
-    from gptclf.gate.scaffold import scaffold
+    from gptclf.gate.suite import scaffold
     from gptclf.records.config import Reading
 
     written = list(scaffold(read_labelled(data, Reading.checked(reading, "options")).rows, count))

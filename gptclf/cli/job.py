@@ -1,24 +1,20 @@
-"""The main job, whole and stage by stage."""
+"""The main job's commands: whole, stage by stage, and submitted to a cluster."""
 
-import os
 import shlex
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from gptclf.cli import options
-from gptclf.cli.settings import configured
+from gptclf.cli.options import configured
 from gptclf.errors import RefusedError
 from gptclf.progress import terminal
 
 if TYPE_CHECKING:
+    from gptclf.cluster.submit import Cluster
     from gptclf.records.config import RunConfig
     from gptclf.store.store import Store
-
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @configured
@@ -26,9 +22,8 @@ def run(
     config: "RunConfig", address: options.Address = None, as_json: options.Json = False
 ) -> None:
     """Prepare, fine-tune, gate and promote a classifier. Exits with 3 if the gate refuses."""
-    configure_torch()
-    from gptclf.api.training import train
-    from gptclf.cli.summaries import gate_lines, training_lines
+    from gptclf.api import train
+    from gptclf.gate.report.words import gate_lines, training_lines
     from gptclf.store.live import live
 
     done = train(config=config, address=address, progress=terminal)
@@ -70,14 +65,14 @@ def prepare(
     as_json: options.Json = False,
 ) -> None:
     """Start a new version: split the data, and store the base, suite and baseline."""
-    from gptclf.pipeline.run import run_prepare
+    from gptclf.job import run_prepare
 
-    _, version, dataset = run_prepare(config, terminal)
+    _, version, dataset, _ = run_prepare(config, terminal)
     values = {
         "name": version.name,
         "version": version.number,
         "labels": dataset.labels,
-        "rows": {side: len(rows) for side, rows in dataset.sides.items()},
+        "rows": {split: len(rows) for split, rows in dataset.splits.items()},
     }
     line = f"Prepared {version}. {next_command(f'finetune {version.name}', config.store)}"
     terminal.result([line], values, as_json)
@@ -91,9 +86,8 @@ def finetune(
     as_json: options.Json = False,
 ) -> None:
     """Train a prepared version. Its data files must be where they were, unchanged."""
-    configure_torch()
-    from gptclf.cli.summaries import training_lines
-    from gptclf.pipeline.run import run_finetune
+    from gptclf.gate.report.words import training_lines
+    from gptclf.job import run_finetune
 
     opened = open_store(store)
     version = opened.version(name, number)
@@ -101,18 +95,6 @@ def finetune(
     values = {"name": name, "version": version.number, **manifest.evaluation.model_dump()}
     lines = [*training_lines(manifest), next_command(f"gate {name} {version.number}", store)]
     terminal.result(lines, values, as_json)
-
-
-def configure_torch() -> None:
-    """Set what torch reads as it loads. A command owns its process, as the library does not."""
-    import psutil
-
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, and far fewer page faults
-    # In a container with a CPU limit, torch would start a thread for each of the host's cores.
-    with suppress(OSError, ValueError):
-        quota, period = map(int, CPU_QUOTA.read_text().split())
-        if (cores := max(1, quota // period)) < (psutil.cpu_count(logical=False) or 1):
-            os.environ.setdefault("OMP_NUM_THREADS", str(cores))
 
 
 def open_store(given: str | None, *, create: bool = False) -> "Store":
@@ -123,3 +105,52 @@ def open_store(given: str | None, *, create: bool = False) -> "Store":
 
 def next_command(command: str, store: str | None, lead: str = "Next") -> str:
     return f"{lead}: gptclf {command}" + (f" --store {shlex.quote(store)}" if store else "")
+
+
+Url = Annotated[str, Option(metavar="URL", help="Ray's API, such as http://HOST:8265.")]
+
+
+@configured
+def submit(
+    config: "RunConfig",
+    address: Url,
+    detach: Annotated[bool, Option("--detach", help="Print the job's id and return.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """`run` as a job on a Ray cluster, with your files uploaded. Exits with the job's code.
+
+    The token comes from $RAY_AUTH_TOKEN. Ctrl-C stops the job.
+    """
+    from gptclf.cluster.submit import Cluster
+
+    cluster = Cluster(address, terminal)
+    job = cluster.submit(config)
+    if detach:
+        line = f"Submitted {job}. Next: gptclf attach {job} --address {shlex.quote(address)}"
+        terminal.result([line], {"job": job}, as_json)
+        return
+    try:
+        terminal.say(f"Submitted {job}")
+        _follow(cluster, job, as_json)
+    except KeyboardInterrupt:
+        cluster.stop(job)
+        terminal.say(f"Stopped {job}. The same command resumes its training")
+        raise
+
+
+def attach(
+    job: Annotated[str, Argument(metavar="JOB", help="The id that `submit` printed.")],
+    address: Url,
+    as_json: options.Json = False,
+) -> None:
+    """Show a submitted job's log, and exit with its code. Ctrl-C leaves it running."""
+    from gptclf.cluster.submit import Cluster
+
+    _follow(Cluster(address, terminal), job, as_json)
+
+
+def _follow(cluster: "Cluster", job: str, as_json: bool) -> None:
+    code, result = cluster.follow(job)
+    ending = {0: "finished", 3: "was refused by the gate"}.get(code, "failed")
+    terminal.result([f"The job {job} {ending}."], result | {"job": job}, as_json)
+    raise typer.Exit(code)

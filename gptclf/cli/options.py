@@ -1,11 +1,18 @@
-"""Options that several commands share."""
+"""The options that commands share. Those of a run are made from the fields of RunConfig."""
 
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 from typer import Argument, Option
 
 from gptclf.choices import DEFAULT_BASE, DEFAULT_STORE, Device, OnForgetting, Precision
+
+if TYPE_CHECKING:
+    from pydantic.fields import FieldInfo
 
 Name = Annotated[str, Argument(metavar="NAME", help="The classifier.")]
 Number = Annotated[int | None, Argument(metavar="VERSION", help="By default, the newest.")]
@@ -39,3 +46,82 @@ Address = Annotated[
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+
+
+Action = Callable[..., None]
+_JobFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML file of these settings.")]
+
+
+@dataclass(frozen=True)
+class WithSettings:
+    """An action whose first argument is made of settings.
+
+    Its options are built only for the command in use, because RunConfig is slow to import.
+    """
+
+    action: Action
+    only_reading: bool
+
+    def command(self) -> Action:
+        """Return a function whose signature, which Typer reads, has an option for each setting."""
+        from gptclf.records.config import Reading, RunConfig, load_config
+
+        fields = (Reading if self.only_reading else RunConfig).model_fields
+
+        def command(**arguments: Any) -> None:
+            typed = {key: arguments.pop(key) for key in fields}
+            given = {key: value for key, value in typed.items() if value is not None}
+            first = given if self.only_reading else load_config(arguments.pop("config"), given)
+            self.action(first, **arguments)
+
+        keys = sorted(fields, key=lambda key: key in Reading.model_fields)  # those come last
+        options = {key: _option(key, fields[key]) for key in keys}
+        if not self.only_reading:
+            options["config"] = _JobFile
+        _declare(command, self.action, options)
+        return command
+
+
+def configured(action: Action) -> WithSettings:
+    """The action gets a RunConfig, from the options of a run and from `--config`."""
+    return WithSettings(action, only_reading=False)
+
+
+def with_reading(action: Action) -> WithSettings:
+    """The action gets a dict of the options that were given about how to read a file."""
+    return WithSettings(action, only_reading=True)
+
+
+def _declare(command: Any, action: Action, options: Mapping[str, object]) -> None:
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    _, *own = inspect.signature(action).parameters.values()
+    parameters = [parameter.replace(kind=keyword) for parameter in own]
+    for key, annotation in options.items():
+        parameters.append(inspect.Parameter(key, keyword, default=None, annotation=annotation))
+    command.__signature__ = inspect.Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+
+
+def _option(key: str, field: "FieldInfo") -> object:
+    """Its default is None, so that a setting that was left out differs from one that was given."""
+    kind, name = _typed_as(field.annotation), key.replace("_", "-")
+    words = field.description
+    if kind is not bool and field.default is not None and not field.default_factory:
+        words = f"{words} By default, {field.default}."
+    if key == "data":
+        return Annotated[kind | None, Argument(metavar=field.title, help=words)]
+    flag = "--minimum" if key == "minimums" else f"--{name}"
+    if kind is bool:
+        flag = f"--{name}/--no-{name}"
+    return Annotated[kind | None, Option(flag, metavar=field.title, help=words)]
+
+
+def _typed_as(annotation: Any) -> Any:
+    """Return the type that Typer parses. RunConfig converts and checks the result."""
+    while get_origin(annotation) in (Annotated, Union, UnionType):
+        annotation = get_args(annotation)[0]
+    if get_origin(annotation) in (list, dict):
+        return list[str]
+    return (
+        annotation if annotation in (bool, int, float) or get_origin(annotation) is Literal else str
+    )

@@ -9,15 +9,15 @@ from typer import Argument, Option
 
 from gptclf.choices import DEFAULT_BASE, FORMATS, MethodName
 from gptclf.cli import options
-from gptclf.cli.settings import with_reading
+from gptclf.cli.options import with_reading
 from gptclf.errors import InputError
 from gptclf.progress import terminal
 
 if TYPE_CHECKING:
-    from gptclf.pipeline.inspection import Cost
+    from gptclf.stages.inspection import Cost
 
 Numbered = Annotated[int | None, Option("--version", help="By default, the live one.")]
-_MOST_CLASSES = 20
+_MAX_CLASSES = 20
 
 
 @with_reading
@@ -41,9 +41,9 @@ def inspect(
     held, rows = profile(found), len(found.rows)
     lines = [found.summary, f"Columns: {', '.join(map(repr, found.columns))}"]
     lines.append(f"{len(held.labels):,} classes{', multi-label' * held.multi_label}:")
-    for label, count in list(held.labels.items())[:_MOST_CLASSES]:
+    for label, count in list(held.labels.items())[:_MAX_CLASSES]:
         lines.append(f"  {count:>9,} {count / rows:>6.1%}  {label}")
-    if len(held.labels) > _MOST_CLASSES:
+    if len(held.labels) > _MAX_CLASSES:
         lines.append(f"  and so on, down to {min(held.labels.values()):,} (--json has them all)")
     lines += [
         f"The label {typed!r} is read as {usual!r}" for typed, usual in held.respelled.items()
@@ -63,7 +63,7 @@ def inspect(
     }
 
     from gptclf.errors import UnreachableError
-    from gptclf.pipeline.inspection import estimate
+    from gptclf.stages.inspection import estimate
 
     try:
         cost = estimate(found.rows, config)
@@ -109,7 +109,7 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Add a label and a confidence to each row of a file or a pipe, or classify a text."""
-    from gptclf.api.predictor import load
+    from gptclf.api import load
 
     if file and file != "-" and not (text or "://" in file or os.path.lexists(file)):
         if " " not in file or re.search(r"^[./~]|\.[A-Za-z]\w{1,6}$", file):
@@ -151,8 +151,8 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Score a classifier on any labelled file, with the metrics of a run."""
-    from gptclf.api.predictor import load
-    from gptclf.cli.summaries import score_lines
+    from gptclf.api import load
+    from gptclf.gate.report.words import score_lines
 
     predictor = load(name, number, store=store, device=device or "auto", precision=precision)
     scores = predictor.evaluate(file, progress=terminal, **reading)

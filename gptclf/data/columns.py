@@ -55,8 +55,8 @@ class _Column:
     @property
     def could_be_labels(self) -> bool:
         nested = any(value.startswith("{") for value in self.values)
-        sides = {value.casefold() for value in self.values} <= _SIDES
-        return not (nested or sides or self.is_measure or is_bookkeeping(self.name))
+        splits = {value.casefold() for value in self.values} <= _SIDES
+        return not (nested or splits or self.is_measure or is_bookkeeping(self.name))
 
 
 def choose_text(

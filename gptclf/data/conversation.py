@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from gptclf.records.schema import Schema
+from gptclf.records import Schema
 
 
 class Example(Schema):

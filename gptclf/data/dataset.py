@@ -1,4 +1,4 @@
-"""The rows of one run, on their sides, with everything about them that a user should know."""
+"""The rows of one run, on their splits, with everything about them that a user should know."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,9 +8,9 @@ from itertools import chain
 from gptclf.data.general import Exchange
 from gptclf.data.profile import count_conflicts, is_multi_label, respell, spellings
 from gptclf.data.reader import Labelled
-from gptclf.data.splits import FEWEST_TO_SPLIT, split
+from gptclf.data.splits import MIN_TO_SPLIT, assign_splits
 from gptclf.errors import InputError, listed
-from gptclf.records.data import SIDES, Row, Side, row_hash
+from gptclf.records.data import SPLITS, Row, Split, row_hash
 
 MAX_CLASSES = 1000
 
@@ -19,29 +19,31 @@ MAX_CLASSES = 1000
 class Dataset:
     labels: list[str]  # in class order
     multi_label: bool
-    sides: dict[Side, list[Row]]  # a held-out row's label may be missing from `labels`
+    splits: dict[Split, list[Row]]  # a held-out row's label may be missing from `labels`
     notes: list[str]
     general: Sequence[Exchange] = ()  # instructions to mix into training
 
 
 def build_dataset(
-    files: Mapping[Side, Labelled],
-    earlier: Mapping[str, Side],
+    files: Mapping[Split, Labelled],
+    earlier: Mapping[str, Split],
     seed: int,
     known: Sequence[str] = (),
 ) -> Dataset:
-    """A held-out side that has no file of its own is drawn from the training file.
+    """A held-out split that has no file of its own is drawn from the training file.
 
     A label that is `known` in any letter case is spelled that way.
     """
     notes = [file.summary for file in files.values()]
-    sides = _merge_spellings({side: file.rows for side, file in files.items()}, known, notes)
-    multi_label = is_multi_label(chain(*sides.values()))
-    sides |= split(sides["train"], [side for side in SIDES if side not in files], earlier, seed)
-    labels = sorted(labels_in(sides["train"]))
+    splits = _merge_spellings({split: file.rows for split, file in files.items()}, known, notes)
+    multi_label = is_multi_label(chain(*splits.values()))
+    splits |= assign_splits(
+        splits["train"], [split for split in SPLITS if split not in files], earlier, seed
+    )
+    labels = sorted(labels_in(splits["train"]))
     if len(labels) < 2:
         raise InputError(f"a classifier needs two classes, and the training rows have {labels}")
-    texts = len({row.text for row in sides["train"]})
+    texts = len({row.text for row in splits["train"]})
     if len(labels) > MAX_CLASSES or (not multi_label and len(labels) > max(20, texts * 0.9)):
         raise InputError(
             f"{len(labels):,} classes for {texts:,} training texts: is --label-column right? "
@@ -49,25 +51,25 @@ def build_dataset(
         )
     notes.append(
         f"{len(labels)} classes{', multi-label' if multi_label else ''}; rows: "
-        + ", ".join(f"{len(sides[s]):,} {s}" for s in SIDES)
+        + ", ".join(f"{len(splits[s]):,} {s}" for s in SPLITS)
     )
-    for side in SIDES[1:]:
-        found = labels_in(sides[side])
-        if side in files and found.isdisjoint(labels):
+    for split in SPLITS[1:]:
+        found = labels_in(splits[split])
+        if split in files and found.isdisjoint(labels):
             raise InputError(
-                f"the {side} file's labels ({some(found)}) are not those of the training rows "
+                f"the {split} file's labels ({some(found)}) are not those of the training rows "
                 f"({some(labels)})"
             )
         if unknown := found.difference(labels):
-            notes.append(f"{side} rows count as wrong where no training row has their label: "
+            notes.append(f"{split} rows count as wrong where no training row has their label: "
                          f"{some(unknown)}")  # fmt: skip
-    sizes = Counter(label for row in sides["train"] for label in row.labels)
+    sizes = Counter(label for row in splits["train"] for label in row.labels)
     if scarce := [label for label in labels if sizes[label] < 3]:
         notes.append(f"One or two training rows are too few to learn much from: {some(scarce)}")
-    if unevaluated := set(labels) - labels_in(sides["test"]):
-        why = "" if "test" in files else f" (a split needs {FEWEST_TO_SPLIT} distinct new texts)"
+    if unevaluated := set(labels) - labels_in(splits["test"]):
+        why = "" if "test" in files else f" (a split needs {MIN_TO_SPLIT} distinct new texts)"
         notes.append(f"Trained but unevaluated, with no test row{why}: {some(unevaluated)}")
-    return Dataset(labels, multi_label, sides, notes + _repeats(sides))
+    return Dataset(labels, multi_label, splits, notes + _repeats(splits))
 
 
 def labels_in(rows: Iterable[Row]) -> set[str]:
@@ -75,25 +77,25 @@ def labels_in(rows: Iterable[Row]) -> set[str]:
 
 
 def _merge_spellings(
-    sides: dict[Side, list[Row]], known: Sequence[str], notes: list[str]
-) -> dict[Side, list[Row]]:
-    usual = spellings(chain(*sides.values()), known)
+    splits: dict[Split, list[Row]], known: Sequence[str], notes: list[str]
+) -> dict[Split, list[Row]]:
+    usual = spellings(chain(*splits.values()), known)
     others = defaultdict(list)
     for typed, label in usual.items():
         if typed != label:
             others[label].append(typed)
     notes += [f"Read the label {some(typed)} as {label!r}" for label, typed in others.items()]
-    return {side: respell(rows, usual) for side, rows in sides.items()}
+    return {split: respell(rows, usual) for split, rows in splits.items()}
 
 
-def _repeats(sides: Mapping[Side, list[Row]]) -> list[str]:
+def _repeats(splits: Mapping[Split, list[Row]]) -> list[str]:
     notes = []
-    hashes = {side: [row_hash(row.text) for row in sides[side]] for side in SIDES}
+    hashes = {split: [row_hash(row.text) for row in splits[split]] for split in SPLITS}
     trained = set(hashes["train"])
-    for side in SIDES[1:]:
-        if count := sum(key in trained for key in hashes[side]):
-            notes.append(f"{count:,} {side} rows also occur in training")
-    if count := count_conflicts(chain(*hashes.values()), chain(*(sides[s] for s in SIDES))):
+    for split in SPLITS[1:]:
+        if count := sum(key in trained for key in hashes[split]):
+            notes.append(f"{count:,} {split} rows also occur in training")
+    if count := count_conflicts(chain(*hashes.values()), chain(*(splits[s] for s in SPLITS))):
         notes.append(f"{count:,} texts recur with different labels; all their rows are kept")
     return notes
 

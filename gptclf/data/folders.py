@@ -7,8 +7,8 @@ from gptclf.data.decoding import Document
 from gptclf.data.source import check_size, open_source
 from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
+from gptclf.records import hash_json
 from gptclf.records.config import Reading
-from gptclf.records.schema import hash_json
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx"}

@@ -10,7 +10,7 @@ from gptclf.data.cells import is_blank
 from gptclf.data.names import is_usual, looks_like_name, rank
 from gptclf.records.config import Reading
 
-MOST_TITLE_ROWS = 30
+MAX_TITLE_ROWS = 30
 Cells = list[Any]
 
 
@@ -37,10 +37,10 @@ def find_start(
         return not any(filled[n] > 1 and _has_data(top[n], top[at:]) for n in range(at))
 
     if reading.header is not False:
-        for at, row in enumerate(top[:MOST_TITLE_ROWS]):
+        for at, row in enumerate(top[:MAX_TITLE_ROWS]):
             if _names_the_columns(row, wanted) and (at <= body or below_title(at)):
                 return at, True
-        for at in range(min(body, MOST_TITLE_ROWS), 0, -1):
+        for at in range(min(body, MAX_TITLE_ROWS), 0, -1):
             fits = filled[at] > 1 and (not by_position or all(map(looks_like_name, top[at])))
             if fits and below_title(at) and _is_header(top[at], top[at + 1 :], known):
                 return at, True

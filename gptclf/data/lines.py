@@ -10,13 +10,13 @@ from itertools import islice, zip_longest
 
 from gptclf.data.decoding import Document
 from gptclf.data.delimited import NO_SEPARATOR, delimited_table
-from gptclf.data.header import MOST_TITLE_ROWS
+from gptclf.data.header import MAX_TITLE_ROWS
 from gptclf.data.names import BELIEVED, is_usual, looks_like_name, rank
 from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
 from gptclf.records.config import Reading
 
-FEWEST_TO_TELL = 5  # lines that split alike, before that is no accident
+MIN_TO_TELL = 5  # lines that split alike, before that is no accident
 _WORD = re.compile(r"(?<!\S)[^\W\d_]+(?![\w@-]|\.\w)")  # and no id, address or date
 
 
@@ -53,7 +53,7 @@ def _first_rows(document: Document, table: Table) -> list[list[str]]:
 
 
 def _has_header(rows: list[list[str]], known: set[str]) -> bool:
-    for at, row in enumerate(rows[:MOST_TITLE_ROWS]):
+    for at, row in enumerate(rows[:MAX_TITLE_ROWS]):
         names = sum(cell.strip().casefold() in known or is_usual(cell) for cell in row)
         spaced = any(cell.startswith(" ") for cell in row)  # "thanks, review" is a text
         if len(row) > 1 and names > spaced and all(map(looks_like_name, row)):
@@ -73,9 +73,9 @@ def _splits_alike(rows: list[list[str]], separator: str | None, declared: bool) 
     else:
         tight = sum(not _cut_in_prose(row[0], row[1]) for row in split)
         if declared:
-            return tight > len(rows) / 2 or (names and one_width and len(rows) >= FEWEST_TO_TELL)
+            return tight > len(rows) / 2 or (names and one_width and len(rows) >= MIN_TO_TELL)
         names = names and not _cut_in_prose(rows[0][0], rows[0][1])
-        alike = one_width and tight > len(rows) * 0.8 and (names or len(rows) >= FEWEST_TO_TELL)
+        alike = one_width and tight > len(rows) * 0.8 and (names or len(rows) >= MIN_TO_TELL)
     if declared:
         return alike
     if names and any(rank(cell, "text") is not None for cell in rows[0]):

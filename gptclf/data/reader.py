@@ -11,9 +11,9 @@ from gptclf.data.formats import open_table
 from gptclf.data.layout import Layout, find_layout, has_content
 from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
+from gptclf.records import hash_json
 from gptclf.records.config import Reading
 from gptclf.records.data import Row
-from gptclf.records.schema import hash_json
 
 SAMPLE = Path(__file__).with_name("sample.csv")
 INFERRED = Reading()

@@ -98,7 +98,7 @@ def _fetch(location: str | Path, name: str, limited: bool, stack: ExitStack) -> 
         bucket, key = s3.split_uri(name)
         if not key:
             raise InputError(f"{name} names a bucket, and not a file in it")
-        with s3.reaching(name):
+        with s3.mapping_errors(name):
             found = s3.client().get_object(Bucket=bucket, Key=key)
             stack.callback(found["Body"].close)
             check_size(name, found["ContentLength"], limited)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gptclf.data.names import rank
 from gptclf.errors import InputError
 
-MOST_NOTE_ROWS = 20
+MAX_NOTE_ROWS = 20
 
 Record = tuple[int, list[Any]]  # the line or row on which it starts, and its cells
 
@@ -57,7 +57,7 @@ def choose_part(source: str, parts: Mapping[str, Part], wanted: str | None) -> s
             for name, part in parts.items()
             if part.top[:1] == largest.top[:1]
             or part.names(*roles)
-            or (part.rows > MOST_NOTE_ROWS and len(roles) == 1)
+            or (part.rows > MAX_NOTE_ROWS and len(roles) == 1)
         ]
     else:
         found = [name for name in parts if name.casefold() == wanted.casefold()]

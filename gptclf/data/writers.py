@@ -163,7 +163,7 @@ class _Object:
         self.where = dict(zip(("Bucket", "Key"), s3.split_uri(uri), strict=True))
 
     def draft(self) -> IO[bytes]:
-        with s3.reaching(self.uri):  # proves the right to write, and writes nothing
+        with s3.mapping_errors(self.uri):  # proves the right to write, and writes nothing
             upload = s3.client().create_multipart_upload(**self.where)
             s3.client().abort_multipart_upload(**self.where, UploadId=upload["UploadId"])
         return TemporaryFile()
@@ -173,5 +173,5 @@ class _Object:
         with TemporaryFile() as file:
             yield file
             file.seek(0)
-            with s3.reaching(self.uri):
+            with s3.mapping_errors(self.uri):
                 s3.client().upload_fileobj(file, **self.where)

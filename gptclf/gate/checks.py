@@ -9,7 +9,7 @@ from pydantic import Field, JsonValue, field_validator
 
 from gptclf.errors import CaseError
 from gptclf.gate import matcher
-from gptclf.records.schema import Schema, hash_json
+from gptclf.records import Schema, hash_json
 
 Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 

@@ -13,7 +13,7 @@ from gptclf.inference.engine import Engine
 from gptclf.inference.load import load_for_inference, stored_base
 from gptclf.progress import Reporter
 from gptclf.records.classifier import ClassifierSpec
-from gptclf.records.data import SIDES, Row, Side, as_lines, row_hash
+from gptclf.records.data import SPLITS, Row, Split, as_lines, row_hash
 from gptclf.records.gate import Comparison, Contrast, Fitness, Requirement, Shown
 from gptclf.records.training import Evaluation, Prediction, Scores
 from gptclf.records.version import Manifest
@@ -21,11 +21,11 @@ from gptclf.store.live import live
 from gptclf.store.store import Store, Version
 from gptclf.training.metrics import predictions
 
-MOST_SHOWN = 25  # rows of each kind
+MAX_SHOWN = 25  # rows of each kind
 
 
 @dataclass(frozen=True)
-class Rival:
+class LiveVersion:
     """The live version, and its answers for rows that it did not train on."""
 
     number: int
@@ -35,13 +35,13 @@ class Rival:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FitnessInputs:
     spec: ClassifierSpec
     evaluation: Evaluation
     predictions: Sequence[Prediction]  # for rows that the candidate did not train on
     minimums: Mapping[str, float] = field(default_factory=dict)
     pinned: Sequence[Prediction] = ()
-    rival: Rival | None = None
+    live_version: LiveVersion | None = None
     texts: Mapping[str, str] = field(default_factory=dict)  # that may be shown, by hash
 
     def shown(self, ours: Prediction, theirs: Prediction | None = None) -> Shown:
@@ -55,7 +55,7 @@ class Evidence:
         )
 
 
-def is_it_fit(evidence: Evidence) -> Fitness:
+def is_it_fit(evidence: FitnessInputs) -> Fitness:
     scores, task, reasons = evidence.evaluation, task_of(evidence.spec), []
     held_out = scores.held_out or scores.test or scores.validation
     guessing = _guessing(held_out, task)
@@ -72,9 +72,11 @@ def is_it_fit(evidence: Evidence) -> Fitness:
     wrong = [evidence.shown(pinned) for pinned in evidence.pinned if not pinned.right]
     if wrong:
         reasons.append(f"it gets {len(wrong)} of {len(evidence.pinned)} pinned examples wrong")
-    comparison = _compare(evidence, evidence.rival, reasons) if evidence.rival else None
+    comparison = (
+        _compare(evidence, evidence.live_version, reasons) if evidence.live_version else None
+    )
 
-    tested = [one for one in evidence.predictions if one.side == "test"]
+    tested = [one for one in evidence.predictions if one.split == "test"]
     confusion: dict[str, Counter[str]] = defaultdict(Counter)
     for one in tested if task.exclusive else ():
         confusion[one.labels[0]][one.chosen[0]] += 1
@@ -88,7 +90,7 @@ def is_it_fit(evidence: Evidence) -> Fitness:
         pinned_wrong=wrong,
         comparison=comparison,
         confusion={label: dict(counts) for label, counts in confusion.items()},
-        mistakes=[evidence.shown(one) for one in mistakes[:MOST_SHOWN]],
+        mistakes=[evidence.shown(one) for one in mistakes[:MAX_SHOWN]],
     )
 
 
@@ -125,29 +127,31 @@ def _miss(minimum: Requirement) -> str:
     return f"{minimum.name} {found} and must reach {minimum.needed:g}"
 
 
-def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison:
-    spec, live = evidence.spec, f"the live version {rival.number}"
-    known = (rival.spec or spec).labels
+def _compare(evidence: FitnessInputs, live_version: LiveVersion, reasons: list[str]) -> Comparison:
+    spec, live = evidence.spec, f"the live version {live_version.number}"
+    known = (live_version.spec or spec).labels
     shared = set(known) & set(spec.labels)
     added = [label for label in spec.labels if label not in shared]
     dropped = [label for label in known if label not in shared]
     if dropped:
         reasons.append(f"it lacks classes that {live} has: {listed(list(map(repr, dropped)))}")
-    exclusive = task_of(spec).exclusive and task_of(rival.spec or spec).exclusive
+    exclusive = task_of(spec).exclusive and task_of(live_version.spec or spec).exclusive
     # The rows of a new class are left out: the live version's sure losses there would hide others.
-    theirs = {one.row: one for one in rival.predictions}
+    theirs = {one.row: one for one in live_version.predictions}
     pairs: list[Pair] = [
         (ours, theirs[key]._replace(labels=ours.labels))
         for key, ours in {one.row: one for one in evidence.predictions}.items()
         if key in theirs and (not exclusive or ours.labels[0] in shared)
     ]
-    if len(pairs) < FEWEST_ROWS:
-        why = f" ({rival.obstacle})" if rival.obstacle else ""
+    if len(pairs) < MIN_ROWS:
+        why = f" ({live_version.obstacle})" if live_version.obstacle else ""
         reasons.append(
-            f"it was not compared with {live}: that needs {FEWEST_ROWS} rows that neither trained "
+            f"it was not compared with {live}: that needs {MIN_ROWS} rows that neither trained "
             f"on, of classes that both have, and there are {len(pairs)}{why}"
         )
-        return Comparison(live=rival.number, status="not compared", added=added, dropped=dropped)
+        return Comparison(
+            live=live_version.number, status="not compared", added=added, dropped=dropped
+        )
 
     overall, classes, too_small = contrasts(pairs, shared, exclusive)
     worse = [found for found in (overall, *classes) if found.worse]
@@ -166,11 +170,11 @@ def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison
             for pair in pairs
             if is_right(pair[winner], shared, exclusive)
             and not is_right(pair[1 - winner], shared, exclusive)
-        ][:MOST_SHOWN]
+        ][:MAX_SHOWN]
         for winner in (1, 0)
     )
     return Comparison(
-        live=rival.number,
+        live=live_version.number,
         status="failed" if worse or dropped else "passed",
         overall=overall,
         classes=classes,
@@ -181,7 +185,7 @@ def _compare(evidence: Evidence, rival: Rival, reasons: list[str]) -> Comparison
     )
 
 
-FEWEST_ROWS = 20
+MIN_ROWS = 20
 # The chance of refusing an equal candidate: half for all rows together, half for the classes.
 ALPHA = 0.05
 # A loss that is certain but smaller than these is what another seed gives.
@@ -243,7 +247,7 @@ def gather(
     candidate: Classifier,
     dataset: Dataset | None,
     reporter: Reporter,
-) -> Evidence:
+) -> FitnessInputs:
     """`dataset` is None if the version's files can no longer be read as they were."""
 
     def answers(
@@ -251,46 +255,48 @@ def gather(
     ) -> list[Prediction]:
         known = version.predictions(manifest)
         done = {one.row for one in known}.union(version.assignments().rows["train"])
-        missing = {side: [r for key, r in held_out[side] if key not in done] for side in held_out}
+        missing = {
+            split: [r for key, r in held_out[split] if key not in done] for split in held_out
+        }
         if not any(missing.values()):
             return known
         same = manifest.base.hash == engine.base.hash
         own = engine if same else Engine(stored_base(store, manifest.base), engine.device)
         classifier = classifier or load_for_inference(version, manifest, own)
-        for side, rows in missing.items():
-            known += classify_rows(own, classifier, rows, side, reporter)
+        for split, rows in missing.items():
+            known += classify_rows(own, classifier, rows, split, reporter)
         return known
 
     plan = version.plan()
     held_out = {
-        side: [(row_hash(row.text), row) for row in dataset.sides[side]] if dataset else []
-        for side in SIDES[1:]
+        split: [(row_hash(row.text), row) for row in dataset.splits[split]] if dataset else []
+        for split in SPLITS[1:]
     }
-    rival = None
+    live_version = None
     if (pointer := live(store, version.name)) and pointer.version != version.number:
         try:
             other = store.version(version.name, pointer.version)
             theirs = other.manifest()
             obstacle = None if dataset else "the data files have changed or are gone"
-            rival = Rival(other.number, theirs.spec, answers(other, theirs), obstacle)
+            live_version = LiveVersion(other.number, theirs.spec, answers(other, theirs), obstacle)
         except DamagedError as error:
-            rival = Rival(pointer.version, obstacle=str(error))
+            live_version = LiveVersion(pointer.version, obstacle=str(error))
     pinned = store.pinned(plan.pinned).rows if plan.pinned else []
     texts = {key: as_lines(row.text) for rows in held_out.values() for key, row in rows}
     texts |= {row_hash(row.text): as_lines(row.text) for row in pinned}
-    return Evidence(
+    return FitnessInputs(
         spec=manifest.spec,
         evaluation=manifest.evaluation,
         predictions=answers(version, manifest, candidate),
         minimums=plan.minimums,
         pinned=classify_rows(engine, candidate, pinned, "test", reporter),
-        rival=rival,
+        live_version=live_version,
         texts=texts if plan.config.examples else {},
     )
 
 
 def classify_rows(
-    engine: Engine, classifier: Classifier, rows: Sequence[Row], side: Side, reporter: Reporter
+    engine: Engine, classifier: Classifier, rows: Sequence[Row], split: Split, reporter: Reporter
 ) -> list[Prediction]:
     texts = [engine.encode(classifier, row.text).tokens for row in rows]
-    return predictions(classifier.task, rows, engine.classify(classifier, texts, reporter), side)
+    return predictions(classifier.task, rows, engine.classify(classifier, texts, reporter), split)

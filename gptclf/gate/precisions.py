@@ -19,10 +19,10 @@ from gptclf.records.training import Prediction
 from gptclf.records.version import Manifest
 from gptclf.store.store import Store, Version
 
-FEWEST_ROWS = 100
-MOST_LOSS = 0.005  # of accuracy
-MOST_CHANGED = 0.02  # of the answers, right or wrong
-MOST_SHIFT = 0.01  # of the confidence, on average, so that thresholds and calibration still hold
+MIN_ROWS = 100
+MAX_LOSS = 0.005  # of accuracy
+MAX_CHANGED = 0.02  # of the answers, right or wrong
+MAX_SHIFT = 0.01  # of the confidence, on average, so that thresholds and calibration still hold
 
 
 def try_precision(
@@ -35,7 +35,7 @@ def try_precision(
 
     `holds` checks whatever else the classifier is bound to.
     """
-    if len(before) < FEWEST_ROWS:
+    if len(before) < MIN_ROWS:
         return Trial(precision=precision, approved=False, rows=len(before))
     pairs = list(zip(before, classify(), strict=True))
     loss = statistics.fmean(old.right - new.right for old, new in pairs)
@@ -43,7 +43,7 @@ def try_precision(
     shift = statistics.fmean(abs(old.confidence - new.confidence) for old, new in pairs)
     return Trial(
         precision=precision,
-        approved=loss <= MOST_LOSS and changed <= MOST_CHANGED and shift <= MOST_SHIFT and holds(),
+        approved=loss <= MAX_LOSS and changed <= MAX_CHANGED and shift <= MAX_SHIFT and holds(),
         rows=len(pairs),
         loss=loss,
         changed=changed,
@@ -51,7 +51,7 @@ def try_precision(
     )
 
 
-MOST_ROWS, MOST_CHARACTERS = 1000, 100_000  # so that a trial takes seconds
+MAX_ROWS, MAX_CHARACTERS = 1000, 100_000  # so that a trial takes seconds
 
 
 def try_precisions(
@@ -67,12 +67,12 @@ def try_precisions(
         if earlier and earlier.trials:
             yield from earlier.trials
             return
-    known = {one.row: one for one in version.predictions(manifest) if one.side == "validation"}
-    by_hash = {row_hash(row.text): row for row in dataset.sides["validation"]} if dataset else {}
+    known = {one.row: one for one in version.predictions(manifest) if one.split == "validation"}
+    by_hash = {row_hash(row.text): row for row in dataset.splits["validation"]} if dataset else {}
     rows: list[Row] = []
-    room = MOST_CHARACTERS
-    for key in sorted(known.keys() & by_hash.keys())[:MOST_ROWS]:
-        if room > 0 or len(rows) < FEWEST_ROWS:
+    room = MAX_CHARACTERS
+    for key in sorted(known.keys() & by_hash.keys())[:MAX_ROWS]:
+        if room > 0 or len(rows) < MIN_ROWS:
             rows.append(by_hash[key])
             room -= len(by_hash[key].text)
     before = [known[row_hash(row.text)] for row in rows]

@@ -13,8 +13,8 @@ from gptclf.backends import return_free_memory
 from gptclf.choices import OnForgetting
 from gptclf.classifiers.base import Classifier
 from gptclf.errors import CaseError
+from gptclf.gate.baseline import Odds, Reply, Step, finish
 from gptclf.gate.checks import Refuses
-from gptclf.gate.replies import Odds, Reply, Step, finish
 from gptclf.gate.suite import Suite, load_suite
 from gptclf.inference.engine import Engine, inference_copy
 from gptclf.inference.generation import Generation, step
@@ -35,7 +35,7 @@ from gptclf.records.gate import (
 )
 from gptclf.records.training import Forgetting
 
-_MOST_DECODED = 8  # cases that go through the KV cache for question 2
+_MAX_DECODED = 8  # cases that go through the KV cache for question 2
 
 
 @torch.no_grad()
@@ -141,7 +141,7 @@ class Examiner:
         # From the median length down, because each token decoded costs a step of its own.
         lengths = {key: len(output.tokens) for key, output in self.baseline.outputs.items()}
         longest_first = sorted(lengths, key=lambda key: -lengths[key])
-        return self._replies(self.engine.base, longest_first[len(lengths) // 2 :][:_MOST_DECODED])
+        return self._replies(self.engine.base, longest_first[len(lengths) // 2 :][:_MAX_DECODED])
 
     def judge_as_served(self, replies: Sequence[Reply]) -> Answer:
         return compare(self.suite, self.baseline, replies, ["changed", "regressed", "improved"], {})

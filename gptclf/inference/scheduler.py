@@ -18,7 +18,7 @@ from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.model.batch import Tokens
 
-MOST_RUNNING = 16  # generations at once, which bounds the memory in KV caches; the others wait
+MAX_RUNNING = 16  # generations at once, which bounds the memory in KV caches; the others wait
 # Beyond those, a request with nothing running may start one, so that no request can fill them all.
 EXTRA_RUNNING = 4
 PROMPT_TOKENS_PER_STEP = 128  # so that a long prompt does not stall the other streams
@@ -86,7 +86,7 @@ class Scheduler:
         self._next_pass = self._worked = self._stepped_background = time.monotonic()
         threading.Thread(target=self._work, name="scheduler", daemon=True).start()
 
-    def require_room(self, texts: int = 0, generations: int = 0) -> None:
+    def require_capacity(self, texts: int = 0, generations: int = 0) -> None:
         with self._arrival:
             self._forget_finished()
             waiting = sum(len(request.waiting) for request in self._requests)
@@ -103,7 +103,7 @@ class Scheduler:
         if not asks:
             request.future.set_result([])
         with self._arrival:
-            self.require_room(texts=len(asks))
+            self.require_capacity(texts=len(asks))
             self._requests.append(request)
             self._arrival.notify()
         return request.future
@@ -121,7 +121,7 @@ class Scheduler:
         request = next(self._request_numbers)
         jobs = [_Prompt(engine, generation, tag, on_step, request) for generation in generations]
         with self._arrival:
-            self.require_room(generations=0 if background else len(jobs))
+            self.require_capacity(generations=0 if background else len(jobs))
             (self._background if background else self._prompts).extend(jobs)
             self._arrival.notify()
         return [job.future for job in jobs]
@@ -188,7 +188,7 @@ class Scheduler:
         running = Counter(job.request for job in self._prompts if job.admitted)
         while waiting := [job for job in self._prompts if not job.admitted]:
             job = min(waiting, key=lambda job: running[job.request])
-            if running.total() >= MOST_RUNNING + (0 if running[job.request] else EXTRA_RUNNING):
+            if running.total() >= MAX_RUNNING + (0 if running[job.request] else EXTRA_RUNNING):
                 break
             job.admitted = True
             running[job.request] += 1

@@ -20,7 +20,7 @@ from gptclf.errors import InputError, UnreachableError
 from gptclf.model.config import ModelConfig, parse_config
 from gptclf.model.gpt import GPT
 from gptclf.model.tokenizer import OPTIONAL_FILES, Tokenizer, load_tokenizer, tokenizer_files
-from gptclf.records.schema import hash_json
+from gptclf.records import hash_json
 
 _FILES = ["model*.safetensors", "model.safetensors.index.json", "tokenizer.json"]
 _FILES += ["config.json", "vocab.json", "merges.txt", *OPTIONAL_FILES]

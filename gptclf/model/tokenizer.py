@@ -3,20 +3,24 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice, pairwise
 from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import tiktoken
 import tokenizers
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from gptclf.errors import InputError
-from gptclf.model.chat import Message, render_chat
-from gptclf.records.schema import hash_json
+from gptclf.records import hash_json
+
+Message = Mapping[str, str]  # role and content
 
 END_OF_TEXT = "<|endoftext|>"
 OPTIONAL_FILES = ["tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
@@ -252,3 +256,61 @@ def _is_gpt2s(content: Mapping[str, Any]) -> bool:
         and all(token["special"] for token in content.get("added_tokens", []))
         and content["model"]["vocab"].keys() >= _SPELLING.keys()
     )
+
+
+TRANSCRIPT_STOPS = ("\nUser:", "\nAssistant:")
+
+_BREAK = "\udfff"  # half a surrogate pair, which no valid text holds
+
+
+def as_transcript(messages: Sequence[Message]) -> str:
+    """For a base that has no template. Its reply ends at one of TRANSCRIPT_STOPS."""
+    labels = {"system": "", "user": "User: ", "assistant": "Assistant: "}
+    return "".join(f"{labels[m['role']]}{m['content']}\n" for m in messages) + "Assistant:"
+
+
+def render_chat(
+    template: str,
+    messages: Sequence[Message],
+    named: Mapping[str, str],
+    special: Mapping[str, int],
+) -> Iterator[int | str]:
+    """Yield the prompt's special tokens and the texts between them.
+
+    `named` has `bos_token` and the like.
+    """
+    markers = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
+    inside_marker = re.compile(f"(?=(?:{markers}))(.)")
+    broken = [
+        {**message, "content": inside_marker.sub(rf"\1{_BREAK}", message["content"])}
+        for message in messages
+    ]
+    try:
+        text = _compiled(template).render(
+            messages=broken,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            raise_exception=_refuse,
+            **named,
+        )
+    except TemplateError as error:
+        raise InputError(f"the base's chat template failed: {error}") from None
+    for part in re.split(f"({markers})", text):
+        yield special[part] if part in special else part.replace(_BREAK, "")
+
+
+@lru_cache(maxsize=16)
+def _compiled(template: str) -> Template:
+    # A template is code from the checkpoint, hence the sandbox. It gets no clock: a prompt that
+    # held today's date would depart from its baseline tomorrow.
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.filters["tojson"] = lambda value, **how: json.dumps(
+        value, **{"ensure_ascii": False} | how
+    )
+    return jinja.from_string(template)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)

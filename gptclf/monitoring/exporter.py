@@ -8,12 +8,10 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gptclf.access import KEYS_VARIABLE, Access, Guard
+from gptclf.access import KEYS_VARIABLE, Access, ApiError, Guard
 from gptclf.errors import DamagedError, GptclfError, InputError
-from gptclf.http_errors import ApiError
-from gptclf.monitoring.collector import StoreCollector
+from gptclf.monitoring.collector import StoreCollector, list_store
 from gptclf.monitoring.series import Sample, as_text, newest_gated
-from gptclf.monitoring.survey import list_store
 from gptclf.records.config import check_name
 from gptclf.store.store import Store
 

@@ -7,8 +7,8 @@ from typing import Literal, Protocol
 from pydantic import ConfigDict, Field
 
 from gptclf.choices import MODULES, MethodName, Module
+from gptclf.records import Schema
 from gptclf.records.data import FIELD_SEPARATOR, nfc
-from gptclf.records.schema import Schema
 
 
 class EncodesText(Protocol):

@@ -21,7 +21,7 @@ from gptclf.choices import (
     OnForgetting,
 )
 from gptclf.errors import InputError
-from gptclf.records.schema import ONE_OR_MANY, Schema
+from gptclf.records import ONE_OR_MANY, Schema
 
 STANDARD_INPUT = "-"
 

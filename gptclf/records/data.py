@@ -10,7 +10,7 @@ from functools import cache
 from typing import Literal, NamedTuple, Self, TypeVar, get_args
 
 from gptclf.errors import InputError, listed
-from gptclf.records.schema import Schema, hash_bytes
+from gptclf.records import Schema, hash_bytes
 
 # ASCII's unit separator. It is whitespace to Python, so it changes no row's hash.
 FIELD_SEPARATOR = "\x1f"
@@ -19,8 +19,8 @@ _FEW_MARKS = 32  # `unicodedata` puts so many in order quickly
 _MAYBE_MANY_MARKS = re.compile(rf"[^\w\s]{{{_FEW_MARKS}}}")
 
 Cell = TypeVar("Cell")
-Side = Literal["train", "validation", "test"]
-SIDES: tuple[Side, ...] = get_args(Side)
+Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = get_args(Split)
 
 
 class Row(NamedTuple):
@@ -35,20 +35,20 @@ def row_hash(text: str) -> str:
 
 
 class Assignments(Schema):
-    """The hashes of the rows on each side. It holds no text."""
+    """The hashes of the rows on each split. It holds no text."""
 
-    rows: dict[Side, list[str]]
-    absent: dict[str, Side]  # rows of earlier versions, in case they come back
+    rows: dict[Split, list[str]]
+    absent: dict[str, Split]  # rows of earlier versions, in case they come back
 
     @classmethod
-    def of(cls, sides: Mapping[Side, Sequence[Row]], earlier: Mapping[str, Side]) -> Self:
-        rows = {side: sorted({row_hash(row.text) for row in sides[side]}) for side in SIDES}
+    def of(cls, splits: Mapping[Split, Sequence[Row]], earlier: Mapping[str, Split]) -> Self:
+        rows = {split: sorted({row_hash(row.text) for row in splits[split]}) for split in SPLITS}
         present = {key for keys in rows.values() for key in keys}
-        return cls(rows=rows, absent={k: side for k, side in earlier.items() if k not in present})
+        return cls(rows=rows, absent={k: split for k, split in earlier.items() if k not in present})
 
-    def sides(self) -> dict[str, Side]:
-        """A row that users' own files put on two sides counts as on the one that saw it most."""
-        return self.absent | {key: side for side in reversed(SIDES) for key in self.rows[side]}
+    def splits(self) -> dict[str, Split]:
+        """A row that users' own files put on two splits counts as on the one that saw it most."""
+        return self.absent | {key: split for split in reversed(SPLITS) for key in self.rows[split]}
 
 
 def join_fields(fields: Sequence[str]) -> str:

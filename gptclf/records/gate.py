@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from pydantic import Field, SerializationInfo, field_serializer
 
 from gptclf.choices import OnForgetting, Precision
-from gptclf.records.schema import Schema
+from gptclf.records import Schema
 from gptclf.records.training import Epoch, Forgetting, Status
 
 

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 from pydantic import ConfigDict, Field
 
 from gptclf.choices import OnForgetting, Precision
-from gptclf.records.data import Side
-from gptclf.records.schema import Schema
+from gptclf.records import Schema
+from gptclf.records.data import Split
 
 Interval = tuple[float, float]  # at 95% confidence
 Status = Literal["weights untouched", "passed", "failed", "not covered"]  # of a run of the suite
@@ -60,7 +60,7 @@ class Training(Schema):
     precision: Precision
     workers: int = 1
     rows: int
-    truncated: int  # texts on any side
+    truncated: int  # texts on any split
     epochs: list[Epoch]
     chosen_epoch: int  # from 1
     resumed_at: int  # the step that a checkpoint gave, or 0
@@ -112,7 +112,7 @@ class Scores(Schema):
 
 
 class Evaluation(Schema):
-    """A side with no rows has no scores."""
+    """A split with no rows has no scores."""
 
     validation: Scores | None
     test: Scores | None
@@ -123,7 +123,7 @@ class Evaluation(Schema):
 
 class Prediction(NamedTuple):
     row: str  # its hash
-    side: Side
+    split: Split
     labels: tuple[str, ...]
     chosen: tuple[str, ...]
     confidence: float

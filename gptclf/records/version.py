@@ -6,11 +6,11 @@ from typing import Literal
 from pydantic import AwareDatetime, Field, JsonValue
 
 from gptclf.errors import DamagedError, InputError
+from gptclf.records import Schema
 from gptclf.records.classifier import ClassifierSpec, Probe
 from gptclf.records.config import Reading, RunConfig, SettledConfig
-from gptclf.records.data import Row, Side
+from gptclf.records.data import Row, Split
 from gptclf.records.gate import BaseRef
-from gptclf.records.schema import Schema
 from gptclf.records.training import Evaluation, Prediction, Training
 
 Stage = Literal["prepare", "wait", "finetune", "gate", "promote"]
@@ -26,7 +26,7 @@ class Plan(Schema):
     created: datetime
     settings: dict[str, JsonValue]  # those that were given or inherited, and no defaults
     inherited: list[str] = Field(default_factory=list)  # the keys of the latter
-    files: dict[Side, str]  # hashes, as are `suite` and `baseline`
+    files: dict[Split, str]  # hashes, as are `suite` and `baseline`
     base: BaseRef
     suite: str
     added_cases: list[str] | None = None  # the ids of those that `cases` added to the suite

@@ -12,16 +12,14 @@ from ray import serve
 from gptclf.access import Access
 from gptclf.backends import choose_device, describe_device
 from gptclf.choices import DEFAULT_BASE, Device, Precision
+from gptclf.cluster import patches, reaper
 from gptclf.errors import InputError
-from gptclf.inference.scheduler import MOST_RUNNING, Limits
-from gptclf.model.device import choose_device, describe_device
-from gptclf.pipeline import reaper
-from gptclf.pipeline.resources import tune_process
+from gptclf.inference.scheduler import MAX_RUNNING, Limits
+from gptclf.process import configure_worker
+from gptclf.records import Schema
 from gptclf.records.config import store_location
-from gptclf.records.schema import Schema
-from gptclf.serving import patches
 from gptclf.serving.catalog import Catalog, find_default_base
-from gptclf.serving.drain import DRAIN_SECONDS, InFlight
+from gptclf.serving.endpoint import DRAIN_SECONDS, InFlight
 from gptclf.serving.server import Server
 from gptclf.store.store import Store
 
@@ -62,7 +60,7 @@ class Replica:
         if reaper.TAG in os.environ:
             patches.keep_replica_on_loopback()
             patches.let_replica_reuse_its_port()
-        tune_process(int(config.cpus))
+        configure_worker(int(config.cpus))
         device = choose_device(config.replica_device, strict=True)
         context = serve.get_replica_context()
         self.server = Server(
@@ -79,7 +77,7 @@ class Replica:
         self.device = describe_device(device)
         logger.info("Serving on %s", self.device)
         gc.freeze()  # or each full collection would walk all of torch, with requests waiting
-        self.server.start_chores()
+        self.server.start_background_tasks()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self.server.api
@@ -113,7 +111,7 @@ def _scaling(config: ServeConfig) -> dict[str, Any]:
         return {"num_replicas": config.replicas}
     bounds = {"min_replicas": config.replicas, "max_replicas": config.max_replicas}
     # One full batch in flight on each replica. Ray's default of 2 would leave batches empty.
-    return {"autoscaling_config": bounds | {"target_ongoing_requests": MOST_RUNNING}}
+    return {"autoscaling_config": bounds | {"target_ongoing_requests": MAX_RUNNING}}
 
 
 def build(args: dict[str, Any]) -> serve.Application:

@@ -19,10 +19,10 @@ from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.load import load_for_inference, stored_base
 from gptclf.model.checkpoint import Base, checkpoint_files, load_base, locate_base, read_config
-from gptclf.pipeline.scoring import text_columns
 from gptclf.records.classifier import METHODS
 from gptclf.records.gate import BaseRef
 from gptclf.records.version import Pointer
+from gptclf.stages.predict import text_columns
 from gptclf.store.live import Watcher, approved, live, read_log
 from gptclf.store.store import Store, Version
 
@@ -34,7 +34,7 @@ Source = tuple[str, Callable[[], Base]]  # a base's id, and how to load it
 Result = TypeVar("Result")
 
 
-def in_passing(work: Callable[[], Result]) -> Result:
+def in_temporary_thread(work: Callable[[], Result]) -> Result:
     """In a thread that then ends, as all tensor work outside the scheduler must be.
 
     Each thread that uses torch keeps a team of OpenMP workers. With more of those than cores they
@@ -78,7 +78,7 @@ class Catalog:
         self._tried: dict[str, tuple[Pointer, float]] = {}  # what was refused, and when
         self._watcher = Watcher(store)
         self.default_base, load = default_base  # answers completions that name no model
-        self._default_engine = in_passing(lambda: self._start(load()))
+        self._default_engine = in_temporary_thread(lambda: self._start(load()))
         self.refresh()
 
     def versions(self) -> dict[str, int]:
@@ -134,7 +134,7 @@ class Catalog:
         self.classifiers = {key: own for key, own in self.classifiers.items() if key != name}
 
     def _load(self, name: str, pointer: Pointer) -> Served:
-        return in_passing(partial(self._read, name, pointer))
+        return in_temporary_thread(partial(self._read, name, pointer))
 
     def _read(self, name: str, pointer: Pointer) -> Served:
         version = self.store.version(name, pointer.version)

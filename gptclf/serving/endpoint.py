@@ -1,7 +1,8 @@
-"""What happens around every request to a model: access, the body, errors and counting."""
+"""What happens around every request: access, the body, errors, counting and draining."""
 
 import asyncio
 import logging
+import math
 import time
 import traceback
 from collections.abc import Awaitable, Callable
@@ -11,14 +12,14 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gptclf.access import Access
+from gptclf.access import Access, ApiError
 from gptclf.errors import OverloadedError
-from gptclf.http_errors import ApiError
-from gptclf.records.schema import describe
-from gptclf.serving.protocols.common import Body
+from gptclf.records import describe
+from gptclf.serving.protocols import Body
 from gptclf.serving.router import Call, Router
+from gptclf.serving.server import refuse
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_JSON_VALUES = 2**15  # parsing and validating take time and memory for each
@@ -154,3 +155,39 @@ def _has_too_many_values(content: bytes) -> bool:
         return True
     between_strings = b"".join(unescaped.split(b'"')[::2])
     return sum(map(between_strings.count, b",[{")) > MAX_JSON_VALUES
+
+
+DRAIN_SECONDS = 25  # Kubernetes kills a pod 30 s after SIGTERM
+_SECONDS_TO_DELIVER = 1.0  # for the last response to get through the proxy and out of its buffers
+
+
+class InFlight:
+    """Counts the requests that a replica is answering. It runs on the replica's event loop."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._last_ended = -math.inf
+        self._draining = False
+
+    def middleware(self, app: ASGIApp) -> ASGIApp:
+        async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != "http":
+                await app(scope, receive, send)
+            elif self._draining:
+                response = await refuse(Request(scope), ApiError(503, "The server is stopping"))
+                response.headers.update({"Connection": "close", "Retry-After": "1"})
+                await response(scope, receive, send)
+            else:
+                self._count += 1
+                try:
+                    await app(scope, receive, send)
+                finally:
+                    self._count -= 1
+                    self._last_ended = time.monotonic()
+
+        return counted
+
+    def drain(self) -> bool:
+        """Refuse new requests from now on, and return whether the others have been answered."""
+        self._draining = True
+        return not self._count and time.monotonic() - self._last_ended > _SECONDS_TO_DELIVER

@@ -1,4 +1,4 @@
-"""Runs the Serve application on an embedded Ray."""
+"""Runs the Serve application on a private Ray."""
 
 import asyncio
 import logging
@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from gptclf.access import KEYS_VARIABLE, Access, is_loopback, listen
 from gptclf.choices import Device
+from gptclf.cluster.connect import connected
 from gptclf.errors import GptclfError, InputError
-from gptclf.pipeline.connect import connected
 from gptclf.progress import Reporter
 from gptclf.serving.catalog import find_default_base
-from gptclf.serving.drain import DRAIN_SECONDS
+from gptclf.serving.endpoint import DRAIN_SECONDS
 from gptclf.store.store import Store
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def serving(
         )
     listen(host, port).close()
     find_default_base(store, args["base"])  # a mistake is best reported before Ray starts
-    reporter.say("Starting an embedded Ray")
+    reporter.say("Starting a private Ray")
     direct = args["replicas"] == 1 and os.environ.get(_DIRECT) != "0"
     os.environ.update(_direct_ingress(port) if direct else {_DIRECT: "0"})
     with connected(None, reporter):

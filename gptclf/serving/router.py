@@ -9,14 +9,14 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from gptclf.access import ApiError
 from gptclf.errors import InputError
-from gptclf.http_errors import ApiError
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.scheduler import Ask, Limits, Scheduler
 from gptclf.records.data import join_fields, order_fields
 from gptclf.serving.catalog import Catalog, Served
-from gptclf.serving.traffic import Traffic
+from gptclf.serving.metrics import Traffic
 
 MAX_TEXTS = 1024  # a text counts once for each classifier that is asked about it
 _CHARACTERS_WORTH_A_THREAD = 10_000
@@ -78,7 +78,7 @@ class Router:
             columns: [_joined(at, text, columns, any_pair) for at, text in enumerate(texts)]
             for columns in dict.fromkeys(served.columns for served in asked)
         }
-        self.scheduler.require_room(texts=count)
+        self.scheduler.require_capacity(texts=count)
         ways = {_way(served): served for served in asked}
         encoded = await tokenized(
             [text for own in joined.values() for text in own],
@@ -102,7 +102,7 @@ class Router:
         found = []
         for at, (served, each) in enumerate(zip(asked, own, strict=True)):
             logits = rows[at :: len(asked)]
-            # Row by row, which is too little for torch to start threads: see `in_passing`.
+            # Row by row, which is too little for torch to start threads: see `in_temporary_thread`.
             probs = [served.classifier.task.activate(row).tolist() for row in logits]
             chosen = [served.classifier.task.choose(row) for row in probs]
             cuts, tokens = [text.truncated for text in each], sum(len(t.tokens) for t in each)

@@ -1,20 +1,135 @@
-"""One replica's parts, put together. It needs no Ray."""
+"""One replica: its parts, put together behind the HTTP routes. It needs no Ray."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
+from starlette.exceptions import HTTPException
 
-from gptclf.access import Access
+from gptclf import __version__
+from gptclf.access import Access, ApiError, Guard
 from gptclf.inference.scheduler import Limits
 from gptclf.monitoring.collector import StoreCollector
-from gptclf.serving.api import build_api
 from gptclf.serving.catalog import Catalog
+from gptclf.serving.endpoint import Endpoint, Route
+from gptclf.serving.metrics import KeyValueStore, Replicas
+from gptclf.serving.openapi import HEADERS, docs_page, document
+from gptclf.serving.protocols import classification, openai
+from gptclf.serving.protocols.classification import Scored
 from gptclf.serving.replay import Replay
-from gptclf.serving.replicas import KeyValueStore, Replicas
-from gptclf.serving.router import Router
+from gptclf.serving.router import Call, Router
+
+ROUTES = (
+    Route(
+        "/classify",
+        "Classify, as vLLM does",
+        classification.classify,
+        classification.ClassifyRequest,
+        classification.ClassifyResponse,
+    ),
+    Route(
+        "/predict",
+        "Classify, as text-embeddings-inference does",
+        classification.predict,
+        classification.PredictRequest,
+        list[Scored] | list[list[Scored]],
+        ApiError.for_tei,
+    ),
+    Route(
+        "/models/{name:path}",
+        "Classify, as Hugging Face inference does",
+        classification.infer,
+        classification.InferenceRequest,
+        list[list[Scored]],
+        ApiError.for_hub,
+    ),
+    Route(
+        "/v1/completions",
+        "Complete a prompt with the base",
+        openai.complete,
+        openai.CompletionRequest,
+        openai.GenerationResponse,
+    ),
+    Route(
+        "/v1/chat/completions",
+        "Chat with the base",
+        openai.chat,
+        openai.ChatRequest,
+        openai.GenerationResponse,
+    ),
+)
+
+
+def build_api(
+    router: Router, access: Access, replay: Replay, replicas: Replicas, collector: StoreCollector
+) -> FastAPI:
+    api = FastAPI(
+        title="gptclf", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False
+    )
+    catalog = router.catalog
+    for route in ROUTES:
+        api.add_route(route.path, Endpoint(route, router, access), ["POST"])  # type: ignore[arg-type]
+
+    api.exception_handler(ApiError)(refuse)
+    api.exception_handler(HTTPException)(refuse)
+    api.add_middleware(Guard, check=access.cross_site_refusal, refuse=refuse)
+
+    async def admit(request: Request) -> None:
+        if refusal := access.refusal(request):
+            raise refusal
+
+    @api.get("/v1/models", dependencies=[Depends(admit)])
+    async def bases() -> dict[str, object]:
+        return {"object": "list", "data": [_model(base) for base in catalog.generators()]}
+
+    @api.get("/v1/models/{name:path}", dependencies=[Depends(admit)])
+    async def base(name: str) -> dict[str, object]:
+        router.generator(Call(""), name)
+        return _model(name or catalog.default_base)
+
+    @api.get("/health")
+    async def health(request: Request) -> dict[str, object]:
+        """It needs no key, and without one says only that the models are loaded."""
+        if access.refusal(request):
+            return {"status": "ok"}
+        return {
+            "status": "ok",
+            "base": catalog.default_base,
+            "classifiers": catalog.versions(),
+            "precisions": {name: own.precision for name, own in catalog.classifiers.items()},
+            "refused": catalog.refused,
+            "replayed": replay.results(),
+        }
+
+    @api.get("/metrics", dependencies=[Depends(admit)], response_class=Response)
+    def metrics() -> Response:  # not async: it waits for the store, so it gets a thread
+        text = collector.scrape() + generate_latest(replicas)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @api.get("/docs", include_in_schema=False)
+    def docs() -> Response:
+        return HTMLResponse(docs_page(api.openapi()), headers=HEADERS)
+
+    document(api.openapi(), ROUTES)
+    return api
+
+
+async def refuse(request: Request, error: ApiError | HTTPException) -> Response:
+    """Answer with an error in the shape of the route's protocol."""
+    if isinstance(error, HTTPException):  # no such route, or not with that method
+        error = ApiError(error.status_code, error.detail)
+    own = (r.word for r in ROUTES if request.scope["path"].startswith(r.path.partition("{")[0]))
+    return JSONResponse(next(own, ApiError.for_openai)(error), error.status, error.headers)
+
+
+def _model(base: str) -> dict[str, object]:
+    return {"id": base, "object": "model", "created": 0, "owned_by": "gptclf"}
+
 
 logger = logging.getLogger("ray.serve")
 
@@ -36,11 +151,11 @@ class Server:
         self.collector = StoreCollector(str(catalog.store), sparing=True)
         self.api = build_api(self.router, access, self.replay, self.replicas, self.collector)
 
-    def start_chores(self) -> None:
+    def start_background_tasks(self) -> None:
         """Each has a thread, so that a store that hangs holds up nothing else."""
         self.collector.start_survey()
-        for chore in (self.catalog.refresh, self.replay.run_those_due, self.replicas.post):
-            threading.Thread(target=_every_second, args=[chore], daemon=True).start()
+        for task in (self.catalog.refresh, self.replay.run_those_due, self.replicas.post):
+            threading.Thread(target=_every_second, args=[task], daemon=True).start()
 
     def _metrics(self) -> Iterator[Metric]:
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
@@ -66,10 +181,10 @@ class Server:
         yield from (*counted, queue, refused, bases, differing, times)
 
 
-def _every_second(chore: Callable[[], None]) -> None:
+def _every_second(task: Callable[[], None]) -> None:
     while True:
         try:
-            chore()
+            task()
         except Exception:  # what is loaded goes on serving
-            logger.exception("%s failed", chore.__qualname__)
+            logger.exception("%s failed", task.__qualname__)
         time.sleep(1)

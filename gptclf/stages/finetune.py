@@ -15,14 +15,13 @@ from gptclf.inference.engine import Engine
 from gptclf.inference.load import record_probes, stored_base
 from gptclf.model.checkpoint import Base, hash_weights
 from gptclf.progress import SILENT, Reporter
-from gptclf.records.schema import hash_bytes, hash_json
+from gptclf.records import hash_bytes, hash_json
 from gptclf.records.version import Manifest, Predictions
 from gptclf.store.store import Store, Version
 from gptclf.training.checkpoints import Checkpoints
-from gptclf.training.defaults import make_settings
 from gptclf.training.distributed import ONE_WORKER, WorkerGroup
-from gptclf.training.finetune import Trainer
-from gptclf.training.mix import as_tokens
+from gptclf.training.finetune import Trainer, make_settings
+from gptclf.training.loop import as_tokens
 
 
 def finetune_version(
@@ -46,11 +45,11 @@ def finetune_version(
     examiner = Examiner(
         engine, stored_suite(store, plan.suite), store.baseline(plan.baseline), reporter
     )
-    settings = make_settings(plan.config, len(dataset.sides["train"]))
+    settings = make_settings(plan.config, len(dataset.splits["train"]))
     general = [as_tokens(row, base) for row in dataset.general]
     # Named by all that decides the run's course, so that the same command finds it again.
     identity: list[object] = [__version__, device.type, plan.base.hash, plan.spec.model_dump()]
-    identity += [dataset.sides, settings.model_dump(exclude={"target_precision"})]
+    identity += [dataset.splits, settings.model_dump(exclude={"target_precision"})]
     identity += [general, plan.suite, workers.size]
     checkpoints = Checkpoints(
         store.folder, f"scratch/{version.name}-{hash_json(identity)[:32]}", reporter

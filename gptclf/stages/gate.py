@@ -8,21 +8,20 @@ from gptclf.backends import DTYPES, choose_device, describe_device
 from gptclf.choices import Device, OnForgetting
 from gptclf.data.dataset import Dataset
 from gptclf.errors import DamagedError
-from gptclf.gate.baseline import baseline_for
+from gptclf.gate.baseline import NEAR_TIE, baseline_for
 from gptclf.gate.fitness import gather, is_it_fit
 from gptclf.gate.foreign import load_tuned
 from gptclf.gate.precisions import try_precisions
 from gptclf.gate.questions import Examiner
 from gptclf.gate.remedies import remedies, remedies_elsewhere
-from gptclf.gate.replies import NEAR_TIE
 from gptclf.gate.report.page import as_page
 from gptclf.gate.suite import Suite, stored_suite
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import load_classifier, stored_base
 from gptclf.model.checkpoint import Base, load_base, locate_base
 from gptclf.progress import SILENT, Reporter
+from gptclf.records import hash_bytes
 from gptclf.records.gate import Baseline, BaseRef, CheckpointReport, Decision, GateReport
-from gptclf.records.schema import hash_bytes
 from gptclf.store.store import Store, Version
 
 

@@ -1,21 +1,46 @@
-"""Reads a run's rows. It imports no torch, so that a bad file is refused at once."""
+"""Settles a run's settings and reads its rows, taking over what the live version had.
+
+It imports torch late, so that a bad file is refused at once.
+"""
 
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
+from gptclf.data.profile import match_spellings
 from gptclf.data.reader import SAMPLE, Labelled, read_labelled
-from gptclf.records.config import Reading, RunConfig
-from gptclf.records.data import SIDES, Side
+from gptclf.errors import DamagedError, InputError
+from gptclf.progress import SILENT, Reporter
+from gptclf.records.config import (
+    DEFAULTS,
+    INHERITABLE,
+    Reading,
+    RunConfig,
+    SettledConfig,
+    store_location,
+    unused_by,
+)
+from gptclf.records.data import SPLITS, Row, Split
+from gptclf.records.version import Pinned, Plan
+from gptclf.store.files import files_at
+from gptclf.store.live import live
+from gptclf.store.store import Store
 
-Given = Mapping[Side, Labelled]
+if TYPE_CHECKING:
+    from gptclf.gate.suite import Suite
+    from gptclf.model.checkpoint import Base
+
+Given = Mapping[Split, Labelled]
 
 
-def read_sides(config: RunConfig, given: Given | None = None) -> Given:
-    """`given` has the sides that are in memory already."""
+def read_splits(config: RunConfig, given: Given | None = None) -> Given:
+    """`given` has the splits that are in memory already."""
     given = given or {}
-    places = dict(zip(SIDES, (config.data or SAMPLE, config.validation, config.test), strict=True))
+    places = dict(zip(SPLITS, (config.data or SAMPLE, config.validation, config.test), strict=True))
     return {s: given.get(s) or read_file(place, config) for s, place in places.items() if place}
 
 
@@ -53,3 +78,223 @@ def name_of(config: RunConfig) -> str:
     stem = Path(str(config.data or SAMPLE).removesuffix(".gz")).stem
     words = re.findall(r"[A-Za-z0-9_]+", stem)
     return config.name or "-".join(words).lstrip("_-")[:64] or "classifier"
+
+
+def inherit(config: RunConfig, reporter: Reporter = SILENT) -> SettledConfig:
+    """Add the live version's settings to those that were given, and say what that comes to."""
+    if isinstance(config, SettledConfig):
+        return config
+    store, name = Store(files_at(store_location(config.store))), name_of(config)
+    number, plan = None, None
+    try:
+        if pointer := live(store, name):
+            number = pointer.version
+            plan = _plan_of(store, name, number)
+            before = _settings_of(store, plan)
+    except DamagedError as error:
+        if config.inherit:
+            raise DamagedError(
+                f"cannot inherit the settings of the live version of {name}: {error}. "
+                "Give --no-inherit, and every setting that you want"
+            ) from None
+        plan = None
+    given = config.given() | {"live_version": number}
+    if plan is None:
+        return SettledConfig.checked(given, "options")
+
+    taken = _to_inherit(config, plan, before, reporter) if config.inherit else {}
+    values = taken | given | {"inherited": list(taken)}
+    if "minimums" in taken:
+        values["minimums"] = _merged(plan, config.minimums)
+    settled = SettledConfig.checked(values, "options, with the live version's settings")
+    if taken:
+        shown = "; ".join(f"{key} {_shown(value)}" for key, value in taken.items())
+        reporter.say(f"Inherited from {name} version {number} (--reset KEY drops one): {shown}")
+    was, now = DEFAULTS | before, DEFAULTS | settled.given()
+    changed = [key for key in INHERITABLE if was[key] != now[key]]
+    if changed := [key for key in changed if key not in taken or key == "minimums"]:
+        shown = "; ".join(f"{key} {_shown(now[key])} (was {_shown(was[key])})" for key in changed)
+        reporter.say(f"Differs from {name} version {number}: {shown}")
+    return settled
+
+
+def _plan_of(store: Store, name: str, number: int) -> Plan:
+    try:
+        return store.version(name, number).plan()
+    except InputError:
+        raise DamagedError(f"the plan of version {number} is missing from {store}") from None
+
+
+def _settings_of(store: Store, plan: Plan) -> dict[str, Any]:
+    """Return the settings of a version that a later run can inherit, without any default."""
+    settings = plan.config.given() | {"minimums": plan.minimums}
+    if plan.pinned and not settings.get("pinned"):  # format 1 names no file for inherited rows
+        settings["pinned"] = store.folder.location("pinned")
+    return {k: settings[k] for k in INHERITABLE if settings.get(k, DEFAULTS[k]) != DEFAULTS[k]}
+
+
+def _to_inherit(
+    config: RunConfig, plan: Plan, before: Mapping[str, Any], reporter: Reporter
+) -> dict[str, Any]:
+    replaced = config.model_fields_set.union(config.reset)
+    if config.minimums and "minimums" not in config.reset:  # they are replaced one by one
+        replaced.remove("minimums")
+    taken = {key: value for key, value in before.items() if key not in replaced}
+    # A position says nothing of another file, so the column's name takes its place.
+    names = plan.columns.model_dump(exclude_none=True) if plan.columns else {}
+    taken |= {key: names[key] for key in names if key in taken and by_position(plan.config, key)}
+    if config.method != plan.spec.method and "method" not in taken:
+        if unfit := [key for key in ("lr", *unused_by(config.method)) if key in taken]:
+            reporter.say(f"Not inherited, as the method is now {config.method}: {', '.join(unfit)}")
+        taken = {key: value for key, value in taken.items() if key not in unfit}
+    if unknown := sorted(plan.settings.keys() - RunConfig.model_fields.keys()):
+        reporter.say(f"Not inherited, as this gptclf does not know them: {', '.join(unknown)}")
+    return taken
+
+
+def _merged(plan: Plan, given: Mapping[str, float]) -> dict[str, float]:
+    """A minimum replaces the inherited one of the same score, and 0 removes it."""
+    merged = plan.minimums | _respelled(given, plan.spec.labels)
+    return {key: value for key, value in merged.items() if value}
+
+
+def _respelled(minimums: Mapping[str, float], labels: list[str]) -> dict[str, float]:
+    respelled = {}
+    for key, value in minimums.items():
+        score, colon, label = key.partition(":")
+        respelled[score + colon + match_spellings([label], labels)[label]] = value
+    return respelled
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, dict):
+        value = [f"{score} >= {least:g}" for score, least in value.items()]
+    if isinstance(value, list):
+        return ", ".join(value) or "none"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "none" if value is None else str(value)
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What a run takes from the store, once its settings are settled."""
+
+    store: Store
+    config: SettledConfig
+    plan: Plan | None  # the live version's, unless the run does not inherit
+    labels: list[str]  # the live version's, which a run must spell alike to be compared with it
+
+    @classmethod
+    def of(cls, config: SettledConfig) -> "Inheritance":
+        store = Store(files_at(store_location(config.store)))
+        plan, labels = None, []
+        if config.live_version and config.inherit:
+            plan = store.version(name_of(config), config.live_version).plan()
+            labels = plan.spec.labels
+        elif config.live_version:
+            with suppress(DamagedError, InputError):  # the gate reports a damaged live version
+                labels = store.version(name_of(config), config.live_version).manifest().spec.labels
+        return cls(store, config, plan, labels)
+
+    def class_order(self, labels: list[str]) -> list[str]:
+        """New classes follow those of the live version."""
+        # Many tasks have a train.csv, and one must not replace another by accident.
+        if self.labels and self.config.name is None and set(self.labels) != set(labels):
+            name = name_of(self.config)
+            raise InputError(
+                f"the file's name gives the name {name!r}, whose live version has other labels. "
+                f"Choose another --name, or give --name {name} to replace it"
+            )
+        first = self.labels if self.plan else []
+        return [label for label in dict.fromkeys(first + labels) if label in labels]
+
+    def minimums(self, labels: list[str]) -> dict[str, float]:
+        kept = {k: least for k, least in _respelled(self.config.minimums, labels).items() if least}
+        named = {key.partition(":")[2] for key in kept if ":" in key}
+        self._require_trained(named, labels, "a minimum", "minimums")
+        return kept
+
+    def pinned(self, file: Labelled | None, labels: list[str]) -> Pinned | None:
+        rows = file.rows if file else []
+        if self.plan and self.plan.pinned and self.config.is_inherited("pinned"):
+            rows = self.store.pinned(self.plan.pinned).rows
+        usual = match_spellings((label for row in rows for label in row.labels), labels)
+        self._require_trained(usual.values(), labels, "a pinned example", "pinned")
+        rows = [Row(row.text, tuple(usual[label] for label in row.labels)) for row in rows]
+        return Pinned(rows=rows) if rows else None
+
+    def base(self) -> "Base | None":
+        """Return the live version's very weights, or None if the run has a base of its own."""
+        from gptclf.inference.load import stored_base
+        from gptclf.model.checkpoint import load_base, locate_base
+
+        config = self.config
+        own = "base" in config.model_fields_set and not config.is_inherited("base")
+        if not self.plan or own or config.base != self.plan.base.id:
+            return None
+        try:
+            return stored_base(self.store, self.plan.base)
+        except DamagedError as error:
+            with suppress(InputError):
+                if (base := load_base(locate_base(config.base))).hash == self.plan.base.hash:
+                    return base
+            raise DamagedError(
+                f"the inherited base {config.base} is gone or has changed, and so is the store's "
+                "copy of it: give --base"
+            ) from error
+
+    def suite(self, reporter: Reporter) -> tuple["Suite", list[str]]:
+        """Return the suite, and the ids of the cases that `cases` adds to it.
+
+        Inherited files are read again, as they may have gained cases, unless they are gone.
+        """
+        from gptclf.gate.suite import load_suite, stored_suite
+
+        config, plan = self.config, self.plan
+        folder, added = config.suite, config.cases
+        suite_gone = config.is_inherited("suite") and folder and not folder.exists()
+        cases_gone = config.is_inherited("cases") and not all(path.exists() for path in added)
+        with TemporaryDirectory() as scratch:
+            if plan and (suite_gone or cases_gone):
+                stored = stored_suite(self.store, plan.suite)
+                own = _added_cases(plan, stored)
+                if suite_gone:
+                    folder = _saved(stored, stored.written.keys() - own, Path(scratch, "suite"))
+                if cases_gone:
+                    added = [_saved(stored, own, Path(scratch, "cases"))] if own else []
+                reporter.say("Inherited files of cases are gone, so the store's copies are used")
+            suite = load_suite(folder, added)
+            added_ids = list(load_suite(added[0], added[1:]).written) if added else []
+        if plan and suite.hash != plan.suite:
+            reporter.say(f"The suite, of {len(suite.cases)} cases, differs from the live version's")
+        return suite, added_ids
+
+    def _require_trained(
+        self, named: Collection[str], labels: list[str], owner: str, setting: str
+    ) -> None:
+        if unknown := sorted(set(named).difference(labels)):
+            way_out = f". It is inherited: give --reset {setting}, or --no-inherit"
+            raise InputError(
+                f"{owner} has the label {unknown[0]!r}, and no training row does"
+                + (way_out if self.config.is_inherited(setting) else "")
+            )
+
+
+def _added_cases(plan: Plan, stored: "Suite") -> set[str]:
+    """A plan of format 1 does not list them, so they are told from the rest of the suite."""
+    from gptclf.gate.suite import load_suite
+
+    if plan.added_cases is not None:
+        return set(plan.added_cases)
+    config = plan.config
+    if config.suite is None or config.suite.exists():
+        return stored.written.keys() - load_suite(config.suite).written.keys()
+    categories = {path.stem for path in config.cases}
+    return {key for key, category in stored.categories.items() if category in categories}
+
+
+def _saved(suite: "Suite", ids: Collection[str], folder: Path) -> Path:
+    folder.mkdir()
+    replace(suite, written={k: line for k, line in suite.written.items() if k in ids}).save(folder)
+    return folder

@@ -3,6 +3,9 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
+
+import torch
 
 from gptclf.backends import choose_device
 from gptclf.classifiers import swap_head
@@ -14,34 +17,39 @@ from gptclf.gate.baseline import baseline_for
 from gptclf.gate.suite import Suite, store_suite
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import store_base
-from gptclf.model.checkpoint import load_base, locate_base
+from gptclf.model.checkpoint import Base, load_base, locate_base
+from gptclf.model.gpt import GPT
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.config import STANDARD_INPUT, Reading, RunConfig, is_uri, store_location
 from gptclf.records.data import Assignments
 from gptclf.records.gate import BaseRef
 from gptclf.records.version import Plan
-from gptclf.stages.inheritance import Inheritance, inherit
-from gptclf.stages.inputs import Given, name_of, read_file, read_sides
+from gptclf.stages.inputs import Given, Inheritance, inherit, name_of, read_file, read_splits
 from gptclf.store.store import Store, Version
-from gptclf.training.defaults import make_settings, make_spec
+from gptclf.training.finetune import make_settings, make_spec
 
 
-def prepare(
-    config: RunConfig, reporter: Reporter = SILENT, given: Given | None = None
-) -> tuple[Store, Version, Dataset]:
+class Prepared(NamedTuple):
+    store: Store
+    version: Version
+    dataset: Dataset
+    base: Base
+
+
+def prepare(config: RunConfig, reporter: Reporter = SILENT, given: Given | None = None) -> Prepared:
     """Add a new version with its plan. Bad data is refused before the base is fetched."""
     config = inherit(config, reporter)
     inheritance = Inheritance.of(config)
-    files = read_sides(config, given)
+    files = read_splits(config, given)
     own_pinned = None if config.is_inherited("pinned") else config.pinned
     pinned_file = read_file(own_pinned, config) if own_pinned else None
     suite, added_cases = inheritance.suite(reporter)
     store = Store.open(store_location(config.store), create=True)
     name = name_of(config)
-    earlier = store.earlier_sides(name)
+    earlier = store.earlier_splits(name)
     dataset = build_dataset(files, earlier, config.seed, inheritance.labels)
     dataset = with_general(dataset, config, suite, reporter)
-    rows = len(dataset.sides["train"])
+    rows = len(dataset.splits["train"])
     if config.workers > (most := min(rows, make_settings(config, rows).batch_size)):
         raise InputError(f"a batch has {most} rows, too few for {config.workers} workers to share")
     dataset = replace(dataset, labels=inheritance.class_order(dataset.labels))
@@ -54,7 +62,8 @@ def prepare(
 
     base = inheritance.base() or load_base(locate_base(config.base))
     spec = make_spec(config, base, dataset)
-    head = swap_head(base.model, spec).out_head
+    with torch.device("meta"):  # only the shapes are needed until training swaps the real head in
+        head = swap_head(GPT(base.model.config), spec).out_head
     reporter.say(
         f"Base {config.base} ({base.hash[:12]}), with a new out_head: "
         f"Linear({head.in_features}, {head.out_features})"
@@ -68,7 +77,7 @@ def prepare(
         created=datetime.now(UTC),
         settings=config.given(),
         inherited=config.inherited,
-        files={side: file.hash for side, file in files.items()},
+        files={split: file.hash for split, file in files.items()},
         base=BaseRef(id=config.base, hash=base.hash),
         suite=suite.hash,
         added_cases=added_cases,
@@ -78,7 +87,8 @@ def prepare(
         minimums=minimums,
         pinned=store.add_pinned(pinned) if pinned else None,
     )
-    return store, store.add_version(name, plan, Assignments.of(dataset.sides, earlier)), dataset
+    version = store.add_version(name, plan, Assignments.of(dataset.splits, earlier))
+    return Prepared(store, version, dataset, base)
 
 
 def reread(version: Version) -> Dataset:
@@ -86,12 +96,12 @@ def reread(version: Version) -> Dataset:
     plan = version.plan()
     if STANDARD_INPUT in (plan.config.data, plan.config.validation, plan.config.test):
         raise InputError(f"the rows of {version} came from a pipe or from Python, and are gone")
-    files = read_sides(plan.config)
-    if changed := [side for side, file in files.items() if file.hash != plan.files[side]]:
+    files = read_splits(plan.config)
+    if changed := [split for split, file in files.items() if file.hash != plan.files[split]]:
         raise InputError(
             f"the {changed[0]} file has changed since {version} was prepared: prepare again"
         )
-    earlier = version.assignments().sides()
+    earlier = version.assignments().splits()
     dataset = build_dataset(files, earlier, plan.config.seed, plan.spec.labels)
     return replace(dataset, labels=plan.spec.labels)
 

@@ -186,7 +186,7 @@ class Bucket(Files):
 
     @contextmanager
     def _client(self, key: str) -> Iterator[Any]:
-        with s3.reaching(self.location(key)):
+        with s3.mapping_errors(self.location(key)):
             yield s3.client(patient=self.patient)
 
 

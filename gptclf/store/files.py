@@ -14,8 +14,8 @@ from pydantic_core import from_json
 
 from gptclf.errors import DamagedError, InputError
 from gptclf.progress import printable
+from gptclf.records import Schema, describe, hash_bytes
 from gptclf.records.config import is_uri
-from gptclf.records.schema import Schema, describe, hash_bytes
 from gptclf.store.upgrade import upgrade
 
 Record = TypeVar("Record", bound=Schema)

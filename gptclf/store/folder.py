@@ -11,7 +11,7 @@ from typing import IO
 from uuid import uuid4
 
 from gptclf.errors import GptclfError
-from gptclf.records.schema import hash_bytes
+from gptclf.records import hash_bytes
 from gptclf.store.files import Files, Loaded, Stat
 
 

@@ -200,7 +200,7 @@ def roll_back(store: Store, name: str, to: int | None = None) -> Version:
 def prunable(store: Store, name: str, keep: int) -> list[Version]:
     """List the old versions that are not live, next in line for a rollback, or in use.
 
-    The newest always stays: it has the rows' sides, and no number is ever given twice.
+    The newest always stays: it has the rows' splits, and no number is ever given twice.
     """
     store.version(name)
     try:

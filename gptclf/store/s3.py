@@ -39,7 +39,7 @@ def client(*, patient: bool = True) -> Any:
 
 
 @contextmanager
-def reaching(uri: str) -> Iterator[None]:
+def mapping_errors(uri: str) -> Iterator[None]:
     """Give S3's failures their meaning.
 
     A missing object is a FileNotFoundError. Only an outage is an UnreachableError, because callers

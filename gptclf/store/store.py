@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Literal, Protocol, Self, TypeVar
 
 from gptclf.errors import DamagedError, InputError
+from gptclf.records import Schema, hash_bytes
 from gptclf.records.config import check_name, is_uri, store_location
-from gptclf.records.data import Assignments, Side
+from gptclf.records.data import Assignments, Split
 from gptclf.records.gate import Baseline, GateReport
-from gptclf.records.schema import Schema, hash_bytes
 from gptclf.records.training import Prediction
 from gptclf.records.version import SECONDS_UNTIL_CRASHED, Job, Manifest, Pinned, Plan, Predictions
 from gptclf.store.files import MARKER, Files, MissingError, files_at
@@ -231,11 +231,11 @@ class Store:
         """Return a version without looking whether it exists."""
         return Version(self.folder, f"{_versions(name)}/{number}", name, number)
 
-    def earlier_sides(self, name: str) -> dict[str, Side]:
-        """Return each row's side in the newest version whose record of them can be read."""
+    def earlier_splits(self, name: str) -> dict[str, Split]:
+        """Return each row's split in the newest version whose record of them can be read."""
         for version in self.versions(name):
             with self.folder.skipping():
-                return version.assignments().sides()
+                return version.assignments().splits()
         return {}
 
     def add_version(self, name: str, plan: Plan, assignments: Assignments) -> Version:

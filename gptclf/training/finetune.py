@@ -1,5 +1,6 @@
 """From a base and labelled rows to a trained, scored classifier."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,23 +11,86 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from gptclf.classifiers import swap_head
+from gptclf.choices import MODULES, USUAL_MIX
+from gptclf.classifiers import CLASSIFIERS, swap_head
 from gptclf.classifiers.base import Classifier, FrozenBody, TunedBody
 from gptclf.data.dataset import Dataset
+from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
 from gptclf.model.batch import Tokens
+from gptclf.model.checkpoint import Base
+from gptclf.model.config import ModelConfig
+from gptclf.model.tokenizer import Tokenizer
 from gptclf.progress import SILENT, Reporter
-from gptclf.records.classifier import ClassifierSpec
-from gptclf.records.data import SIDES, Side
+from gptclf.records.classifier import METHODS, ClassifierSpec, Tokenization
+from gptclf.records.config import RunConfig
+from gptclf.records.data import SPLITS, Split
 from gptclf.records.training import Epoch, Evaluation, Forgetting, Prediction, Settings, Training
 from gptclf.training.activation_cache import ActivationCache
 from gptclf.training.checkpoints import BestCheckpoint, Checkpoints
 from gptclf.training.distributed import ONE_WORKER, WorkerGroup
 from gptclf.training.exits import ExitFitter, Rows, reserve_rows
 from gptclf.training.linear_fits import Examples, fit_linear_head, fold_bias
-from gptclf.training.loop import Loop
+from gptclf.training.loop import Loop, Mix
 from gptclf.training.metrics import evaluate
-from gptclf.training.mix import Mix
+
+MAX_TOKENS = 256
+RANK = 16
+BATCH_SIZE = 32
+
+# Few rows get more epochs, to reach a useful number of steps. Very many get one.
+MIN_STEPS, MAX_EPOCHS, ROWS_FOR_ONE_EPOCH = 150, 10, 48_000
+ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 3e-3
+
+
+def make_encoding(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> Tokenization:
+    room = model.context - 2  # the start token, and readout's own
+    if (config.max_tokens or 0) > room:
+        raise InputError(f"max_tokens is {config.max_tokens}, and the base has room for {room}")
+    most = config.max_tokens or min(MAX_TOKENS, room)
+    return Tokenization(start_token=tokenizer.start, max_tokens=most, keep_empty_fields=True)
+
+
+def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> ClassifierSpec:
+    model = base.model.config
+    if config.target_precision and (dataset.multi_label or not dataset.splits["validation"]):
+        raise InputError("--target-precision needs validation rows, and one label for each row")
+    mean_at, last_at = CLASSIFIERS[config.method].depths_to_pool(model.layers)
+    return ClassifierSpec(
+        method=config.method,
+        labels=dataset.labels,
+        multi_label=dataset.multi_label,
+        encoding=make_encoding(config, model, base.tokenizer),
+        depth=model.layers,
+        rank=(config.rank or RANK) if METHODS[config.method].has_adapters else 0,
+        modules=tuple(name for name in MODULES if name in (config.modules or MODULES)),
+        readout_from=base.tokenizer.encode("\n")[0],
+        mean_at=mean_at,
+        last_at=last_at,
+    )
+
+
+def make_settings(config: RunConfig, rows: int) -> Settings:
+    method = METHODS[config.method]
+    batch_size, lr, head_lr = BATCH_SIZE, method.lr, method.head_lr
+    if method.large_batches and rows >= ROWS_FOR_LARGE_BATCHES:
+        batch_size, lr, head_lr = LARGE_BATCH_SIZE, LARGE_BATCH_RATE, LARGE_BATCH_RATE
+    batch_size = config.batch_size or batch_size
+    steps = math.ceil(rows / batch_size)
+    usual = 1 if rows >= ROWS_FOR_ONE_EPOCH else method.epochs
+    return Settings(
+        lr=config.lr or lr,
+        head_lr=head_lr * (config.lr or lr) / lr,
+        epochs=config.epochs or max(usual, min(math.ceil(MIN_STEPS / steps), MAX_EPOCHS)),
+        batch_size=batch_size,
+        seed=config.seed,
+        target_precision=config.target_precision,
+        mix=config.mix or (USUAL_MIX if config.mix_data else 0),
+        on_forgetting=config.on_forgetting,
+        early_exit=config.early_exit,
+        max_exit_cost=config.max_exit_cost,
+    )
+
 
 MAX_POOLED = 20_000  # rows of a split that `pool_head` is fitted or judged on, to bound memory
 ROWS_TO_FOLD_BIAS = 256
@@ -58,7 +122,7 @@ class Trainer:
             classifier = swap_head(engine.base.model, spec)
             classifier.prepare_to_learn(texts["train"])
             classifier.with_autocast(engine.device, engine.dtype)
-            labels = [row.labels for row in dataset.sides["train"] + dataset.sides["validation"]]
+            labels = [row.labels for row in dataset.splits["train"] + dataset.splits["validation"]]
             targets = classifier.task.targets(labels).to(engine.device)
             # From here on, a row is an index into the training and then the validation texts.
             seen = texts["train"] + texts["validation"]
@@ -93,14 +157,14 @@ class Trainer:
 
     def _encode(
         self, spec: ClassifierSpec, dataset: Dataset
-    ) -> tuple[dict[Side, list[Tokens]], int]:
+    ) -> tuple[dict[Split, list[Tokens]], int]:
         """Return each split's tokens, and the number of texts that were cut."""
         encode = partial(spec.encoding.encode, self.engine.base.tokenizer)
-        encoded = {side: [encode(row.text) for row in dataset.sides[side]] for side in SIDES}
-        if truncated := sum(text.truncated for side in SIDES for text in encoded[side]):
+        encoded = {split: [encode(row.text) for row in dataset.splits[split]] for split in SPLITS}
+        if truncated := sum(text.truncated for split in SPLITS for text in encoded[split]):
             limit = spec.encoding.max_tokens
             self.reporter.say(f"{truncated:,} texts are cut to {limit} tokens (--max-tokens)")
-        return {side: [text.tokens for text in encoded[side]] for side in SIDES}, truncated
+        return {split: [text.tokens for text in encoded[split]] for split in SPLITS}, truncated
 
     def _assign_rows(
         self, classifier: Classifier, texts: Sequence[Tokens], targets: Tensor, trained: int

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gptclf.classifiers.tasks import Task
 from gptclf.data.dataset import Dataset, labels_in
-from gptclf.records.data import Row, Side, row_hash
+from gptclf.records.data import Row, Split, row_hash
 from gptclf.records.training import (
     Abstention,
     Bin,
@@ -30,28 +30,30 @@ def evaluate(
     task: Task, dataset: Dataset, validation: Tensor, test: Tensor
 ) -> tuple[Evaluation, list[Prediction]]:
     """Score the held-out probabilities. The predictions leave out rows that were trained on."""
-    sides = dataset.sides
-    trained = {row_hash(row.text) for row in sides["train"]}
-    answers = predictions(task, sides["validation"], validation, "validation")
-    answers += predictions(task, sides["test"], test, "test")
+    splits = dataset.splits
+    trained = {row_hash(row.text) for row in splits["train"]}
+    answers = predictions(task, splits["validation"], validation, "validation")
+    answers += predictions(task, splits["test"], test, "test")
     unseen = [answer.row not in trained for answer in answers]
     new = unseen[len(validation) :]
-    scores = score(task, sides["test"], test)
-    held_out = [*compress(sides["validation"] + sides["test"], unseen)]
+    scores = score(task, splits["test"], test)
+    held_out = [*compress(splits["validation"] + splits["test"], unseen)]
     evaluation = Evaluation(
-        validation=score(task, sides["validation"], validation),
+        validation=score(task, splits["validation"], validation),
         test=scores,
-        test_unseen=scores if all(new) else score(task, [*compress(sides["test"], new)], test[new]),
+        test_unseen=scores
+        if all(new)
+        else score(task, [*compress(splits["test"], new)], test[new]),
         held_out=score(task, held_out, torch.cat([validation, test])[unseen]),
-        unevaluated=sorted(set(task.labels) - labels_in(sides["test"])),
+        unevaluated=sorted(set(task.labels) - labels_in(splits["test"])),
     )
     return evaluation, [*compress(answers, unseen)]
 
 
-def predictions(task: Task, rows: Sequence[Row], probs: Tensor, side: Side) -> list[Prediction]:
+def predictions(task: Task, rows: Sequence[Row], probs: Tensor, split: Split) -> list[Prediction]:
     confidence = task.confidence(probs, task.targets([row.labels for row in rows])).tolist()
     return [
-        Prediction(row_hash(row.text), side, row.labels, chosen, round(sure, 4))
+        Prediction(row_hash(row.text), split, row.labels, chosen, round(sure, 4))
         for row, chosen, sure in zip(rows, task.scored_labels(probs), confidence, strict=True)
     ]
 

@@ -6,12 +6,12 @@ import pandas as pd
 import pytest
 
 import gptclf
-from gptclf.api.rows import located
+from gptclf.api import rows_or_location
 from gptclf.errors import DamagedError, InputError
 from gptclf.inference.engine import Engine
-from gptclf.pipeline import scoring
 from gptclf.records.config import Reading
 from gptclf.records.data import Row
+from gptclf.stages import predict
 from tests.support import Listener, flip_last_byte, row_of, run_here, save_rows, toy_rows
 
 
@@ -42,7 +42,7 @@ def test_a_text_that_recurs_is_scored_once(toy, monkeypatch):
 
 
 def test_a_file_keeps_its_order_and_columns_across_chunks(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(scoring.in_chunks, "__defaults__", (7,))
+    monkeypatch.setattr(predict.in_chunks, "__defaults__", (7,))
     rows = toy_rows(10, seed=1)
     frame = pd.DataFrame({"id": [f"{n:03}" for n in range(31)], "note": "=a long remark on it"})
     frame["Text"] = [row.text for row in rows] + [""]
@@ -132,7 +132,7 @@ TEXTS, LABELS = ["one text here", "NA", "a third text", "the last one"], [1, 0, 
 )
 def test_every_way_of_holding_rows_gives_the_same_rows(data, labels):
     expected = [row_of(text, str(n)) for text, n in zip(TEXTS, LABELS, strict=True)]
-    assert located(data, labels, Reading(), "it").rows == expected
+    assert rows_or_location(data, labels, Reading(), "it").rows == expected
 
 
 @pytest.mark.parametrize(

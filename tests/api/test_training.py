@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import gptclf
-from gptclf.pipeline import run
+from gptclf import job as main_job
 from tests.support import ROOT, run_here, toy_rows
 
 
@@ -23,7 +23,7 @@ def test_rows_in_memory_inherit_their_columns_and_a_given_default_wins(job, monk
     frame = pd.DataFrame(rows, columns=["body", "text", "label"])
     frame.to_csv(job["data"])
     run_here(job, text_column="body", target_precision=0.5, seed=3, rank=4)
-    monkeypatch.setattr(run, "run", lambda config, _, __, given: (config, given["train"]))
+    monkeypatch.setattr(main_job, "run", lambda config, _, __, given: (config, given["train"]))
     config, found = gptclf.train(
         frame, name="toy", store=job["store"], target_precision=None, seed=0
     )

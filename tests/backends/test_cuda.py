@@ -23,7 +23,7 @@ from gptclf.stages.prepare import prepare
 from gptclf.store.folder import Folder
 from gptclf.training.activation_cache import ActivationCache
 from gptclf.training.checkpoints import Checkpoints
-from gptclf.training.defaults import make_settings
+from gptclf.training.finetune import make_settings
 from gptclf.training.loop import Loop
 from tests.slow_twin import slow_logits
 from tests.support import (

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from gptclf import __version__
+from gptclf import job as main_job
 from gptclf.errors import InputError
-from gptclf.pipeline import run
 from gptclf.progress import printable
 from gptclf.records.config import load_config
 from tests.support import as_options, run_here, save_tiny_gpt
@@ -33,7 +33,7 @@ def test_options_are_parsed_as_their_settings_and_only_given_ones_count(gptclf, 
     def stop(config, _):
         raise InputError(json.dumps(config.given()))
 
-    monkeypatch.setattr(run, "run_prepare", stop)
+    monkeypatch.setattr(main_job, "run_prepare", stop)
     options = "--modules qkv,mlp_in --minimum recall:a=b=0.5 --minimum f1=0.1 --text-column 1"
     options += " --text-column b --no-header --examples --seed 0 --lr 1e-3 --reset max-tokens,mix"
     assert json.loads(gptclf("prepare", *options.split())[2].removeprefix("gptclf: ")) == {

@@ -15,7 +15,7 @@ except BaseException:
 """
 PROGRAM = """
 import os, signal, time
-from gptclf.cli.interrupts import interruptible
+from gptclf.process import interruptible
 
 class Finalized:
     def __del__(self):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from gptclf.errors import UnreachableError
-from gptclf.pipeline import inspection
+from gptclf.stages import inspection
 from tests.support import GPTCLF, row_of, run_here, save_rows, toy_rows
 
 

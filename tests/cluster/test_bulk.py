@@ -9,7 +9,7 @@ import gptclf
 from tests.processes import started
 from tests.support import ROOT, run_here, save_rows, toy_rows
 
-SMALL_LOTS = "import runpy, gptclf.pipeline.batch_predict as b; b.ROWS_AT_ONCE = 500; runpy.run_path(%r, run_name='__main__')"  # noqa: E501
+SMALL_LOTS = "import runpy, gptclf.cluster.batch_predict as b; b.ROWS_AT_ONCE = 500; runpy.run_path(%r, run_name='__main__')"  # noqa: E501
 
 
 def predicting(nodes, *arguments):

@@ -56,8 +56,8 @@ def test_a_cluster_that_cannot_grow_is_not_waited_for(nodes, job):
 
 BUSY = """
 import ray
-from gptclf.pipeline import resources
-from gptclf.pipeline.connect import connected
+from gptclf.cluster import resources
+from gptclf.cluster.connect import connected
 
 resources.CPU_WAIT = 5
 with connected("auto"):

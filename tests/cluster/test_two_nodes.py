@@ -11,7 +11,7 @@ import pytest
 from gptclf.store.live import history
 from gptclf.store.store import Store
 from tests.cluster.nodes import ended
-from tests.pipeline.test_faults import whole
+from tests.stages.test_faults import whole
 from tests.support import METHODS, eventually, run_here, save_rows, toy_rows
 
 WORKER = "ray::RayTrainWorker"

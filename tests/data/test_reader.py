@@ -11,7 +11,7 @@ from gptclf.data import source
 from gptclf.data.profile import Profile, profile
 from gptclf.data.reader import labelled_records, read_labelled
 from gptclf.errors import InputError
-from gptclf.records.schema import hash_bytes
+from gptclf.records import hash_bytes
 from tests.data.files import ROWS, delimited, pairs
 
 CLEAN = delimited([("text", "label"), *ROWS], lineterminator="\n")

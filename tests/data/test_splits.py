@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptclf.data.splits import split
+from gptclf.data.splits import assign_splits
 from gptclf.errors import InputError
 from gptclf.records.data import Assignments, row_hash
 from tests.support import dataset_of, row_of, toy_rows
@@ -14,46 +14,46 @@ TEXT = st.builds(str.format, st.sampled_from(["row {}", "ROW  {}"]), st.integers
 ROWS = st.lists(st.builds(row_of, TEXT, st.sampled_from("abc")), min_size=30, max_size=150)
 
 
-def side_of(sides):
-    return {row_hash(row.text): side for side, rows in sides.items() for row in rows}
+def split_of(splits):
+    return {row_hash(row.text): split for split, rows in splits.items() for row in rows}
 
 
 @given(ROWS, st.integers(0, 9))
 def test_every_row_is_kept_and_no_text_straddles(rows, seed):
-    sides = split(rows, HELD_OUT, {}, seed)
-    assert Counter(row for part in sides.values() for row in part) == Counter(rows)
-    assert sum(len({row_hash(r.text) for r in part}) for part in sides.values()) == len(
-        side_of(sides)
+    splits = assign_splits(rows, HELD_OUT, {}, seed)
+    assert Counter(row for part in splits.values() for row in part) == Counter(rows)
+    assert sum(len({row_hash(r.text) for r in part}) for part in splits.values()) == len(
+        split_of(splits)
     )
-    assert side_of(split(rows[::-1], HELD_OUT, {}, seed)) == side_of(sides)
+    assert split_of(assign_splits(rows[::-1], HELD_OUT, {}, seed)) == split_of(splits)
 
 
 @given(st.lists(ROWS, min_size=3, max_size=3))
 def test_a_row_keeps_its_side_in_later_runs_even_after_an_absence(runs):
     first_side, earlier = {}, {}
     for seed, rows in enumerate(runs):
-        sides = split(rows, HELD_OUT, earlier, seed)
-        for key, side in side_of(sides).items():
-            assert first_side.setdefault(key, side) == side
-        earlier = Assignments.of(sides, earlier).sides()
+        splits = assign_splits(rows, HELD_OUT, earlier, seed)
+        for key, split in split_of(splits).items():
+            assert first_side.setdefault(key, split) == split
+        earlier = Assignments.of(splits, earlier).splits()
 
 
 def test_each_class_gives_a_tenth_to_each_held_out_side_as_it_grows():
     rows = toy_rows(100)
-    earlier = side_of(split(rows[::2], HELD_OUT, {}, 0))
-    sides = split(rows, HELD_OUT, earlier, 1)
-    for side, count in ("train", 80), ("validation", 10), ("test", 10):
-        assert set(Counter(row.labels[0] for row in sides[side]).values()) == {count}
+    earlier = split_of(assign_splits(rows[::2], HELD_OUT, {}, 0))
+    splits = assign_splits(rows, HELD_OUT, earlier, 1)
+    for split, count in ("train", 80), ("validation", 10), ("test", 10):
+        assert set(Counter(row.labels[0] for row in splits[split]).values()) == {count}
 
 
 def test_the_seed_decides_the_split():
-    assert split(toy_rows(), HELD_OUT, {}, 0) != split(toy_rows(), HELD_OUT, {}, 1)
+    assert assign_splits(toy_rows(), HELD_OUT, {}, 0) != assign_splits(toy_rows(), HELD_OUT, {}, 1)
 
 
 def test_a_rare_class_goes_to_training_and_is_reported():
     rare = [row_of(f"odd {n}", "rare") for n in range(4)] * 3
     dataset = dataset_of(toy_rows() + rare)
-    assert [row for row in dataset.sides["train"] if row.labels[0] == "rare"] == rare
+    assert [row for row in dataset.splits["train"] if row.labels[0] == "rare"] == rare
     assert any("unevaluated" in note and "'rare'" in note for note in dataset.notes)
 
 
@@ -66,7 +66,7 @@ def test_a_class_of_two_rows_is_named_even_if_the_test_file_has_it():
 def test_given_sides_are_used_as_they_are_and_their_overlap_is_counted():
     rows = toy_rows()
     dataset = dataset_of(rows, validation=rows[::30], test=[*rows[:2], row_of("new", "unheard")])
-    assert dataset.sides["train"] == rows
+    assert dataset.splits["train"] == rows
     assert "2 test rows also occur in training" in dataset.notes
     assert any("'unheard'" in note for note in dataset.notes)
 
@@ -96,4 +96,4 @@ def test_rows_with_several_labels_are_split_by_their_rarest():
     rows = [row_of(f"text {n}", "common", *["rare"] * (n < 10)) for n in range(100)]
     dataset = dataset_of([*rows, row_of("no label applies")])
     assert (dataset.multi_label, dataset.labels) == (True, ["common", "rare"])
-    assert [sum("rare" in r.labels for r in part) for part in dataset.sides.values()] == [8, 1, 1]
+    assert [sum("rare" in r.labels for r in part) for part in dataset.splits.values()] == [8, 1, 1]

@@ -16,9 +16,7 @@ import pytest
 import yaml
 
 from gptclf.access import KEYS_VARIABLE
-from gptclf.pipeline import janitor
-from gptclf.pipeline import reaper
-from gptclf.serving.access import KEYS_VARIABLE
+from gptclf.cluster import reaper
 from tests.cluster.nodes import Nodes
 from tests.deploy.manifests import container, render, serve_config, spec
 from tests.processes import healthy, started

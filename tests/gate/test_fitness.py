@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gptclf.classifiers.tasks import task_of
 from gptclf.data.dataset import Dataset
-from gptclf.gate.fitness import Evidence, Rival, is_it_fit, sign_test
+from gptclf.gate.fitness import FitnessInputs, LiveVersion, is_it_fit, sign_test
 from gptclf.records.classifier import ClassifierSpec, Tokenization
 from gptclf.training.metrics import evaluate
 from tests.support import row_of
@@ -32,16 +32,16 @@ def judged(truths, answers, labels=None, **more):
     )
     dataset = Dataset(labels, multi_label, {"train": [], "validation": [], "test": rows}, [])
     probs = task_of(spec).targets([row.labels for row in chosen]).float()
-    return Evidence(spec, *evaluate(task_of(spec), dataset, probs[:0], probs), **more)
+    return FitnessInputs(spec, *evaluate(task_of(spec), dataset, probs[:0], probs), **more)
 
 
-def rival(*arguments):
+def live_version(*arguments):
     evidence = judged(*arguments)
-    return Rival(1, evidence.spec, evidence.predictions)
+    return LiveVersion(1, evidence.spec, evidence.predictions)
 
 
 def against(truths, ours, theirs):
-    return is_it_fit(judged(truths, ours, rival=rival(truths, theirs)))
+    return is_it_fit(judged(truths, ours, live_version=live_version(truths, theirs)))
 
 
 def noisy(truths, accuracy, seed):
@@ -93,15 +93,15 @@ def test_each_minimum_is_held_to_the_test_rows(minimums, missed):
 
 def test_equally_good_versions_are_seldom_refused_and_one_destroyed_class_always_is():
     truths = [f"class {n}" for n in range(77)] * 20
-    live = rival(truths, noisy(truths, 0.9, -1))
+    live = live_version(truths, noisy(truths, 0.9, -1))
     refusals = 0
     for seed in range(2, 22):
         answers = noisy(truths, 0.9, seed)
-        refusals += is_it_fit(judged(truths, answers, rival=live)).status == "failed"
+        refusals += is_it_fit(judged(truths, answers, live_version=live)).status == "failed"
     assert refusals <= 1
     # Better overall, so only the class's own test can see it.
     answers = [answer.replace("class 76", "class 0") for answer in noisy(truths, 0.99, 2)]
-    comparison = is_it_fit(judged(truths, answers, rival=live)).comparison
+    comparison = is_it_fit(judged(truths, answers, live_version=live)).comparison
     assert [found.label for found in comparison.classes if found.worse] == ["class 76"]
     assert (comparison.status, comparison.overall.worse) == ("failed", False)
     assert (comparison.flipped[0].live, comparison.flipped[0].candidate) == (
@@ -122,34 +122,41 @@ def test_a_loss_must_be_both_certain_and_large_enough(rows, lost, worse):
 
 def test_too_few_shared_rows_is_not_compared_and_refuses():
     truths = ["a", "b"] * 50
-    fitness = is_it_fit(judged(truths, truths, rival=rival(truths[:19], truths[:19])))
+    fitness = is_it_fit(judged(truths, truths, live_version=live_version(truths[:19], truths[:19])))
     assert (fitness.status, fitness.comparison.status) == ("failed", "not compared")
 
 
 def test_repeats_of_a_row_count_once():
     evidence = judged(["a", "b"] * 5, ["a", "b"] * 5)
     repeated = evidence.predictions * 9
-    twice = Evidence(
-        evidence.spec, evidence.evaluation, repeated, rival=Rival(1, evidence.spec, repeated)
+    twice = FitnessInputs(
+        evidence.spec,
+        evidence.evaluation,
+        repeated,
+        live_version=LiveVersion(1, evidence.spec, repeated),
     )
     assert is_it_fit(twice).comparison.status == "not compared"
 
 
 def test_a_new_class_passes_but_cannot_hide_a_loss_on_the_old_ones():
     truths = ["a", "b"] * 30 + ["new"] * 100
-    live = rival(truths, ["a", "b"] * 80, ["a", "b"])
-    grown = is_it_fit(judged(truths, truths, rival=live))
+    live = live_version(truths, ["a", "b"] * 80, ["a", "b"])
+    grown = is_it_fit(judged(truths, truths, live_version=live))
     assert (grown.status, grown.comparison.added, grown.comparison.overall.rows) == (
         "passed",
         ["new"],
         60,
     )
-    assert is_it_fit(judged(truths, ["new"] * 10 + truths[10:], rival=live)).status == "failed"
+    assert (
+        is_it_fit(judged(truths, ["new"] * 10 + truths[10:], live_version=live)).status == "failed"
+    )
 
 
 def test_a_dropped_class_refuses():
     truths = ["a", "b"] * 30
-    fitness = is_it_fit(judged(truths, truths, rival=rival(truths, truths, ["a", "b", "gone"])))
+    fitness = is_it_fit(
+        judged(truths, truths, live_version=live_version(truths, truths, ["a", "b", "gone"]))
+    )
     assert (fitness.status, fitness.comparison.dropped) == ("failed", ["gone"])
 
 
@@ -170,4 +177,4 @@ def test_with_no_row_held_out_nothing_passes():
     evidence = judged(["a", "b"], ["a", "b"])
     empty = Dataset(["a", "b"], False, {"train": [], "validation": [], "test": []}, [])
     nothing = evaluate(task_of(evidence.spec), empty, torch.empty(0, 2), torch.empty(0, 2))
-    assert "no row is held out" in is_it_fit(Evidence(evidence.spec, *nothing)).reasons[0]
+    assert "no row is held out" in is_it_fit(FitnessInputs(evidence.spec, *nothing)).reasons[0]

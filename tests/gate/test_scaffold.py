@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gptclf.errors import InputError
-from gptclf.gate.scaffold import scaffold
-from gptclf.gate.suite import Case
+from gptclf.gate.suite import Case, scaffold
 from tests.support import row_of, run_here, toy_rows
 
 

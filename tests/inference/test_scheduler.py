@@ -134,4 +134,4 @@ def test_requests_with_many_long_prompts_do_not_starve_a_short_one(held, tiny, r
     engine.go.set()
     assert all(future.result(120).done for future in long)
     assert steps[0] <= requests + 1
-    assert max(engine.calls) == module.MOST_RUNNING + 1
+    assert max(engine.calls) == module.MAX_RUNNING + 1

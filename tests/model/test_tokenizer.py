@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 from gptclf.errors import InputError
 from gptclf.gate.suite import load_suite
 from gptclf.model.tokenizer import Gpt2Bpe, load_tokenizer
+from gptclf.records import hash_bytes
 from gptclf.records.classifier import Tokenization, Tokenized
 from gptclf.records.data import join_fields, nfc, row_hash
-from gptclf.records.schema import hash_bytes
 from tests.support import save_tiny_gpt
 
 AWKWARD = [

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from gptclf.errors import UnreachableError
-from gptclf.monitoring import collector, survey
+from gptclf.monitoring import collector
 from gptclf.records.version import Job
 from gptclf.store import s3 as s3_module
 from gptclf.store.bucket import Bucket
@@ -119,7 +119,7 @@ def test_old_records_are_checked_a_few_at_a_time(store, monkeypatch):
     add_versions(store, range(2, 6))
     for number in range(2, 5):
         flip_last_byte(store.folder.path(f"classifiers/lora/versions/{number}/plan.json"))
-    monkeypatch.setattr(survey, "MOST_CHECKS", 2)
+    monkeypatch.setattr(collector, "MAX_CHECKS", 2)
     scrape = scraper(store)
     counts = [scrape()["damaged_records", "lora"] for _ in range(15)]
     assert (counts[0] < 3, sorted(counts), counts[-1]) == (True, counts, 3)
@@ -135,7 +135,9 @@ def test_an_unforeseen_error_stays_with_its_classifier(store):
 
 
 def test_a_store_may_be_missing_appear_be_damaged_and_vanish(store, tmp_path, caplog):
-    caplog.set_level("ERROR", "gptclf.monitoring.survey")  # xdist cannot carry this name in a log
+    caplog.set_level(
+        "ERROR", "gptclf.monitoring.collector"
+    )  # xdist cannot carry this name in a log
     place = tmp_path / "not \udcff yet"
     scrape = scraper(place)
     assert (scrape()[READABLE], place.exists()) == (0, False)
@@ -177,10 +179,12 @@ def test_only_a_classifier_that_changed_is_read_again(store, monkeypatch):
 
 
 def test_a_survey_that_hangs_holds_up_no_scrape_and_then_counts_as_unreadable(store, monkeypatch):
-    scrape, go, begun, real = scraper(store), threading.Event(), [], survey.list_store
+    scrape, go, begun, real = scraper(store), threading.Event(), [], collector.list_store
     before = scrape()
     monkeypatch.setattr(collector, "SECONDS_TO_WAIT", 0.05)
-    monkeypatch.setattr(survey, "list_store", lambda at: (begun.append(go.wait(60)), real(at))[1])
+    monkeypatch.setattr(
+        collector, "list_store", lambda at: (begun.append(go.wait(60)), real(at))[1]
+    )
     threads = threading.active_count()
     assert scrape() == scrape() == before
     assert threading.active_count() <= threads + 1

@@ -15,8 +15,8 @@ from schemathesis import GenerationMode
 
 from gptclf.inference.scheduler import Scheduler
 from gptclf.serving import endpoint
-from gptclf.serving.api import ROUTES
 from gptclf.serving.endpoint import MAX_BODY_BYTES, MAX_JSON_VALUES
+from gptclf.serving.server import ROUTES
 from tests.serving.harness import classify, start
 from tests.serving.test_protocols import BODIES, JSON
 from tests.support import run_here, save_rows, toy_rows

@@ -16,9 +16,8 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
 
-from gptclf.pipeline import janitor
-from gptclf.serving.drain import DRAIN_SECONDS
-from gptclf.pipeline import reaper as janitor
+from gptclf.cluster import reaper
+from gptclf.serving.endpoint import DRAIN_SECONDS
 from gptclf.store.live import roll_back
 from tests.processes import healthy, started
 from tests.serving.harness import classify, metrics
@@ -94,7 +93,7 @@ def test_replicas_serve_through_promotions_disconnects_and_a_kill(job, tmp_path,
 
         server.running()
         replicas = [p for p in server.left_behind() if "ServeReplica" in " ".join(p.cmdline())]
-        logs = Path(replicas[0].environ()[janitor.TAG]).glob("session_latest/logs/**/*.*")
+        logs = Path(replicas[0].environ()[reaper.TAG]).glob("session_latest/logs/**/*.*")
         written = b"".join(file.read_bytes() for file in logs if file.is_file())
         assert (b"Serving on" in written, b"private text" in written, KEY.encode() in written) == (
             True,

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from gptclf.serving.api import ROUTES
+from gptclf.serving.server import ROUTES
 from gptclf.store.store import Store
 from tests.serving.harness import classify, complete, start
 from tests.support import reference_greedy, save_tiny_gpt

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gptclf.backends import CPU
 from gptclf.errors import DamagedError, GptclfError
-from gptclf.monitoring.survey import Survey
+from gptclf.monitoring.collector import Survey
 from gptclf.records.config import RunConfig
 from gptclf.records.version import Pointer
 from gptclf.serving.catalog import Catalog, find_default_base
@@ -175,9 +175,9 @@ def test_a_fresh_job_record_that_cannot_be_read_may_be_a_running_jobs(store):
 
 
 def test_the_rows_keep_their_sides_if_the_newest_list_is_damaged(store):
-    before = store.earlier_sides("toy")
+    before = store.earlier_splits("toy")
     damage(store, f"{TOY}/versions/4/rows.json")
-    assert store.earlier_sides("toy") == before == store.version("toy", 3).assignments().sides()
+    assert store.earlier_splits("toy") == before == store.version("toy", 3).assignments().splits()
     assert not Survey(str(store)).take()[1]
 
 

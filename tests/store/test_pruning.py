@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from gptclf.errors import GptclfError, InputError
-from gptclf.pipeline.heartbeat import recorded
 from gptclf.progress import SILENT
+from gptclf.stages.heartbeat import recorded
 from gptclf.store import live as log
 from gptclf.store.folder import Folder
 from gptclf.store.live import live, promote, prune, roll_back

@@ -33,7 +33,7 @@ def test_a_released_store_opens_answers_as_it_did_and_can_be_gated_again(folder,
         assert probs == pytest.approx(expected["probs"][name], abs=1e-4)  # the order of sums
         as_served = served.engine.classify(served.classifier, texts).flatten().tolist()
         assert as_served == pytest.approx(probs, abs=0.05)  # perhaps in bf16
-        assert version.assignments().sides()
+        assert version.assignments().splits()
         promote(store, version)
         report = gate_version(store, version)
         assert report.passed or report.waivable  # some are no better than guessing

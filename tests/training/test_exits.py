@@ -64,8 +64,8 @@ def test_the_reserved_rows_choose_nothing(engine, monkeypatch):
     dataset, reserved, real = dataset_of(ROWS), [], finetune.reserve_rows
     monkeypatch.setattr(finetune, "reserve_rows", lambda *a: reserved.append(real(*a)) or real(*a))
     first = train(engine, dataset, **LENIENT)
-    validation = dataset.sides["validation"]
-    for at in (reserved[0] - len(dataset.sides["train"])).tolist():
+    validation = dataset.splits["validation"]
+    for at in (reserved[0] - len(dataset.splits["train"])).tolist():
         validation[at] = row_of(validation[at].text, "unheard")
     second = train(engine, dataset, **LENIENT)
     assert first[0].spec.exits == second[0].spec.exits != ()
@@ -94,7 +94,7 @@ def test_an_easy_task_gets_a_first_exit_and_its_scores_are_those_as_served(engin
     (first,) = classifier.spec.exits
     assert (first.depth, first.leaving > 0.5, scores.test.accuracy > 0.97) == (0, True, True)
     assert first.margin >= exits.MIN_FIRST_MARGIN
-    texts = [engine.encode(classifier, row.text).tokens for row in dataset.sides["validation"]]
+    texts = [engine.encode(classifier, row.text).tokens for row in dataset.splits["validation"]]
     confidence = engine.classify(classifier, texts).amax(1).mean().item()
     recorded = sum(b.rows * b.confidence for b in scores.validation.calibration) / len(texts)
     assert recorded == pytest.approx(confidence, abs=1e-4)

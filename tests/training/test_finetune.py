@@ -8,7 +8,7 @@ from gptclf.errors import GptclfError, InputError
 from gptclf.inference.engine import Engine
 from gptclf.model.checkpoint import hash_weights
 from gptclf.records.config import RunConfig
-from gptclf.training.defaults import make_settings
+from gptclf.training.finetune import make_settings
 from tests.support import METHODS, WORDS, dataset_of, row_of, same_weights, toy_rows, train
 
 

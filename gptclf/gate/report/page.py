@@ -13,7 +13,7 @@ from gptclf.records.classifier import ClassifierSpec
 from gptclf.records.gate import AnyReport, GateReport
 from gptclf.records.training import Bin, Epoch, Scores
 
-MOST_CONFUSED = 16  # classes in the matrix
+MAX_CONFUSED = 16  # classes in the matrix
 
 
 def as_page(
@@ -54,7 +54,7 @@ def _most_confused(confusion: Mapping[str, Mapping[str, int]]) -> list[str]:
     labels = list(
         dict.fromkeys([x for pair, _ in cells.most_common() for x in pair] + [*confusion])
     )
-    return sorted(labels) if len(labels) <= MOST_CONFUSED else labels[:MOST_CONFUSED]
+    return sorted(labels) if len(labels) <= MAX_CONFUSED else labels[:MAX_CONFUSED]
 
 
 Point = tuple[float, float]

@@ -1,6 +1,19 @@
-"""Each answer in a line, for the terminal and the page alike."""
+"""Results in words, for the terminal and the page alike."""
 
-from gptclf.records.gate import VERDICTS, Answer, Fitness, GateReport
+from collections.abc import Iterator, Sequence
+
+from gptclf.records.gate import (
+    VERDICTS,
+    Answer,
+    AnyReport,
+    Category,
+    Difference,
+    Fitness,
+    GateReport,
+    Shown,
+)
+from gptclf.records.training import Interval, Scores
+from gptclf.records.version import Manifest
 
 QUESTIONS = (
     "Did the tuned weights forget?",
@@ -51,3 +64,110 @@ def of_precisions(report: GateReport) -> str:
                 f"{0 - trial.loss * 100:+.1f} points and confidence by {trial.shift:.3f}."
             )
     return line
+
+
+_MAX_SHOWN = 5
+_MAX_CLASSES = 5
+
+
+def training_lines(manifest: Manifest) -> Iterator[str]:
+    training, scores = manifest.training, manifest.evaluation
+    why = ", because those that do better on validation forgot" if training.held_back else ""
+    yield f"Kept epoch {training.chosen_epoch} of {len(training.epochs)}{why}."
+    if exits := manifest.spec.exits:
+        shares = ", ".join(f"{one.leaving:.0%} after {one.depth}" for one in exits)
+        yield f"Validation texts that need fewer than {manifest.spec.depth} blocks: {shares}."
+    test, unseen = scores.test, scores.test_unseen
+    if test is None:
+        yield "Test: no rows, so the accuracy is unknown."
+        return
+    yield from score_lines("Test", test, manifest.spec.multi_label)
+    if unseen is None:
+        yield "  Every test row also occurs in training, so these say nothing of new texts."
+    elif unseen.rows < test.rows:
+        yield f"  {unseen.accuracy:.2%} right on the {unseen.rows:,} rows not also in training"
+    if scores.unevaluated:
+        yield f"  Unevaluated classes: {', '.join(scores.unevaluated)}"
+
+
+def score_lines(subject: str, test: Scores, multi_label: bool) -> Iterator[str]:
+    accuracy = "all labels right" if multi_label else "accuracy"
+    yield f"{subject}, on {test.rows:,} rows, with 95% intervals:"
+    yield f"  {accuracy} {_share(test.accuracy, test.accuracy_interval)}"
+    low, high = test.macro_f1_interval
+    yield f"  macro-F1 {test.macro_f1:.3f} ({low:.3f} to {high:.3f})"
+    yield f"  calibration error {test.calibration_error:.3f}"
+    if test.abstention:
+        precision = _share(test.abstention.precision, test.abstention.precision_interval)
+        yield f"  It answers {test.abstention.coverage:.1%} of rows, with precision {precision}"
+    weakest = sorted(test.classes.items(), key=lambda item: item[1].f1)[:_MAX_CLASSES]
+    if len(weakest) < len(test.classes):
+        yield f"  The weakest of {len(test.classes)} classes (--json has them all):"
+    for label, own in weakest:
+        recall = _share(own.recall, own.recall_interval)
+        precision = _share(own.precision, own.precision_interval)
+        yield f"    {label} ({own.rows:,} rows): recall {recall}, precision {precision}"
+
+
+def _share(value: float, interval: Interval) -> str:
+    return f"{value:.2%} ({interval[0] * 100:.1f} to {interval[1] * 100:.1f})"
+
+
+def gate_lines(report: AnyReport, page: str) -> Iterator[str]:
+    yield f"The gate {'passed' if report.passed else 'REFUSED'} {report.subject}."
+    for reason in report.reasons:
+        yield f"  Reason: {reason}."
+    if (forgetting := report.forgetting) and report.serving:
+        yield f"  1. {QUESTIONS[0]} {of_suite(forgetting)}"
+        for name, own in forgetting.categories.items():
+            yield f"     {name}: {_category(own)}"
+        yield from _cases(forgetting.broken)
+        if forgetting.in_brief().blocks and getattr(report, "on_forgetting", None) == "route":
+            yield f"     {ROUTED}"
+        yield f"  2. {QUESTIONS[1]} {of_suite(report.serving)}"
+        yield from _cases(report.serving.differences)
+    if fitness := report.fitness:
+        yield f"  3. {QUESTIONS[2]} {of_fitness(fitness)}"
+        yield from _rows(fitness.pinned_wrong)
+        if fitness.comparison and fitness.comparison.status == "failed":
+            yield from _rows(fitness.comparison.flipped)
+    if isinstance(report, GateReport) and report.passed:
+        yield f"  {of_precisions(report)}"
+    for note in report.notes:
+        yield f"  Note: {note}."
+    if report.remedies:
+        yield "  Remedies, cheapest first:"
+    for remedy in report.remedies:
+        yield f"     {remedy.name}" + (f": {remedy.how}" if remedy.how else "")
+    yield f"  Report: {page}"
+
+
+def _category(own: Category) -> str:
+    line = "not covered"
+    if own.relative_drop is not None:
+        line = f"passes {own.candidate_passes} where the base passes {len(own.guarded)}"
+        line += f", relative drop {own.relative_drop:.0%}"
+    return line + ("" if own.drift is None else f", KL drift {own.drift:.2g}")
+
+
+def _cases(cases: Sequence[Difference]) -> Iterator[str]:
+    for case in cases[:_MAX_SHOWN]:
+        yield f"     {case.category}/{case.id}: {_short(case.prompt)}"
+        yield f"       base:      {_short(case.baseline)}"
+        faults = f"   [{_short(case.faults[0])}]" if case.faults else ""
+        yield f"       candidate: {_short(case.candidate)}{faults}"
+    if len(cases) > _MAX_SHOWN:
+        yield f"     and {len(cases) - _MAX_SHOWN} more in the report."
+
+
+def _rows(rows: Sequence[Shown]) -> Iterator[str]:
+    for row in rows[:_MAX_SHOWN]:
+        before = "" if row.live is None else f", live: {', '.join(row.live)}"
+        yield f"     {_short(row.text or f'row {row.row[:12]}')}"
+        labels, chosen = ", ".join(row.labels), ", ".join(row.candidate)
+        yield f"       label: {labels}{before}, candidate: {chosen}"
+
+
+def _short(text: str, most: int = 90) -> str:
+    text = text.strip()
+    return text if len(text) <= most else text[: most - 3] + "..."

@@ -9,9 +9,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from torch import Tensor
 
-from gptclf.http_errors import ApiError
-from gptclf.records.schema import Schema
-from gptclf.serving.protocols.common import Body, Envelope, ModelName, Usage, as_json
+from gptclf.access import ApiError
+from gptclf.records import Schema
+from gptclf.serving.protocols import Body, Envelope, ModelName, Usage, as_json
 from gptclf.serving.router import MAX_TEXTS, Answers, Call, Router, Text
 
 Fields = Annotated[list[str | None], Field(fail_fast=True)]

@@ -13,14 +13,14 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from gptclf.access import ApiError
 from gptclf.errors import InputError
-from gptclf.http_errors import ApiError
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation, SampledGeneration
 from gptclf.model.batch import Tokens
-from gptclf.model.chat import TRANSCRIPT_STOPS, as_transcript
-from gptclf.records.schema import ONE_OR_MANY, Schema
-from gptclf.serving.protocols.common import Body, Envelope, ModelName, Usage, as_json
+from gptclf.model.tokenizer import TRANSCRIPT_STOPS, as_transcript
+from gptclf.records import ONE_OR_MANY, Schema
+from gptclf.serving.protocols import Body, Envelope, ModelName, Usage, as_json
 from gptclf.serving.router import Call, Router, tokenized
 
 MAX_PROMPTS = 16
@@ -138,7 +138,7 @@ class GenerationResponse(Envelope):
 
 async def complete(router: Router, call: Call, body: CompletionRequest, _: Request) -> Response:
     engine = router.generator(call, body.model)
-    router.scheduler.require_room(generations=len(body.prompt))
+    router.scheduler.require_capacity(generations=len(body.prompt))
     tokenizer, context = engine.base.tokenizer, _context(engine)
 
     def encode(text: str) -> Tokens:
@@ -154,7 +154,7 @@ async def complete(router: Router, call: Call, body: CompletionRequest, _: Reque
 
 async def chat(router: Router, call: Call, body: ChatRequest, _: Request) -> Response:
     engine = router.generator(call, body.model)
-    router.scheduler.require_room(generations=1)
+    router.scheduler.require_capacity(generations=1)
     tokenizer, context = engine.base.tokenizer, _context(engine)
     messages = [message.plain() for message in body.messages]
     texts = [message["content"] for message in messages]

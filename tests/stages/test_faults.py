@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 from ray.exceptions import RayActorError
 
+from gptclf import job as main_job
 from gptclf.backends import CPU
-from gptclf.errors import GptclfError, InputError, LostWorkerError, NotComparedError
-from gptclf.pipeline import heartbeat, run
-from gptclf.config import RunConfig
+from gptclf.cluster.resources import with_restarts
+from gptclf.cluster.train import root_cause
 from gptclf.errors import (
     GptclfError,
     InputError,
@@ -21,14 +21,10 @@ from gptclf.errors import (
     NotComparedError,
     UnreachableError,
 )
-from gptclf.model.device import CPU
-from gptclf.pipeline import heartbeat, run
-from gptclf.pipeline.resources import with_restarts
-from gptclf.pipeline.stages import gate_version
-from gptclf.pipeline.train import root_cause
 from gptclf.progress import SILENT
 from gptclf.records.config import RunConfig
 from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.stages import heartbeat
 from gptclf.stages.gate import gate_version
 from gptclf.store.folder import Folder
 from gptclf.store.live import history, live, promote
@@ -103,7 +99,7 @@ def test_of_two_promotions_at_once_one_waits_to_be_compared_with_the_other(job, 
     assert [version.trained for version in store.versions("toy")] == [True] * 3
 
 
-@pytest.mark.parametrize("overtaken", [1, run.MOST_GATES])
+@pytest.mark.parametrize("overtaken", [1, main_job.MAX_GATES])
 def test_a_run_that_is_overtaken_is_gated_against_the_new_live_version(job, overtaken):
     store, version = run_here(job := job | {"method": "linear"}, gated=False)
 
@@ -115,12 +111,12 @@ def test_a_run_that_is_overtaken_is_gated_against_the_new_live_version(job, over
 
     beat = heartbeat.Heartbeat(store.folder, "toy", "gate", SILENT)
     runner = SimpleNamespace(store=store, version=version, job=beat, gate=gate)
-    runner.config, dataset = version.plan().config, run.run_prepare(RunConfig(**job))[2]
-    if overtaken == run.MOST_GATES:
+    runner.config, dataset = version.plan().config, main_job.run_prepare(RunConfig(**job))[2]
+    if overtaken == main_job.MAX_GATES:
         with pytest.raises(NotComparedError):
-            run._gate_and_promote(runner, dataset)
+            main_job._gate_and_promote(runner, dataset)
     else:
-        report, promoted = run._gate_and_promote(runner, dataset)
+        report, promoted = main_job._gate_and_promote(runner, dataset)
         assert (promoted, report.fitness.comparison.live, live(store, "toy").version) == (
             True,
             3,
@@ -148,19 +144,19 @@ def test_a_job_beats_while_it_runs_and_records_how_it_ended(tmp_path, monkeypatc
 def test_only_the_last_jobs_are_kept_and_a_mistake_creates_no_store(job, monkeypatch):
     config = RunConfig(**job | {"label_column": "absent"})
     with pytest.raises(InputError):
-        run.run(config)
+        main_job.run(config)
     assert not Folder(job["data"].parent).exists("store")
     store = Store.open(job["store"], create=True)
     monkeypatch.setattr("gptclf.store.store.KEPT", 2)
     for _ in range(3):
         with pytest.raises(InputError):
-            run.run(config)
+            main_job.run(config)
     assert [(job.stage, job.exit_code) for job in store.jobs("toy")] == [("prepare", 2)] * 2
 
 
 def test_more_workers_than_rows_in_a_batch_are_refused(job):
     with pytest.raises(InputError, match="4 rows, too few for 5 workers"):
-        run.run(RunConfig(**job, batch_size=4, workers=5))
+        main_job.run(RunConfig(**job, batch_size=4, workers=5))
 
 
 @pytest.mark.parametrize(

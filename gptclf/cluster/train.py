@@ -35,24 +35,18 @@ from ray.util.queue import Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gptclf.choices import Device, OnForgetting
+from gptclf.cluster import patches, reaper
+from gptclf.cluster.resources import PerWorker, find_resources, with_restarts, worker_died
 from gptclf.data.dataset import Dataset
 from gptclf.errors import GptclfError, LostWorkerError, UnreachableError
-from gptclf.gate.report import GateReport
-from gptclf.pipeline import patches, reaper
+from gptclf.process import configure_worker
+from gptclf.progress import SILENT, Reporter
+from gptclf.records.gate import GateReport
 from gptclf.stages.finetune import finetune_version
 from gptclf.stages.gate import gate_version
-from gptclf.backends.cpu import tune_process
-from gptclf.pipeline.heartbeat import Heartbeat
-from gptclf.pipeline.resources import (
-    PerWorker,
-    find_resources,
-    with_restarts,
-    worker_died,
-)
-from gptclf.progress import SILENT, Reporter
-from gptclf.store.store import Store
-from gptclf.store.version import Version
-from gptclf.training.workers import ONE_WORKER, WorkerGroup
+from gptclf.stages.heartbeat import Heartbeat
+from gptclf.store.store import Store, Version
+from gptclf.training.distributed import ONE_WORKER, WorkerGroup
 
 Result = TypeVar("Result")
 
@@ -208,7 +202,7 @@ def root_cause(failures: Iterable[BaseException]) -> GptclfError | None:
 def _finetune_on_worker(
     store: Store, version: Version, dataset: Dataset, reporter: Reporter, device: Device, cpus: int
 ) -> None:
-    tune_process(cpus)
+    configure_worker(cpus)
     version.require_in_sight()
     workers = _init_process_group(cuda=device != "cpu" and torch.cuda.is_available())
     reporter = reporter if workers.is_rank_zero else SILENT
@@ -224,7 +218,7 @@ def _gate_on_worker(
     device: Device,
     cpus: int,
 ) -> GateReport:
-    tune_process(cpus)
+    configure_worker(cpus)
     version.require_in_sight()
     return gate_version(store, version, on_forgetting, dataset, reporter, device)
 

@@ -15,14 +15,13 @@ from uuid import uuid4
 
 import yaml
 
+from gptclf.cluster.connect import environment
 from gptclf.errors import GptclfError, InputError, UnreachableError
-from gptclf.pipeline.connect import environment
-from gptclf.pipeline.inputs import name_of
 from gptclf.progress import Reporter
 from gptclf.records.config import STANDARD_INPUT, RunConfig, is_uri
 from gptclf.stages.inputs import name_of
 
-MOST_UPLOAD_BYTES = 500 * 10**6  # Ray passes them through the head's memory, and takes 512 MiB
+MAX_UPLOAD_BYTES = 500 * 10**6  # Ray passes them through the head's memory, and takes 512 MiB
 SECONDS_OF_PATIENCE = 120.0  # with a head that has stopped answering
 _FILES = ("data", "validation", "test", "pinned", "mix_data", "suite")
 
@@ -46,7 +45,7 @@ class Cluster:
         with self._asking():
             from ray.job_submission import JobSubmissionClient
 
-            from gptclf.pipeline import patches
+            from gptclf.cluster import patches
 
             patches.quiet_job_client()
             self.client = JobSubmissionClient(self.address)
@@ -131,9 +130,9 @@ def pack(config: RunConfig, folder: Path, reporter: Reporter) -> None:
             reporter.say(f"{path} is not on this machine, so the cluster's head must have it")
             return location
         size += sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
-        if size > MOST_UPLOAD_BYTES:
+        if size > MAX_UPLOAD_BYTES:
             raise InputError(
-                f"with {path.name}, the upload passes {MOST_UPLOAD_BYTES:,} bytes: "
+                f"with {path.name}, the upload passes {MAX_UPLOAD_BYTES:,} bytes: "
                 "put the data on S3"
             )
         (folder / key).mkdir()  # so that each keeps its name, which can be a format or a category

@@ -16,11 +16,11 @@ from gptclf.model.gpt import Block
 from gptclf.model.tokenizer import load_tokenizer
 from gptclf.records.config import RunConfig
 from gptclf.records.data import Row
-from gptclf.training.defaults import make_encoding, make_settings
+from gptclf.training.finetune import make_encoding, make_settings
 
 _SAMPLE = 5000  # texts
 _FIXED_SECONDS = 35.0  # start-up, Ray and the gate
-# What passing a token costs, in bare products with the base's weights. See docs/performance.md.
+# What passing a token costs, in bare matmuls with the base's weights. See docs/performance.md.
 _FROZEN, _READOUT_STEP = 1.6, 8.0
 _TRAINED = {"last-block": 0.2, "lora": 2.3, "full": 3.8}
 
@@ -62,7 +62,7 @@ def estimate(rows: Sequence[Row], config: RunConfig) -> Cost:
 
 
 def _seconds_for_a_token(shape: ModelConfig, device: torch.device) -> float:
-    """From timing one of the base's products here."""
+    """Time one of the base's matmuls here."""
     with torch.device("meta"):
         weights = shape.layers * sum(p.numel() for p in Block(shape).parameters())
     weight, x = torch.ones(shape.mlp_width, shape.width), torch.ones(1024, shape.width)

@@ -9,10 +9,10 @@ from functools import partial
 
 import pyarrow as pa
 
+from gptclf.cluster.connect import connected
 from gptclf.errors import GptclfError, InputError
-from gptclf.pipeline.connect import connected
-from gptclf.pipeline.scoring import ROWS_IN_A_CHUNK, Answer, Scorer
 from gptclf.progress import Reporter
+from gptclf.stages.predict import ROWS_IN_A_CHUNK, Answer, Scorer
 
 ROWS_AT_ONCE = 100_000  # bounds the driver's memory. The workers load the base anew each time
 _BLOCKS_FOR_A_WORKER = 8  # so that a faster one can take more
@@ -20,9 +20,9 @@ _BLOCKS_FOR_A_WORKER = 8  # so that a faster one can take more
 
 class _Worker:
     def __init__(self, scorer: Scorer, cpus: int) -> None:
-        from gptclf.pipeline.resources import tune_process
+        from gptclf.process import configure_worker
 
-        tune_process(cpus)
+        configure_worker(cpus)
         self.scorer = scorer
 
     def __call__(self, block: pa.Table) -> pa.Table:
@@ -43,7 +43,7 @@ def on_cluster(
     with connected(address, reporter):
         import ray.data
 
-        from gptclf.pipeline import patches, resources
+        from gptclf.cluster import patches, resources
 
         count = workers or resources.workers_that_fit(scorer.device)
         each = resources.find_resources(scorer.device, count, None, reporter)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptclf.pipeline.resources import cpus_for_each
+from gptclf.cluster.resources import cpus_for_each
 
 
 @given(st.lists(st.integers(0, 20), max_size=4), st.integers(1, 8))

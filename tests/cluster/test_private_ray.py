@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 
-from gptclf.cli import job as commands
+from gptclf import process
 from gptclf.store.store import Store
 from tests.processes import gptclf, started
 from tests.support import (
@@ -97,10 +97,10 @@ def test_the_library_leaves_its_host_as_it_found_it(job, before, workers):
 )
 def test_a_command_keeps_to_its_containers_cpu_limit(tmp_path, monkeypatch, quota, threads):
     (tmp_path / "cpu.max").write_text(quota)
-    monkeypatch.setattr(commands, "CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(process, "CPU_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(os, "environ", {})
-    commands.configure_torch()
+    process.configure_command()
     assert os.environ.get("OMP_NUM_THREADS") == threads
 
 
@@ -202,7 +202,7 @@ def test_ray_stays_on_loopback_and_leaves_the_home_folder_alone(job, tmp_path, s
 
 
 def test_a_ray_that_was_imported_too_early_to_confine_is_not_started():
-    code = "import ray; from gptclf.pipeline.connect import connected; connected(None).__enter__()"
+    code = "import ray; from gptclf.cluster.connect import connected; connected(None).__enter__()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "confine it to loopback" in done.stderr
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from gptclf.cli.job import submit
 from gptclf.errors import GptclfError, InputError, UnreachableError
-from gptclf.pipeline import submit
 from gptclf.progress import SILENT
 from gptclf.records.config import RunConfig, load_config
 from tests.support import ROOT, Listener
@@ -36,7 +36,7 @@ def test_exactly_the_given_settings_are_sent_even_at_their_defaults(tmp_path):
 
 
 def test_a_pipe_or_too_large_a_file_is_refused(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(submit, "MOST_UPLOAD_BYTES", 100)
+    monkeypatch.setattr(submit, "MAX_UPLOAD_BYTES", 100)
     for data, words in ("-", "standard input"), (job["data"], "put the data on S3"):
         with pytest.raises(InputError, match=words):
             submit.pack(RunConfig(data=data), tmp_path, SILENT)

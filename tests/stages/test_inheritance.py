@@ -10,7 +10,7 @@ import pytest
 from gptclf.gate.suite import stored_suite
 from gptclf.records.config import RunConfig
 from gptclf.records.version import Pointer
-from gptclf.stages.inheritance import inherit
+from gptclf.stages.inputs import inherit
 from gptclf.stages.prepare import reread
 from gptclf.store.store import Store
 from tests.data.files import delimited, xlsx
@@ -205,7 +205,7 @@ def test_a_new_file_is_read_as_the_last_was_where_that_fits(
     first(*options.split(), data=file)
     file.write_bytes(later)
     version, said = again(data=file)
-    found = [(text, label) for rows in reread(version).sides.values() for text, (label,) in rows]
+    found = [(text, label) for rows in reread(version).splits.values() for text, (label,) in rows]
     assert (sorted(found), words in said) == (sorted(ROWS), True), said
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(later)))
     assert again(data="-")[0].assignments() == version.assignments()

@@ -66,7 +66,7 @@ def test_accept_waives_no_other_question(job):
 
 def test_rows_that_the_live_version_trained_on_are_not_compared(job, tmp_path):
     store, first = run_here(job)
-    seen = save_rows(tmp_path / "seen.csv", reread(first).sides["train"])
+    seen = save_rows(tmp_path / "seen.csv", reread(first).splits["train"])
     other = save_rows(
         tmp_path / "other.csv", [row_of(r.text + " ok", *r.labels) for r in toy_rows()]
     )
@@ -125,14 +125,16 @@ def test_a_new_run_inherits_minimums_pinned_examples_and_class_order(job, tmp_pa
 @pytest.mark.parametrize("inherit", [True, False])
 def test_the_live_spelling_of_a_label_wins(job, tmp_path, inherit):
     run_here(job, minimums={"recall:plans": 0.4})
-    for side, rows in {"data": toy_rows(), "test": toy_rows(20, seed=9)}.items():
+    for split, rows in {"data": toy_rows(), "test": toy_rows(20, seed=9)}.items():
         rows = [row_of(row.text, row.labels[0].title()) for row in rows]
-        job[side] = save_rows(tmp_path / f"{side}.csv", rows)
+        job[split] = save_rows(tmp_path / f"{split}.csv", rows)
     pinned = save_rows(tmp_path / "pinned.csv", [row_of("free prize cash claim", "Offer")])
     minimums = {"recall:Plans": 0, "recall:Offer": 0.5}
-    store, version, _ = prepare(RunConfig(**job, inherit=inherit, pinned=pinned, minimums=minimums))
+    store, version, _, _ = prepare(
+        RunConfig(**job, inherit=inherit, pinned=pinned, minimums=minimums)
+    )
     dataset = reread(version)
-    assert [labels_in(rows) for rows in dataset.sides.values()] == [
+    assert [labels_in(rows) for rows in dataset.splits.values()] == [
         {"offer", "plans", "thanks"}
     ] * 3
     finetune_version(store, version, dataset)

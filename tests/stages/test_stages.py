@@ -11,14 +11,14 @@ from tests.support import METHODS, flip_last_byte, run_here, save_rows, save_tin
 
 
 def test_prepare_records_a_baseline_before_any_training(job):
-    store, version, _ = prepare(RunConfig(**job))
+    store, version, _, _ = prepare(RunConfig(**job))
     assert not version.trained
     assert len(store.baseline(version.plan().baseline).outputs) == 6
 
 
 def test_a_changed_base_does_not_get_a_new_baseline_by_itself(job, tmp_path):
     job["base"] = str(save_tiny_gpt(tmp_path / "base"))
-    store, _, _ = prepare(RunConfig(**job))
+    store, _, _, _ = prepare(RunConfig(**job))
     save_tiny_gpt(tmp_path / "base", seed=1)
     with pytest.raises(RefusedError, match="stale"):
         prepare(RunConfig(**job))
@@ -27,7 +27,7 @@ def test_a_changed_base_does_not_get_a_new_baseline_by_itself(job, tmp_path):
 
 def test_a_version_outlives_its_base_and_suite_folders(job, tmp_path):
     base, suite = (shutil.copytree(job[key], tmp_path / key) for key in ("base", "suite"))
-    store, version, dataset = prepare(RunConfig(**job | {"base": str(base), "suite": suite}))
+    store, version, dataset, _ = prepare(RunConfig(**job | {"base": str(base), "suite": suite}))
     shutil.rmtree(base)
     shutil.rmtree(suite)
     stages.finetune_version(store, version, dataset)
@@ -35,16 +35,18 @@ def test_a_version_outlives_its_base_and_suite_folders(job, tmp_path):
 
 
 def test_a_later_run_keeps_the_stored_sides(job):
-    _, first, _ = prepare(RunConfig(**job))
+    _, first, _, _ = prepare(RunConfig(**job))
     save_rows(job["data"], toy_rows(20, seed=3) + toy_rows())
-    _, second, dataset = prepare(RunConfig(**job, seed=7))
-    assert first.assignments().sides().items() < second.assignments().sides().items()
-    assert set(second.assignments().rows["test"]) == {row_hash(t) for t, _ in dataset.sides["test"]}
-    assert reread(second).sides == dataset.sides
+    _, second, dataset, _ = prepare(RunConfig(**job, seed=7))
+    assert first.assignments().splits().items() < second.assignments().splits().items()
+    assert set(second.assignments().rows["test"]) == {
+        row_hash(t) for t, _ in dataset.splits["test"]
+    }
+    assert reread(second).splits == dataset.splits
 
 
 def test_data_that_changed_between_stages_is_refused(job):
-    _, version, _ = prepare(RunConfig(**job))
+    _, version, _, _ = prepare(RunConfig(**job))
     save_rows(job["data"], toy_rows(seed=1))
     with pytest.raises(InputError, match="train file has changed"):
         reread(version)
@@ -66,7 +68,7 @@ def test_training_that_writes_to_the_base_stores_nothing(job, monkeypatch):
         return real(engine, *rest)
 
     monkeypatch.setattr(stages, "finetune", careless)
-    store, version, dataset = prepare(RunConfig(**job))
+    store, version, dataset, _ = prepare(RunConfig(**job))
     with pytest.raises(GptclfError, match="base's weights changed"):
         stages.finetune_version(store, version, dataset)
     with pytest.raises(InputError, match="not trained"):

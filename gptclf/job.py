@@ -4,35 +4,28 @@ Heavy imports wait until the data has been read, so that a bad file is refused a
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 from gptclf.choices import OnForgetting
+from gptclf.cluster.connect import LOCAL, connected
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError, NotComparedError, RefusedError
-from gptclf.gate.suite import stored_suite
-from gptclf.pipeline.connect import LOCAL, connected
-from gptclf.pipeline.heartbeat import Heartbeat, recorded
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.config import RunConfig, store_location
-from gptclf.stages.inheritance import inherit
-from gptclf.stages.inputs import Given, name_of, read_sides
+from gptclf.stages.heartbeat import Heartbeat, recorded
+from gptclf.stages.inputs import Given, inherit, name_of, read_splits
 from gptclf.store.files import files_at
 
 if TYPE_CHECKING:
-    from gptclf.pipeline.remote import Workers
+    from gptclf.model.checkpoint import Base
     from gptclf.records.gate import GateReport
     from gptclf.records.version import Manifest
+    from gptclf.stages.prepare import Prepared
     from gptclf.store.store import Store, Version
-    from gptclf.gate.report import GateReport
-    from gptclf.store.records import Manifest
-    from gptclf.store.store import Store
-    from gptclf.store.version import Version
 
-Prepared = tuple["Store", "Version", Dataset]
-
-MOST_GATES = 5  # in one run, while other jobs go on promoting
+MAX_GATES = 5  # in one run, while other jobs go on promoting
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,31 +56,34 @@ class Runner(Protocol):
 
 
 class InProcessRunner:
-    def __init__(self, store: "Store", version: "Version", job: Heartbeat) -> None:
-        from gptclf.model.device import choose_device
+    def __init__(
+        self, store: "Store", version: "Version", job: Heartbeat, base: "Base | None"
+    ) -> None:
+        """`base` is the version's base, if `prepare` has just loaded it."""
+        from gptclf.backends import choose_device
 
-        self.store = store
-        self.version = version
-        self.job = job
+        self.store, self.version, self.job, self.base = store, version, job, base
         self.config = version.plan().config
         self.cuda = choose_device(self.config.device, strict=True).type == "cuda"
         if self.config.device == "auto" and not self.cuda:
             job.say("Falling back to the CPU: CUDA is not available")
 
     def finetune(self, dataset: Dataset) -> None:
-        from gptclf.pipeline.stages import finetune_version
+        from gptclf.stages.finetune import finetune_version
 
         self.job.note_device(self.config.device, cuda=self.cuda)
         self.job.enter("finetune")
-        with _own_torch_state(cuda=self.cuda):
-            finetune_version(self.store, self.version, dataset, self.job)
+        with _stage():
+            finetune_version(self.store, self.version, dataset, self.job, base=self.base)
 
     def gate(self, on_forgetting: OnForgetting | None, dataset: Dataset | None) -> "GateReport":
-        from gptclf.pipeline.stages import gate_version
+        from gptclf.stages.gate import gate_version
 
         self.job.enter("gate")
-        with _own_torch_state(cuda=self.cuda):
-            return gate_version(self.store, self.version, on_forgetting, dataset, self.job)
+        with _stage():
+            return gate_version(
+                self.store, self.version, on_forgetting, dataset, self.job, base=self.base
+            )
 
 
 def run(
@@ -96,23 +92,27 @@ def run(
     reporter: Reporter = SILENT,
     given: Given | None = None,
 ) -> Outcome:
-    with (
-        _preparing(config, given, reporter) as (job, (store, version, dataset)),
-        _runner(store, version, _training_address(version, address), job) as runner,
-    ):
-        manifest = _finetune(runner, dataset)
-        report, promoted = _gate_and_promote(runner, dataset)
-        return Outcome(store, version, manifest, report, promoted)
+    """Prepare, fine-tune, gate and promote. With no address, it all happens in this process."""
+    with _recorded(config, reporter) as job:
+        base: Base | None
+        store, version, dataset, base = _prepare(config, given, job)
+        if address := _training_address(version, address):
+            base = None  # Ray's workers load their own, and may need this one's memory
+        with _runner(store, version, address, job, base) as runner:
+            manifest = _finetune(runner, dataset)
+            report, promoted = _gate_and_promote(runner, dataset)
+            return Outcome(store, version, manifest, report, promoted)
 
 
-def run_prepare(config: RunConfig, reporter: Reporter = SILENT) -> Prepared:
-    with _preparing(config, None, reporter) as (_, prepared):
-        return prepared
+def run_prepare(config: RunConfig, reporter: Reporter = SILENT) -> "Prepared":
+    with _recorded(config, reporter) as job:
+        return _prepare(config, None, job)
 
 
 def run_finetune(
     store: "Store", version: "Version", address: str | None, reporter: Reporter = SILENT
 ) -> "Manifest":
+    from gptclf.gate.suite import stored_suite
     from gptclf.stages.prepare import reread, with_general
 
     version.require_untrained()
@@ -145,27 +145,26 @@ def run_gate(
             return _gate(runner, on_forgetting, dataset)
 
 
-@contextmanager
-def _preparing(
-    config: RunConfig, given: Given | None, reporter: Reporter
-) -> Iterator[tuple[Heartbeat, Prepared]]:
-    files = files_at(store_location(config.store))
-    with recorded(files, name_of(config), "prepare", reporter) as job:
-        config = inherit(config, job)
-        sides = read_sides(config, given)
-        from gptclf.stages.prepare import prepare
+def _recorded(config: RunConfig, reporter: Reporter) -> AbstractContextManager[Heartbeat]:
+    return recorded(files_at(store_location(config.store)), name_of(config), "prepare", reporter)
 
-        with _own_torch_state(cuda=False):
-            prepared = prepare(config, job, sides)
-        job.note(version=prepared[1].number)
-        yield job, prepared
+
+def _prepare(config: RunConfig, given: Given | None, job: Heartbeat) -> "Prepared":
+    config = inherit(config, job)
+    files = read_splits(config, given)
+    from gptclf.stages.prepare import prepare
+
+    with _stage():
+        prepared = prepare(config, job, files)
+    job.note(version=prepared.version.number)
+    return prepared
 
 
 def _finetune(runner: Runner, dataset: Dataset) -> "Manifest":
     runner.finetune(dataset)
     manifest = runner.version.manifest()
     # A worker can be given a GPU that torch cannot use, so the artifact has the last word.
-    cuda = manifest.training.device.startswith("CUDA")
+    cuda = manifest.training.device_type == "cuda"
     runner.job.note_device(runner.config.device, cuda=cuda)
     return manifest
 
@@ -174,7 +173,7 @@ def _gate(
     runner: Runner, on_forgetting: OnForgetting | None, dataset: Dataset | None
 ) -> "GateReport":
     if dataset:  # The gate reads only held-out rows, so no others are sent to it.
-        dataset = replace(dataset, sides=dataset.sides | {"train": []}, general=())
+        dataset = replace(dataset, splits=dataset.splits | {"train": []}, general=())
     report = runner.gate(on_forgetting, dataset)
     if not report.passed:
         runner.job.note(exit_code=RefusedError.exit_code)
@@ -184,7 +183,7 @@ def _gate(
 def _gate_and_promote(runner: Runner, dataset: Dataset) -> tuple["GateReport", bool]:
     from gptclf.store.live import promote
 
-    for _ in range(MOST_GATES):
+    for _ in range(MAX_GATES):
         report = _gate(runner, None, dataset)
         if not (report.passed and runner.config.promote):
             return report, False
@@ -204,27 +203,33 @@ def _training_address(version: "Version", address: str | None) -> str | None:
 
 @contextmanager
 def _runner(
-    store: "Store", version: "Version", address: str | None, job: Heartbeat
+    store: "Store",
+    version: "Version",
+    address: str | None,
+    job: Heartbeat,
+    base: "Base | None" = None,
 ) -> Iterator[Runner]:
     if not address:
-        yield InProcessRunner(store, version, job)
+        yield InProcessRunner(store, version, job, base)
         return
+    from gptclf.backends import return_free_memory
+
+    return_free_memory()
     job.enter("wait")
     job.say("Starting a private Ray" if address == LOCAL else f"Connecting to Ray at {address}")
     with connected(address, job):
-        from gptclf.pipeline.train import RayRunner
+        from gptclf.cluster.train import RayRunner
 
         yield RayRunner(store, version, job)
 
 
 @contextmanager
-def _own_torch_state(*, cuda: bool) -> Iterator[None]:
-    """Keep a stage apart from the caller's random state and `no_grad`, and free its memory."""
+def _stage() -> Iterator[None]:
+    """Ignore a caller's `no_grad`, and afterwards give back the stage's memory, on a GPU too."""
     import torch
 
-    from gptclf.model.device import return_free_memory
+    from gptclf.backends import return_free_memory
 
-    devices = range(torch.cuda.device_count() if cuda else 0)
-    with torch.random.fork_rng(devices), torch.enable_grad():
+    with torch.enable_grad():
         yield
     return_free_memory()

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from gptclf.cluster import reaper
 from gptclf.errors import GptclfError
-from gptclf.pipeline import reaper
 from gptclf.progress import SILENT, Reporter
 
 LOCAL = "local"  # the address of a private Ray
@@ -52,7 +52,7 @@ def environment(settings: Mapping[str, str]) -> Iterator[None]:
 def _attached(address: str) -> Iterator[None]:
     import ray
 
-    from gptclf.pipeline import patches
+    from gptclf.cluster import patches
 
     if ray.is_initialized():  # by the program that calls gptclf, which will want it still
         yield
@@ -92,7 +92,7 @@ def _private(reporter: Reporter) -> Iterator[None]:
     with reaper.watching(folder), environment(settings):
         import ray
 
-        from gptclf.pipeline import patches
+        from gptclf.cluster import patches
 
         try:
             with patches.keeping_sigterm_handler():
@@ -116,7 +116,7 @@ def _private(reporter: Reporter) -> Iterator[None]:
 def _require_ray_unused() -> None:
     import ray
 
-    from gptclf.pipeline import patches
+    from gptclf.cluster import patches
 
     if ray.is_initialized() or not patches.imported_for_loopback():
         raise GptclfError(

@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-import psutil
 import ray
-import torch
 
 from gptclf.choices import Device
+from gptclf.cluster import patches
+from gptclf.cluster.connect import PRIVATE_LABEL
 from gptclf.errors import GptclfError, InputError, LostWorkerError
-from gptclf.pipeline import patches
-from gptclf.pipeline.connect import PRIVATE_LABEL
 from gptclf.progress import SILENT, Reporter
 
 Result = TypeVar("Result")
@@ -67,8 +65,6 @@ def find_resources(
             f"Ray's nodes do not have {cores} to work on, and no node is being added"
         ) from None
     raise GptclfError(f"Ray did not have {cores} free within {CPU_WAIT:g} s")
-
-
 
 
 def workers_that_fit(device: Device) -> int:

@@ -1,30 +1,143 @@
-"""A stored classifier at work in this process. It needs no Ray and no server."""
+"""What programs and notebooks call. The commands are a thin layer over it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
-from os import fspath
-from typing import TYPE_CHECKING, Any, get_args, overload
+from functools import cached_property, partial
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, get_args, overload
 
-from gptclf.api.rows import Data, Frame, located
-from gptclf.api.training import File
-from gptclf.choices import Device, Precision
+from gptclf import job
+from gptclf.choices import Device, OnForgetting, Precision
 from gptclf.data.cells import CellError, plain, spelled
-from gptclf.data.reader import Labelled, read_labelled
+from gptclf.data.reader import INFERRED, Labelled, labelled_records, read_labelled
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import writing
 from gptclf.errors import InputError
-from gptclf.pipeline.scoring import Answer, Label, Scorer, in_chunks, text_columns
 from gptclf.progress import Reporter, reporter_for
-from gptclf.records.config import Reading, RunConfig
-from gptclf.records.data import join_fields, order_fields
+from gptclf.records.config import STANDARD_INPUT, Reading, RunConfig, load_config
+from gptclf.records.data import SPLITS, Split, join_fields, order_fields
 from gptclf.records.training import Scores
+from gptclf.stages.inputs import inherit, noting_absent, split_columns
+from gptclf.stages.predict import Answer, Label, Scorer, in_chunks, text_columns
 from gptclf.store.live import approved, live
 from gptclf.store.store import Store
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+    from gptclf.records.gate import GateReport
+
+
+class Frame(Protocol):
+    """A pandas or Polars DataFrame."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+# A path or URI, a DataFrame, columns by name, records, (text, label) pairs, or texts beside labels.
+Data = str | PathLike[str] | Frame | Mapping[str, Iterable[Any]] | Iterable[Any]
+
+
+def rows_or_location(
+    data: Data,
+    labels: Iterable[Any] | None,
+    reading: Reading,
+    source: str,
+    likely: Reading = INFERRED,
+) -> str | Labelled:
+    """The location of a file that is still to be read, or else the rows themselves."""
+    if isinstance(data, str | PathLike):
+        if labels is not None:
+            raise InputError("labels go with a list of texts. A file has its own: see label_column")
+        return fspath(data)
+    given: Any = data
+    read = partial(labelled_records, source=source, likely=likely)
+    pairs = reading.model_copy(update={"text_column": ["text"], "label_column": "label"})
+    if labels is not None:
+        if hasattr(given, "columns"):
+            raise InputError("with labels, give one column of texts, and not a whole DataFrame")
+        given, reading = {"text": given, "label": labels}, pairs
+    if hasattr(given, "itertuples"):
+        return read(given.columns, given.itertuples(index=False), reading)
+    if hasattr(given, "iter_rows"):
+        return read(given.columns, given.iter_rows(), reading)
+    if isinstance(given, Mapping):
+        columns = {name: list(column) for name, column in given.items()}
+        if len(set(map(len, columns.values()))) > 1:
+            sizes = ", ".join(f"{len(column):,} for {name}" for name, column in columns.items())
+            raise InputError(f"{source} has columns of different lengths: {sizes}")
+        return read(columns, zip(*columns.values(), strict=True), reading)
+    rows = list(given)
+    if all(isinstance(row, Mapping) for row in rows):
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        return read(names, (map(row.get, names) for row in rows), reading)
+    if not all(isinstance(row, tuple | list) and len(row) == 2 for row in rows):
+        raise InputError(f"{source} has no labels: give them too, or give (text, label) pairs")
+    return read(["text", "label"], rows, pairs)
+
+
+File = str | PathLike[str]
+
+
+def train(
+    data: Data | None = None,
+    labels: Iterable[Any] | None = None,
+    *,
+    validation: Data | None = None,
+    test: Data | None = None,
+    config: File | RunConfig | None = None,
+    address: str | None = None,
+    progress: bool | Reporter = True,
+    **settings: object,
+) -> job.Outcome:
+    """Prepare, fine-tune, gate and promote, as `gptclf run` does. A refusal is no exception.
+
+    The settings are the fields of RunConfig. They override those of `config`, a job file.
+    """
+    if labels is not None and data is None:
+        raise InputError("there are labels but no texts")
+    if labels is not None and isinstance(data, str | PathLike):
+        raise InputError("labels go with a list of texts. A file has its own: see label_column")
+    values = {k: fspath(v) if isinstance(v, PathLike) else v for k, v in settings.items()}
+    in_memory: dict[Split, Data] = {}
+    for split, rows in zip(SPLITS, (data, validation, test), strict=True):
+        key = "data" if split == "train" else split
+        if isinstance(rows, str | PathLike):
+            values[key] = fspath(rows)
+        elif rows is not None:  # like a pipe, they cannot be read again
+            values[key], in_memory[split] = STANDARD_INPUT, rows
+    wanted = load_config(config if isinstance(config, RunConfig | None) else Path(config), values)
+    reporter = reporter_for(progress)
+    if in_memory:
+        wanted = inherit(wanted, reporter)  # the live version's settings may name their columns
+    reading, likely = split_columns(wanted)
+    given: dict[Split, Labelled] = {}
+    for split, rows in in_memory.items():
+        own_labels = labels if split == "train" else None
+        found = rows_or_location(rows, own_labels, reading, f"the {split} data", likely)
+        assert isinstance(found, Labelled)
+        given[split] = noting_absent(found, likely)
+    return job.run(wanted, address, reporter, given)
+
+
+def run_gate(
+    name: str,
+    version: int | None = None,
+    *,
+    on_forgetting: OnForgetting | None = None,
+    store: File | Store | None = None,
+    address: str | None = None,
+    progress: bool | Reporter = True,
+) -> "GateReport":
+    """Judge a trained version again, by default the newest, as `gptclf gate` does."""
+    RunConfig.checked({"on_forgetting": on_forgetting or "block"}, "run_gate")
+    opened = Store.of(store)
+    found = opened.version(name, version)
+    return job.run_gate(opened, found, on_forgetting, address, reporter_for(progress))
+
 
 # One text: a string, or its fields by name or in the order of `text_columns`.
 Text = str | Mapping[str, Any] | tuple[Any, ...]
@@ -101,7 +214,7 @@ class Predictor:
             answer: Callable[[Sequence[str]], list[Answer]] = scorer.answers
             chunks = in_chunks(texts)
             if address:
-                from gptclf.pipeline import batch_predict as bulk
+                from gptclf.cluster import batch_predict as bulk
 
                 answer = stack.enter_context(bulk.on_cluster(scorer, address, workers, reporter))
                 chunks = in_chunks(texts, bulk.ROWS_AT_ONCE)
@@ -129,7 +242,7 @@ class Predictor:
         how = Reading.checked(
             usual | {k: v for k, v in reading.items() if v is not None}, "options"
         )
-        found = located(data, labels, how, "the data", self._columns)
+        found = rows_or_location(data, labels, how, "the data", self._columns)
         rows = found if isinstance(found, Labelled) else read_labelled(found, how, self._columns)
         reporter = reporter_for(progress)
         reporter.say(rows.summary)

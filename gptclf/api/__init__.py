@@ -1,1 +1,0 @@
-"""What programs and notebooks call. The commands are a thin layer over it."""

@@ -1,0 +1,1 @@
+"""Gets the stages onto Ray. Only this package and `serving` import Ray."""

@@ -1,1 +1,0 @@
-"""prepare, fine-tune, gate and promote, on Ray."""
