@@ -2,13 +2,14 @@
 # docs/containers.md lists the build arguments.
 ARG BASE_IMAGE=python:3.11.14-slim-bookworm
 
-FROM ${BASE_IMAGE} AS build
+FROM ${BASE_IMAGE} AS dependencies
 ARG PIP_CERT
 ARG PIP_FIND_LINKS
 ARG PIP_INDEX_URL
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/venv/bin:$PATH
 WORKDIR /src
 COPY docker/requirements.lock constraints.txt ./
+RUN python3 -m venv /opt/venv && pip install --no-deps -r requirements.lock
 # Only PyTorch's own index has the CPU build. The CUDA build brings its libraries as wheels, so
 # both variants have the same base image.
 ARG VARIANT=cpu
@@ -18,11 +19,13 @@ RUN case "$VARIANT" in \
         cuda) source="" ;; \
         *) echo "VARIANT must be cpu or cuda" >&2; exit 1 ;; \
     esac \
-    && python3 -m venv /opt/venv \
-    && pip install --no-deps -r requirements.lock \
-    && pip install -c constraints.txt -c requirements.lock $source torch
+    && pip install -c constraints.txt -c requirements.lock $source torch \
+    && found=$(python -c 'import torch; print("cuda" if torch.version.cuda else "cpu")') \
+    && if [ "$found" != "$VARIANT" ]; then \
+        echo "VARIANT is $VARIANT, but pip chose torch's $found build" >&2; exit 1; \
+    fi
 
-FROM build AS package
+FROM dependencies AS package
 ARG PIP_CERT
 ARG PIP_FIND_LINKS
 ARG PIP_INDEX_URL
@@ -31,7 +34,8 @@ COPY gptclf gptclf
 COPY regression regression
 RUN pip wheel --no-deps --wheel-dir /wheels .
 
-FROM ${BASE_IMAGE}
+# On the same layers, so that a change to gptclf neither copies nor ships the dependencies again.
+FROM dependencies
 # KubeRay's own probes call wget, and its commands may run in a login shell, which resets PATH.
 # Without ray_bootstrap_config.yaml, `ray start --head` asks cloud metadata addresses where it is.
 RUN apt-get update \
@@ -41,17 +45,18 @@ RUN apt-get update \
     && useradd --create-home --uid 1000 gptclf \
     && echo '{}' > /home/gptclf/ray_bootstrap_config.yaml \
     && install -d -o gptclf -g gptclf /store
-# A layer of their own, so that a change to gptclf does not ship the dependencies again.
-COPY --from=build /opt/venv /opt/venv
 COPY --from=package /wheels /opt/wheel
-ENV PATH=/opt/venv/bin:$PATH \
-    HOME=/home/gptclf \
+ENV HOME=/home/gptclf \
     GPTCLF_STORE=/store \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9 \
     THP_MEM_ALLOC_ENABLE=1
+# Otherwise torch compiles some CUDA operators on first use, and there is no C compiler here.
+ENV TORCH_DISABLE_NATIVE_JIT=1
+# GKE mounts NVIDIA's driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # `pip check` fails if the lock has fallen behind pyproject.toml.
-RUN pip install --no-cache-dir --no-index --no-deps /opt/wheel/*.whl && pip --no-cache-dir check
+RUN pip install --no-index --no-deps /opt/wheel/*.whl && pip check
 WORKDIR /app
 COPY jobs jobs
 COPY serve serve
