@@ -9,6 +9,7 @@ x-gptclf: &gptclf
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   restart: unless-stopped
+  stop_grace_period: 60s # the server drains its requests for up to 25 s, and Ray its node for 30
   volumes: [store:/store]
 
 x-ray: &ray-token
