@@ -22,6 +22,7 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
+            readOnlyRootFilesystem: true
           envFrom:
             - secretRef: { name: gptclf-s3, optional: true }
           env:
@@ -41,9 +42,12 @@ spec:
             limits: { cpu: "1", memory: 1Gi }
           volumeMounts:
             - { name: store, mountPath: /store, readOnly: true }
+            - { name: tmp, mountPath: /tmp } # for what it downloads from a store on S3
       volumes:
         - name: store
           persistentVolumeClaim: { claimName: gptclf-store }
+        - name: tmp
+          emptyDir: {}
 ---
 apiVersion: v1
 kind: Service

@@ -28,9 +28,10 @@ spec:
       containers:
         - name: submitter
           image: gptclf
-          securityContext: &container-security
+          securityContext: &read-only
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
+            readOnlyRootFilesystem: true
           resources:
             requests: { cpu: 100m, memory: 256Mi }
             limits: { cpu: "1", memory: 1Gi }
@@ -42,7 +43,13 @@ spec:
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2 # which tells the job whether a GPU node can be added
-      securityContext: *container-security
+      securityContext: *read-only
+      # It exits if the head is slow to start, and KubeRay would not restart it. So it waits.
+      args:
+        - >-
+          until wget --quiet -O /dev/null http://127.0.0.1:52365/api/healthz; do sleep 1; done;
+          exec ray kuberay-autoscaler
+          --cluster-name $RAY_CLUSTER_NAME --cluster-namespace $RAY_CLUSTER_NAMESPACE
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # the head only runs the driver, which loads the base once to prepare
@@ -53,7 +60,9 @@ spec:
           containers:
             - name: ray
               image: gptclf
-              securityContext: *container-security
+              securityContext: &container-security # it may download a base to its home folder
+                allowPrivilegeEscalation: false
+                capabilities: { drop: [ALL] }
               envFrom: &s3
                 - secretRef: { name: gptclf-s3, optional: true }
               resources:

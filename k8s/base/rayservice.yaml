@@ -21,9 +21,16 @@ spec:
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
-      securityContext: &container-security
+      securityContext:
         allowPrivilegeEscalation: false
         capabilities: { drop: [ALL] }
+        readOnlyRootFilesystem: true
+      # It exits if the head is slow to start, and KubeRay would not restart it. So it waits.
+      args:
+        - >-
+          until wget --quiet -O /dev/null http://127.0.0.1:52365/api/healthz; do sleep 1; done;
+          exec ray kuberay-autoscaler
+          --cluster-name $RAY_CLUSTER_NAME --cluster-namespace $RAY_CLUSTER_NAMESPACE
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # keeps replicas off the head
@@ -33,6 +40,7 @@ spec:
             app.kubernetes.io/component: server
             app.kubernetes.io/part-of: gptclf
         spec:
+          terminationGracePeriodSeconds: &grace 60 # Ray drains a node for up to 30 s
           securityContext: &pod-security
             runAsNonRoot: true
             fsGroup: 1000
@@ -41,7 +49,9 @@ spec:
           containers:
             - name: ray
               image: gptclf
-              securityContext: *container-security
+              securityContext: &container-security # it may download a base to its home folder
+                allowPrivilegeEscalation: false
+                capabilities: { drop: [ALL] }
               envFrom: &s3
                 - secretRef: { name: gptclf-s3, optional: true }
               ports: # KubeRay makes its Services from these
@@ -77,6 +87,7 @@ spec:
           metadata: *metadata
           spec:
             automountServiceAccountToken: false
+            terminationGracePeriodSeconds: *grace
             securityContext: *pod-security
             containers:
               - name: ray

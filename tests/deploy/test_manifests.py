@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 import pytest
 import yaml
+from ray._private.ray_constants import RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from gptclf.config import RunConfig
@@ -67,6 +68,12 @@ def every_replica_has_a_pod(objects):
     )
 
 
+def serving_pods_have_time_to_drain(objects):
+    for name in ("rayservice-head", "rayservice-replicas"):
+        grace = templates(objects)[name]["spec"].get("terminationGracePeriodSeconds", 30)
+        assert grace > RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+
+
 def no_default_is_repeated(objects):
     args = serve_config(objects)["applications"][0]["args"]
     assert ServeConfig(**args).model_dump(exclude_defaults=True) == args
@@ -105,13 +112,14 @@ def secrets_are_only_named(objects):
 def all_see_one_store(objects):
     claims = [o["metadata"]["name"] for o in objects if o["kind"] == "PersistentVolumeClaim"]
     for name in templates(objects).keys() - {"submitter"}:
-        (volume,) = templates(objects)[name]["spec"]["volumes"]
-        (mount,), (source,) = (container(objects, name)[key] for key in ("volumeMounts", "envFrom"))
+        volume = templates(objects)[name]["spec"]["volumes"][0]
+        mount = container(objects, name)["volumeMounts"][0]
+        (source,) = container(objects, name)["envFrom"]
         assert (mount["name"], mount["mountPath"]) == (volume["name"], "/store")
         if claims:
             assert [volume["persistentVolumeClaim"]["claimName"]] == claims
         else:
-            assert "emptyDir" in volume
+            assert volume == {"name": "store", "emptyDir": {}}
             assert source == {"secretRef": {"name": "gptclf-s3"}}
 
 
@@ -188,6 +196,9 @@ CONTROLS = {
     every_replica_has_a_pod: [
         serving("max_replicas: 4", "max_replicas: 9"),
         serving("start_empty", "gpus: 1, start_empty"),
+    ],
+    serving_pods_have_time_to_drain: [
+        lambda o: templates(o)["rayservice-replicas"]["spec"].pop("terminationGracePeriodSeconds"),
     ],
     no_default_is_repeated: [
         serving("start_empty", "replicas: 1, start_empty"),

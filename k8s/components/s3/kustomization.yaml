@@ -11,18 +11,18 @@ patches:
       metadata:
         name: gptclf-store
 replacements:
-  - source: { kind: Pod, name: on-s3, fieldPath: spec.volumes }
+  - source: { kind: Pod, name: on-s3, fieldPath: spec.volumes.0 }
     targets:
       - select: { kind: RayJob }
         fieldPaths:
-          - spec.rayClusterSpec.headGroupSpec.template.spec.volumes
-          - spec.rayClusterSpec.workerGroupSpecs.*.template.spec.volumes
+          - spec.rayClusterSpec.headGroupSpec.template.spec.volumes.0
+          - spec.rayClusterSpec.workerGroupSpecs.*.template.spec.volumes.0
       - select: { kind: RayService }
         fieldPaths:
-          - spec.rayClusterConfig.headGroupSpec.template.spec.volumes
-          - spec.rayClusterConfig.workerGroupSpecs.*.template.spec.volumes
+          - spec.rayClusterConfig.headGroupSpec.template.spec.volumes.0
+          - spec.rayClusterConfig.workerGroupSpecs.*.template.spec.volumes.0
       - select: { kind: Deployment, name: gptclf-exporter }
-        fieldPaths: [spec.template.spec.volumes]
+        fieldPaths: [spec.template.spec.volumes.0]
   - source: { kind: Pod, name: on-s3, fieldPath: spec.containers.0.envFrom }
     targets:
       - select: { kind: RayJob }
