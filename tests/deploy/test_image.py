@@ -98,7 +98,7 @@ def test_the_cuda_image_finds_a_driver_where_gke_mounts_it(cuda_image, tmp_path)
 
 
 def test_the_cuda_image_runs_the_main_job_on_the_cpu_without_a_gpu(cuda_image, tmp_path):
-    inside = cuda_image.runner()
+    inside = cuda_image.runner("--env=OMP_WAIT_POLICY=PASSIVE")  # the machine may be busy
     found = output(*inside, "python", "-c", "import torch; print(torch.__version__)")
     assert f"torch=={found}" == f"{TORCH}+cu130", "docs/containers.md names the driver for this"
     with (

@@ -23,6 +23,13 @@ pytestmark = [pytest.mark.cluster, NEEDS_ROOT]
 
 KEY, TOKEN = secrets.token_hex(16), secrets.token_hex(16)
 PASSED = 'gptclf_gate_passed{classifier="spam"} 1'
+# All pods share this machine's cores, so things start slowly and threads must not spin.
+SHARED_CORES = {
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "120",
+}
 
 
 @contextmanager
@@ -66,9 +73,7 @@ def kubelet(image, variant, tmp_path, tmp_path_factory):
             bucket = bucket_on_the_node(tmp_path_factory.mktemp("s3"))
             known["gptclf-s3"] = stack.enter_context(bucket)
         kubelet = stack.enter_context(Kubelet(image, api, tmp_path, known))
-        # On a busy machine, Serve would give up on each proxy before it had started.
-        for check in ("READY", "HEALTH"):
-            kubelet.variables[f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S"] = "120"
+        kubelet.variables |= SHARED_CORES
         for service in (one for one in render(variant) if one["kind"] == "Service"):
             kubelet.link_service(service)
         yield kubelet
