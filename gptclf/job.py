@@ -13,7 +13,7 @@ from gptclf.cluster.connect import LOCAL, connected
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError, NotComparedError, RefusedError
 from gptclf.progress import SILENT, Reporter
-from gptclf.records.config import RunConfig, store_location
+from gptclf.records.config import RunConfig, SettledConfig, store_location
 from gptclf.stages.heartbeat import Heartbeat, recorded
 from gptclf.stages.inputs import Given, inherit, name_of, read_splits
 from gptclf.store.files import files_at
@@ -48,7 +48,7 @@ class Runner(Protocol):
     store: "Store"
     version: "Version"
     job: Heartbeat
-    config: RunConfig  # the plan's
+    config: SettledConfig  # the plan's
 
     def finetune(self, dataset: Dataset) -> None: ...
 

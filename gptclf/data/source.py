@@ -13,7 +13,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from gptclf.errors import InputError
-from gptclf.records.config import STANDARD_INPUT
+from gptclf.records.config import STANDARD_INPUT, is_uri
 from gptclf.store import s3
 
 MAX_FILE_BYTES = 2**30  # for what is held in memory
@@ -94,7 +94,7 @@ def check_size(name: str, size: int, limited: bool, packed: int | None = None) -
 def _fetch(location: str | Path, name: str, limited: bool, stack: ExitStack) -> IO[bytes]:
     if location == STANDARD_INPUT:
         return _spool(sys.stdin.buffer, name, limited, stack)
-    if s3.is_uri(location):
+    if is_uri(location):
         bucket, key = s3.split_uri(name)
         if not key:
             raise InputError(f"{name} names a bucket, and not a file in it")

@@ -17,7 +17,7 @@ from gptclf.data.outputs import Output, Write
 from gptclf.data.source import BLOCK, open_source
 from gptclf.data.texts import Texts
 from gptclf.errors import InputError, UnreachableError
-from gptclf.records.config import STANDARD_INPUT
+from gptclf.records.config import STANDARD_INPUT, is_uri
 from gptclf.store import s3
 from gptclf.store.folder import replacing
 
@@ -47,7 +47,7 @@ def writing(
     packed = name.lower().endswith(".gz")
     suffix = PurePath(name.lower().removesuffix(".gz")).suffix
     form = _format(name, suffix, packed)
-    place = _Object(name) if s3.is_uri(name) else _File(name)
+    place = _Object(name) if is_uri(name) else _File(name)
     with ExitStack() as outer, ExitStack() as inner:
         with _failing(name):
             draft = place.draft()
