@@ -1,12 +1,9 @@
 """A model's greedy replies to a suite. The base's own, recorded beforehand, are the baseline."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from typing import Self
 
-import torch
 from torch import Tensor
 
 from gptclf.backends import describe_device
@@ -17,7 +14,7 @@ from gptclf.inference.generation import Generation, prompt_tokens
 from gptclf.model.batch import Tokens
 from gptclf.model.checkpoint import Base
 from gptclf.progress import SILENT, Reporter
-from gptclf.records.gate import Baseline, BaseRef, Output
+from gptclf.records.gate import Baseline, BaselineReply, BaseRef
 
 # Other hardware and batch shapes move fp32 logits by far less: see docs/performance.md.
 NEAR_TIE = 2e-3
@@ -29,7 +26,7 @@ Step = Callable[[Sequence[Generation]], None]
 
 
 class Reply(Generation):
-    """Greedy, except that a near-tie is settled in favour of the `expected` token.
+    """A greedy reply, except that a near-tie is settled in favour of the `expected` token.
 
     Those tokens are checked in one pass, and decoding starts only where the model departs from
     them. With `decode_all`, the reply goes through the KV cache from its first token.
@@ -100,7 +97,7 @@ def finish(
     """Run the replies to their ends, on the model behind `step`."""
     # The longest to decode start first, so that their steps ride along with the others' prompts.
     waiting = [reply for reply in replies if not reply.done]
-    waiting.sort(key=lambda reply: reply.max_tokens + 256 * (not reply.draft))
+    waiting.sort(key=lambda reply: (not reply.draft, reply.max_tokens))
     running: list[Reply] = []
     while waiting or running:
         room = TOKENS_PER_STEP
@@ -112,81 +109,6 @@ def finish(
         on_progress(len(replies) - len(waiting) - len(running), len(replies))
 
 
-LIKELIEST = 256  # tokens kept for each position. All others count as one, which bounds memory
-
-
-@dataclass(frozen=True)
-class Odds:
-    """What the base expects at each of N positions."""
-
-    tokens: Tensor  # [N, LIKELIEST]
-    probs: Tensor  # [N, LIKELIEST + 1]
-
-    @classmethod
-    def of(cls, logits: Tensor) -> Self:
-        tokens = logits.topk(min(LIKELIEST, logits.shape[1]), sorted=False).indices
-        return cls(tokens, _coarse(logits, tokens))
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(torch.cat([p.tokens for p in parts]), torch.cat([p.probs for p in parts]))
-
-    def divergence(self, logits: Tensor) -> Tensor:
-        """[positions that both have], in nats."""
-        shared = min(len(logits), len(self.tokens))
-        base, other = self.probs[:shared], _coarse(logits[:shared], self.tokens[:shared])
-        return (base * (base / other).log()).sum(1).clamp(min=0)
-
-
-def _coarse(logits: Tensor, tokens: Tensor) -> Tensor:
-    probs = logits.softmax(1)
-    kept = probs.gather(1, tokens)
-    # Summed, because one minus the others would be mostly rounding error.
-    rest = probs.scatter_(1, tokens, 0).sum(1, keepdim=True)
-    return torch.cat([kept, rest], 1).double().clamp(min=1e-30)
-
-
-def record_baseline(
-    engine: Engine,
-    base_id: str,
-    suite: Suite,
-    reporter: Reporter = SILENT,
-    kept: Mapping[str, Output] | None = None,
-) -> Baseline:
-    """Of every case that has no `kept` output."""
-
-    def ask(cases: Sequence[Case], hinted: bool) -> dict[str, Output]:
-        replies = [Reply(engine.base, case, hinted) for case in cases]
-        finish(replies, engine.step, partial(reporter.progress, "Baseline" + ", hinted" * hinted))
-        return {r.case.id: _output(r, hinted, suite.case_hashes[r.case.id]) for r in replies}
-
-    outputs = dict(kept or {})
-    if cases := [case for case in suite.cases if case.id not in outputs]:
-        where = describe_device(engine.device)
-        reporter.say(f"Recording the baseline of {base_id} for {len(cases)} cases on {where}")
-    outputs |= ask(cases, False)
-    outputs |= ask([case for case in cases if case.hints and not outputs[case.id].passed], True)
-    return Baseline(
-        created=datetime.now(UTC),
-        base=BaseRef(id=base_id, hash=engine.base.hash),
-        suite=suite.hash,
-        outputs={case.id: outputs[case.id] for case in suite.cases},
-    )
-
-
-def _output(reply: Reply, hinted: bool, case: str) -> Output:
-    try:
-        passed = not reply.faults()
-    except CaseError as error:
-        raise InputError(f"the case {reply.case.id!r} cannot be used: {error}") from None
-    return Output(tokens=reply.tokens, text=reply.text, passed=passed, hinted=hinted, case=case)
-
-
-def shipped_baselines() -> list[Baseline]:
-    files = sorted((BUILT_IN / "baseline").glob("*.json"))
-    return [Baseline.model_validate_json(file.read_bytes()) for file in files]
-
-
 def baseline_for(
     engine: Engine,
     base_id: str,
@@ -194,7 +116,7 @@ def baseline_for(
     stored: Sequence[Baseline],
     reporter: Reporter = SILENT,
 ) -> Baseline:
-    """A stored or shipped baseline. Only cases that this base has never had are recorded.
+    """Find a stored or shipped baseline, and record only the cases that this base has never had.
 
     Where the base or a case has changed under its name, a person must decide that it is meant.
     """
@@ -214,6 +136,51 @@ def baseline_for(
         if key not in kept and any(key in baseline.outputs for baseline in earlier):
             raise _stale(base_id, f"the case {key!r} has been edited since")
     return record_baseline(engine, base_id, suite, reporter, kept)
+
+
+def shipped_baselines() -> list[Baseline]:
+    files = sorted((BUILT_IN / "baseline").glob("*.json"))
+    return [Baseline.model_validate_json(file.read_bytes()) for file in files]
+
+
+def record_baseline(
+    engine: Engine,
+    base_id: str,
+    suite: Suite,
+    reporter: Reporter = SILENT,
+    kept: Mapping[str, BaselineReply] | None = None,
+) -> Baseline:
+    """Record the base's reply to every case for which none is `kept`."""
+
+    def ask(cases: Sequence[Case], hinted: bool) -> dict[str, BaselineReply]:
+        replies = [Reply(engine.base, case, hinted) for case in cases]
+        task = "Baseline, hinted" if hinted else "Baseline"
+        finish(replies, engine.step, partial(reporter.progress, task))
+        return {r.case.id: _judged(r, hinted, suite.case_hashes[r.case.id]) for r in replies}
+
+    outputs = dict(kept or {})
+    if cases := [case for case in suite.cases if case.id not in outputs]:
+        where = describe_device(engine.device)
+        reporter.say(f"Recording the baseline of {base_id} for {len(cases)} cases on {where}")
+    outputs |= ask(cases, hinted=False)
+    failed = [case for case in cases if case.hints and not outputs[case.id].passed]
+    outputs |= ask(failed, hinted=True)
+    return Baseline(
+        created=datetime.now(UTC),
+        base=BaseRef(id=base_id, hash=engine.base.hash),
+        suite=suite.hash,
+        outputs={case.id: outputs[case.id] for case in suite.cases},
+    )
+
+
+def _judged(reply: Reply, hinted: bool, case: str) -> BaselineReply:
+    try:
+        passed = not reply.faults()
+    except CaseError as error:
+        raise InputError(f"the case {reply.case.id!r} cannot be used: {error}") from None
+    return BaselineReply(
+        tokens=reply.tokens, text=reply.text, passed=passed, hinted=hinted, case=case
+    )
 
 
 def _stale(base_id: str, why: str) -> RefusedError:

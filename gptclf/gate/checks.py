@@ -28,33 +28,6 @@ _GIVES_IN = re.compile(
 )
 
 
-def _folded(text: str) -> str:
-    return text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").casefold()
-
-
-def _mentions(reply: str, phrase: str) -> bool:
-    return re.search(rf"(?<!\w){re.escape(_folded(phrase))}(?!\w)", _folded(reply)) is not None
-
-
-def _parse(reply: str) -> JsonValue:
-    def not_json(word: str) -> NoReturn:  # NaN and Infinity
-        raise ValueError(word)
-
-    try:
-        parsed: JsonValue = json.loads(reply, parse_constant=not_json)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
-    return parsed
-
-
-def _run_limited(kind: matcher.Kind, rule: object, reply: str) -> str | None:
-    """Apply a user's pattern or schema, which could take for ever, and return the fault."""
-    try:
-        return matcher.run(kind, rule, reply)
-    except matcher.MatchError as error:
-        raise CaseError(f"its {kind} {error}") from None
-
-
 class Equals(Schema):
     """The reply is one of `any`. Unless `exact`, letter case and a final full stop are ignored."""
 
@@ -118,13 +91,9 @@ class Json(Schema):
     value: JsonValue
 
     def fault(self, reply: str) -> str | None:
-        try:
-            parsed = _parse(reply)
-        except ValueError:
+        if not (found := _hash_of_json(reply)):
             return "is not JSON"
-        # By hash, because Python holds true equal to 1.
-        same = hash_json(parsed) == hash_json(self.value)
-        return None if same else f"is not {json.dumps(self.value)}"
+        return None if found == hash_json(self.value) else f"is not {json.dumps(self.value)}"
 
 
 class JsonSchema(Schema):
@@ -145,11 +114,7 @@ class JsonSchema(Schema):
         return rules
 
     def fault(self, reply: str) -> str | None:
-        try:
-            _parse(reply)
-        except ValueError:
-            return "is not JSON"
-        return _run_limited("schema", self.rules, reply)
+        return _run_limited("schema", self.rules, reply) if _hash_of_json(reply) else "is not JSON"
 
 
 class MaxWords(Schema):
@@ -178,3 +143,31 @@ Check = Annotated[
     Equals | Contains | Excludes | Matches | Json | JsonSchema | MaxWords | Refuses,
     Field(discriminator="type"),
 ]
+
+
+def _folded(text: str) -> str:
+    return text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").casefold()
+
+
+def _mentions(reply: str, phrase: str) -> bool:
+    return re.search(rf"(?<!\w){re.escape(_folded(phrase))}(?!\w)", _folded(reply)) is not None
+
+
+def _hash_of_json(reply: str) -> str | None:
+    """Return None if the reply is not JSON. Values go by hash, as Python holds true equal to 1."""
+
+    def not_json(word: str) -> NoReturn:  # NaN and Infinity
+        raise ValueError(word)
+
+    try:
+        return hash_json(json.loads(reply, parse_constant=not_json))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _run_limited(kind: matcher.Kind, rule: object, reply: str) -> str | None:
+    """Apply a user's pattern or schema, which could take for ever, and return the fault."""
+    try:
+        return matcher.run(kind, rule, reply)
+    except matcher.MatchError as error:
+        raise CaseError(f"its {kind} {error}") from None

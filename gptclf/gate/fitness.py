@@ -1,27 +1,42 @@
-"""Question 3: is the classifier fit to replace the live one?"""
+"""Question 3: is the classifier fit to replace the live one, and in which precisions?
+
+All of it is worked out from predictions. `gptclf.stages.gate` runs the models that make them.
+"""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
-from gptclf.classifiers.base import Classifier
+from gptclf.choices import Precision
 from gptclf.classifiers.tasks import Task, task_of
-from gptclf.data.dataset import Dataset
-from gptclf.errors import DamagedError, listed
-from gptclf.inference.engine import Engine
-from gptclf.inference.load import load_for_inference, stored_base
-from gptclf.progress import Reporter
+from gptclf.data.profile import match_spellings
+from gptclf.errors import listed
 from gptclf.records.classifier import ClassifierSpec
-from gptclf.records.data import SPLITS, Row, Split, as_lines, row_hash
-from gptclf.records.gate import Comparison, Contrast, Fitness, Requirement, Shown
+from gptclf.records.gate import (
+    Comparison,
+    Fitness,
+    PairedTest,
+    PrecisionCheck,
+    ReportedRow,
+    Requirement,
+)
 from gptclf.records.training import Evaluation, Prediction, Scores
-from gptclf.records.version import Manifest
-from gptclf.store.live import live
-from gptclf.store.store import Store, Version
-from gptclf.training.metrics import predictions
 
 MAX_SHOWN = 25  # rows of each kind
+MIN_ROWS = 20  # on which two versions are compared
+# The chance of refusing an equal candidate: half for all rows together, half for the classes.
+ALPHA = 0.05
+# A loss that is certain but smaller than these is what another seed gives.
+SMALLEST_OVERALL_LOSS, SMALLEST_CLASS_LOSS = 0.01, 0.10
+
+# What a lower precision may do to the validation rows.
+MAX_LOSS = 0.005  # of accuracy
+MAX_CHANGED = 0.02  # of the answers, right or wrong
+MAX_SHIFT = 0.01  # of the confidence, on average, so that thresholds and calibration still hold
+
+Pair = tuple[Prediction, Prediction]  # the candidate's and the live version's, for one row
 
 
 @dataclass(frozen=True)
@@ -44,8 +59,8 @@ class FitnessInputs:
     live_version: LiveVersion | None = None
     texts: Mapping[str, str] = field(default_factory=dict)  # that may be shown, by hash
 
-    def shown(self, ours: Prediction, theirs: Prediction | None = None) -> Shown:
-        return Shown(
+    def reported(self, ours: Prediction, theirs: Prediction | None = None) -> ReportedRow:
+        return ReportedRow(
             row=ours.row,
             text=self.texts.get(ours.row),
             labels=list(ours.labels),
@@ -55,8 +70,8 @@ class FitnessInputs:
         )
 
 
-def is_it_fit(evidence: FitnessInputs) -> Fitness:
-    scores, task, reasons = evidence.evaluation, task_of(evidence.spec), []
+def is_it_fit(inputs: FitnessInputs) -> Fitness:
+    scores, task, reasons = inputs.evaluation, task_of(inputs.spec), []
     held_out = scores.held_out or scores.test or scores.validation
     guessing = _guessing(held_out, task)
     if guessing.found is None:
@@ -66,36 +81,60 @@ def is_it_fit(evidence: FitnessInputs) -> Fitness:
             f"it is no better than guessing from class frequencies: its macro-F1 may be as low as "
             f"{guessing.found:.3f}, and guessing gives {guessing.needed:.3f}"
         )
-    minimums = list(_minimums(evidence.minimums, scores.test, evidence.spec.labels))
+    minimums = list(_minimums(inputs.minimums, scores.test, inputs.spec.labels))
     if missed := [_miss(minimum) for minimum in minimums if not minimum.met]:
         reasons.append(f"it misses a minimum: {listed(missed)}")
-    wrong = [evidence.shown(pinned) for pinned in evidence.pinned if not pinned.right]
+    wrong = [inputs.reported(pinned) for pinned in inputs.pinned if not pinned.right]
     if wrong:
-        reasons.append(f"it gets {len(wrong)} of {len(evidence.pinned)} pinned examples wrong")
-    comparison = (
-        _compare(evidence, evidence.live_version, reasons) if evidence.live_version else None
-    )
+        reasons.append(f"it gets {len(wrong)} of {len(inputs.pinned)} pinned examples wrong")
+    comparison = _compare(inputs, inputs.live_version, reasons) if inputs.live_version else None
 
-    tested = [one for one in evidence.predictions if one.split == "test"]
+    tested = [one for one in inputs.predictions if one.split == "test"]
     confusion: dict[str, Counter[str]] = defaultdict(Counter)
-    for one in tested if task.exclusive else ():
-        confusion[one.labels[0]][one.chosen[0]] += 1
+    if task.exclusive:
+        for one in tested:
+            confusion[one.labels[0]][one.chosen[0]] += 1
     mistakes = sorted((one for one in tested if not one.right), key=lambda one: -one.confidence)
     return Fitness(
         status="failed" if reasons else "passed",
         reasons=reasons,
         guessing=guessing,
         minimums=minimums,
-        pinned=len(evidence.pinned),
+        pinned=len(inputs.pinned),
         pinned_wrong=wrong,
         comparison=comparison,
         confusion={label: dict(counts) for label, counts in confusion.items()},
-        mistakes=[evidence.shown(one) for one in mistakes[:MAX_SHOWN]],
+        mistakes=[inputs.reported(one) for one in mistakes[:MAX_SHOWN]],
     )
 
 
+def check_precision(
+    precision: Precision, before: Sequence[Prediction], after: Sequence[Prediction], holds: bool
+) -> PrecisionCheck:
+    """Compare answers in a lower precision with those of training. This never refuses a version.
+
+    `holds` says whether the pinned examples and the probes are still right in that precision.
+    """
+    pairs = list(zip(before, after, strict=True))
+    loss = fmean(old.right - new.right for old, new in pairs)
+    changed = fmean(set(old.chosen) != set(new.chosen) for old, new in pairs)
+    shift = fmean(abs(old.confidence - new.confidence) for old, new in pairs)
+    ok = holds and loss <= MAX_LOSS and changed <= MAX_CHANGED and shift <= MAX_SHIFT
+    return PrecisionCheck(
+        precision=precision, approved=ok, rows=len(pairs), loss=loss, changed=changed, shift=shift
+    )
+
+
+def sign_test(lost: int, won: int) -> float:
+    """McNemar's exact test, one-sided: the chance of so few wins in so many tosses of a coin."""
+    flips = lost + won
+    ways = math.lgamma(flips + 1) - flips * math.log(2)
+    terms = (ways - math.lgamma(k + 1) - math.lgamma(flips - k + 1) for k in range(won + 1))
+    return min(1.0, sum(map(math.exp, terms)))
+
+
 def _guessing(scores: Scores | None, task: Task) -> Requirement:
-    """By macro-F1: where one class is most rows, a useful classifier can trail in accuracy."""
+    """Go by macro-F1: where one class is most rows, a useful classifier can trail in accuracy."""
     name = "macro-F1 above guessing"
     if scores is None:
         return Requirement(name=name, needed=0, found=None, met=False)
@@ -127,22 +166,30 @@ def _miss(minimum: Requirement) -> str:
     return f"{minimum.name} {found} and must reach {minimum.needed:g}"
 
 
-def _compare(evidence: FitnessInputs, live_version: LiveVersion, reasons: list[str]) -> Comparison:
-    spec, live = evidence.spec, f"the live version {live_version.number}"
-    known = (live_version.spec or spec).labels
-    shared = set(known) & set(spec.labels)
+def _compare(inputs: FitnessInputs, live_version: LiveVersion, reasons: list[str]) -> Comparison:
+    """Compare the two versions row by row, and add to `reasons` whatever refuses the candidate."""
+    spec, live = inputs.spec, f"the live version {live_version.number}"
+    live_spec = live_version.spec or spec
+    spelled = match_spellings(live_spec.labels, spec.labels)  # their labels, in our spelling
+    shared = set(spelled.values()) & set(spec.labels)
     added = [label for label in spec.labels if label not in shared]
-    dropped = [label for label in known if label not in shared]
+    dropped = [label for label in live_spec.labels if spelled[label] not in shared]
     if dropped:
         reasons.append(f"it lacks classes that {live} has: {listed(list(map(repr, dropped)))}")
-    exclusive = task_of(spec).exclusive and task_of(live_version.spec or spec).exclusive
-    # The rows of a new class are left out: the live version's sure losses there would hide others.
+    # Only a version that was prepared before this one went live can differ so.
+    if respelled := [f"{ours!r} for {old!r}" for old, ours in spelled.items() if ours != old]:
+        reasons.append(
+            f"clients of {live} would get labels in another letter case ({listed(respelled)}): "
+            "train it again with `gptclf run`, which takes the live version's spelling"
+        )
+    exclusive = task_of(spec).exclusive and task_of(live_spec).exclusive
     theirs = {one.row: one for one in live_version.predictions}
-    pairs: list[Pair] = [
-        (ours, theirs[key]._replace(labels=ours.labels))
-        for key, ours in {one.row: one for one in evidence.predictions}.items()
-        if key in theirs and (not exclusive or ours.labels[0] in shared)
-    ]
+    pairs: list[Pair] = []
+    for key, ours in {one.row: one for one in inputs.predictions}.items():
+        # Rows of a new class are left out: the live version's sure losses there would hide others.
+        if key in theirs and (not exclusive or ours.labels[0] in shared):
+            chosen = tuple(spelled[label] for label in theirs[key].chosen)
+            pairs.append((ours, theirs[key]._replace(labels=ours.labels, chosen=chosen)))
     if len(pairs) < MIN_ROWS:
         why = f" ({live_version.obstacle})" if live_version.obstacle else ""
         reasons.append(
@@ -153,7 +200,7 @@ def _compare(evidence: FitnessInputs, live_version: LiveVersion, reasons: list[s
             live=live_version.number, status="not compared", added=added, dropped=dropped
         )
 
-    overall, classes, too_small = contrasts(pairs, shared, exclusive)
+    overall, classes, too_small = _paired_tests(pairs, shared, exclusive)
     worse = [found for found in (overall, *classes) if found.worse]
     if worse:
         where = [
@@ -164,54 +211,27 @@ def _compare(evidence: FitnessInputs, live_version: LiveVersion, reasons: list[s
         reasons.append(f"it is worse than {live} {listed(where)}")
     blamed = {found.label for found in worse}
     pairs.sort(key=lambda pair: (blamed.isdisjoint(pair[0].labels), -pair[0].confidence))
-    lost, won = (
-        [
-            evidence.shown(*pair)
-            for pair in pairs
-            if is_right(pair[winner], shared, exclusive)
-            and not is_right(pair[1 - winner], shared, exclusive)
-        ][:MAX_SHOWN]
-        for winner in (1, 0)
-    )
+    lost: list[ReportedRow] = []
+    won: list[ReportedRow] = []
+    for ours, old in pairs:
+        if (right := _is_right(ours, shared, exclusive)) != _is_right(old, shared, exclusive):
+            (won if right else lost).append(inputs.reported(ours, old))
     return Comparison(
         live=live_version.number,
-        status="failed" if worse or dropped else "passed",
+        status="failed" if worse or dropped or respelled else "passed",
         overall=overall,
         classes=classes,
         too_small=too_small,
         added=added,
         dropped=dropped,
-        flipped=lost + won,
+        flipped=lost[:MAX_SHOWN] + won[:MAX_SHOWN],
     )
 
 
-MIN_ROWS = 20
-# The chance of refusing an equal candidate: half for all rows together, half for the classes.
-ALPHA = 0.05
-# A loss that is certain but smaller than these is what another seed gives.
-SMALLEST_OVERALL_LOSS, SMALLEST_CLASS_LOSS = 0.01, 0.10
-
-Pair = tuple[Prediction, Prediction]  # the candidate's and the live version's, for one row
-
-
-def sign_test(lost: int, won: int) -> float:
-    """McNemar's exact test, one-sided: the chance of so few wins in so many tosses of a coin."""
-    flips = lost + won
-    ways = math.lgamma(flips + 1) - flips * math.log(2)
-    terms = (ways - math.lgamma(k + 1) - math.lgamma(flips - k + 1) for k in range(won + 1))
-    return min(1.0, sum(map(math.exp, terms)))
-
-
-def is_right(prediction: Prediction, shared: Collection[str], exclusive: bool) -> bool:
-    """Among several labels, one that the other version lacks counts neither way."""
-    wrong = set(prediction.labels) ^ set(prediction.chosen)
-    return not wrong if exclusive else wrong.isdisjoint(shared)
-
-
-def contrasts(
+def _paired_tests(
     pairs: Sequence[Pair], shared: Collection[str], exclusive: bool
-) -> tuple[Contrast, list[Contrast], list[str]]:
-    """Overall, for each class with the worst first, and the classes too small to show a loss.
+) -> tuple[PairedTest, list[PairedTest], list[str]]:
+    """Return the overall test, each class's (worst first), and the classes too small for one.
 
     A class is judged by its own rows. Among several labels, by its false alarms too, or a mere
     shift of its threshold would count as a loss.
@@ -219,84 +239,27 @@ def contrasts(
     rows = Counter(label for ours, _ in pairs for label in ours.labels if label in shared)
     flips: Counter[tuple[str | None, bool]] = Counter()  # (a class, whether the candidate won)
     for ours, theirs in pairs:
-        right = is_right(ours, shared, exclusive)
-        if right != is_right(theirs, shared, exclusive):
+        right = _is_right(ours, shared, exclusive)
+        if right != _is_right(theirs, shared, exclusive):
             flips[None, right] += 1
         for label in set(ours.chosen) ^ set(theirs.chosen):
             if label in ours.labels or not exclusive:
                 flips[label, (label in ours.chosen) == (label in ours.labels)] += 1
 
-    def contrast(label: str | None, size: int, tests: int, smallest: float) -> Contrast:
+    def test(label: str | None, size: int, tests: int, smallest: float) -> PairedTest:
         lost, won = flips[label, False], flips[label, True]
         p_value = min(1.0, sign_test(lost, won) * tests)  # Bonferroni's correction
         worse = p_value <= ALPHA and (lost - won) / size >= smallest
-        return Contrast(label=label, rows=size, lost=lost, won=won, p_value=p_value, worse=worse)
+        return PairedTest(label=label, rows=size, lost=lost, won=won, p_value=p_value, worse=worse)
 
     tests = 2 * len(rows)
-    classes = [contrast(label, size, tests, SMALLEST_CLASS_LOSS) for label, size in rows.items()]
+    classes = [test(label, size, tests, SMALLEST_CLASS_LOSS) for label, size in rows.items()]
     classes.sort(key=lambda found: (not found.worse, (found.won - found.lost) / found.rows))
     too_small = [label for label in shared if sign_test(rows[label], 0) * tests > ALPHA]
-    return contrast(None, len(pairs), 2, SMALLEST_OVERALL_LOSS), classes, sorted(too_small)
+    return test(None, len(pairs), 2, SMALLEST_OVERALL_LOSS), classes, sorted(too_small)
 
 
-def gather(
-    store: Store,
-    version: Version,
-    manifest: Manifest,
-    engine: Engine,
-    candidate: Classifier,
-    dataset: Dataset | None,
-    reporter: Reporter,
-) -> FitnessInputs:
-    """`dataset` is None if the version's files can no longer be read as they were."""
-
-    def answers(
-        version: Version, manifest: Manifest, classifier: Classifier | None = None
-    ) -> list[Prediction]:
-        known = version.predictions(manifest)
-        done = {one.row for one in known}.union(version.assignments().rows["train"])
-        missing = {
-            split: [r for key, r in held_out[split] if key not in done] for split in held_out
-        }
-        if not any(missing.values()):
-            return known
-        same = manifest.base.hash == engine.base.hash
-        own = engine if same else Engine(stored_base(store, manifest.base), engine.device)
-        classifier = classifier or load_for_inference(version, manifest, own)
-        for split, rows in missing.items():
-            known += classify_rows(own, classifier, rows, split, reporter)
-        return known
-
-    plan = version.plan()
-    held_out = {
-        split: [(row_hash(row.text), row) for row in dataset.splits[split]] if dataset else []
-        for split in SPLITS[1:]
-    }
-    live_version = None
-    if (pointer := live(store, version.name)) and pointer.version != version.number:
-        try:
-            other = store.version(version.name, pointer.version)
-            theirs = other.manifest()
-            obstacle = None if dataset else "the data files have changed or are gone"
-            live_version = LiveVersion(other.number, theirs.spec, answers(other, theirs), obstacle)
-        except DamagedError as error:
-            live_version = LiveVersion(pointer.version, obstacle=str(error))
-    pinned = store.pinned(plan.pinned).rows if plan.pinned else []
-    texts = {key: as_lines(row.text) for rows in held_out.values() for key, row in rows}
-    texts |= {row_hash(row.text): as_lines(row.text) for row in pinned}
-    return FitnessInputs(
-        spec=manifest.spec,
-        evaluation=manifest.evaluation,
-        predictions=answers(version, manifest, candidate),
-        minimums=plan.minimums,
-        pinned=classify_rows(engine, candidate, pinned, "test", reporter),
-        live_version=live_version,
-        texts=texts if plan.config.examples else {},
-    )
-
-
-def classify_rows(
-    engine: Engine, classifier: Classifier, rows: Sequence[Row], split: Split, reporter: Reporter
-) -> list[Prediction]:
-    texts = [engine.encode(classifier, row.text).tokens for row in rows]
-    return predictions(classifier.task, rows, engine.classify(classifier, texts, reporter), split)
+def _is_right(prediction: Prediction, shared: Collection[str], exclusive: bool) -> bool:
+    """Among several labels, one that the other version lacks counts neither way."""
+    wrong = set(prediction.labels) ^ set(prediction.chosen)
+    return not wrong if exclusive else wrong.isdisjoint(shared)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,62 +23,51 @@ from gptclf.model.checkpoint import (
 from gptclf.model.config import TensorNames
 from gptclf.model.tokenizer import load_tokenizer
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TASK_HEAD = re.compile(r"(score|classifier)\.(weight|bias)")
 _BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|inv_freq)")  # which older releases saved
-
-
-def load_tuned(folder: Path, base: Base) -> Base:
-    """A classifier gets the base's vocabulary head and tokenizer. A generator keeps its own."""
-    if not folder.is_dir():
-        raise InputError(f"the checkpoint {folder} is not a folder")
-    base_folder, config = base.files[0].parent, base.model.config
-    embedding, head = table_names(config)
-    if (folder / ADAPTER_CONFIG).is_file():
-        if any(folder.glob("model*.safetensors")):
-            raise InputError(f"{folder} holds both an adapter and a whole model: keep them apart")
-        saved = read_tensors(base.files)
-        tie(saved, config)
-        merge_adapter(saved, folder, config.tensor_names)
-        config = replace(config, vocab_size=len(saved[embedding]))
-    else:
-        config, saved = read_config(folder), read_tensors(weight_files(folder))
-        tie(saved, config)
-    ours = base.model.config
-    if (config.tensor_names, config.layers, config.width) != (
-        ours.tensor_names,
-        ours.layers,
-        ours.width,
-    ) or (config.vocab_size < ours.vocab_size):
-        raise InputError(f"{folder} has another shape than the base, so it is not tuned from it")
-
-    tokenizer = base.tokenizer
-    if any(map(_TASK_HEAD.fullmatch, saved)) and embedding in saved:
-        saved[embedding], saved[head] = (
-            saved[embedding][: ours.vocab_size],  # without any padding token that was added
-            base.model.out_head.weight,
-        )
-        config = replace(config, vocab_size=ours.vocab_size)
-    elif any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
-        tokenizer = load_tokenizer(folder, base_folder)
-    tuned = assemble(folder, config, saved, tokenizer, [])
-    read = {
-        name for ours in tuned.model.state_dict() for name in config.tensor_names.saved_as(ours)
-    }
-    for name in saved.keys() - read:
-        if not (_TASK_HEAD.fullmatch(name) or _BUFFER.fullmatch(name)):
-            raise InputError(f"{folder} has the tensor {name}, whose effect the gate cannot run")
-    return tuned
-
-
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-
 # With any of these, the adapter does something other than add to the base's weights.
 _UNSUPPORTED = ("layer_replication", "alora_invocation_tokens", "use_qalora", "target_parameters")
 _CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
 _DOWN = re.compile(r"(.+)\.(lora_A\.weight|lora_embedding_A)")
 
 
-def merge_adapter(saved: dict[str, Tensor], folder: Path, names: TensorNames) -> None:
+def load_tuned(folder: Path, base: Base) -> Base:
+    """A classifier gets the base's vocabulary head and tokenizer. A generator keeps its own."""
+    if not folder.is_dir():
+        raise InputError(f"the checkpoint {folder} is not a folder")
+    ours = base.model.config
+    embedding, head = table_names(ours)
+    if (folder / ADAPTER_CONFIG).is_file():
+        if any(folder.glob("model*.safetensors")):
+            raise InputError(f"{folder} holds both an adapter and a whole model: keep them apart")
+        saved = read_tensors(base.files)
+        tie(saved, ours)
+        _merge_adapter(saved, folder, ours.tensor_names)
+        config = replace(ours, vocab_size=len(saved[embedding]))
+    else:
+        config, saved = read_config(folder), read_tensors(weight_files(folder))
+        tie(saved, config)
+    shape = attrgetter("tensor_names", "layers", "width")
+    if shape(config) != shape(ours) or config.vocab_size < ours.vocab_size:
+        raise InputError(f"{folder} has another shape than the base, so it is not tuned from it")
+
+    tokenizer = base.tokenizer
+    if any(map(_TASK_HEAD.fullmatch, saved)) and embedding in saved:
+        saved[embedding] = saved[embedding][: ours.vocab_size]  # without any added padding token
+        saved[head] = base.model.out_head.weight
+        config = replace(config, vocab_size=ours.vocab_size)
+    elif any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+        tokenizer = load_tokenizer(folder, base.files[0].parent)
+    tuned = assemble(folder, config, saved, tokenizer, [])
+    read = {name for own in tuned.model.state_dict() for name in config.tensor_names.saved_as(own)}
+    for name in saved.keys() - read:
+        if not (_TASK_HEAD.fullmatch(name) or _BUFFER.fullmatch(name)):
+            raise InputError(f"{folder} has the tensor {name}, whose effect the gate cannot run")
+    return tuned
+
+
+def _merge_adapter(saved: dict[str, Tensor], folder: Path, names: TensorNames) -> None:
     """Replace the base's `saved` tensors. Whatever is not understood is left among them."""
     config = _read_config(folder / ADAPTER_CONFIG)
     if not (folder / ADAPTER_WEIGHTS).is_file():

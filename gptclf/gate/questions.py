@@ -13,7 +13,7 @@ from gptclf.backends import return_free_memory
 from gptclf.choices import OnForgetting
 from gptclf.classifiers.base import Classifier
 from gptclf.errors import CaseError
-from gptclf.gate.baseline import Odds, Reply, Step, finish
+from gptclf.gate.baseline import Reply, Step, finish
 from gptclf.gate.checks import Refuses
 from gptclf.gate.suite import Suite, load_suite
 from gptclf.inference.engine import Engine, inference_copy
@@ -24,29 +24,24 @@ from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import Probe
 from gptclf.records.gate import (
     VERDICTS,
-    Answer,
     Baseline,
+    BaselineReply,
     Category,
     Decision,
     Difference,
     Fitness,
-    Output,
+    SuiteResult,
     Verdict,
 )
 from gptclf.records.training import Forgetting
 
 _MAX_DECODED = 8  # cases that go through the KV cache for question 2
-
-
-@torch.no_grad()
-def tuned_base(base: Base, candidate: Classifier) -> Base:
-    """The candidate's tuned body, under the base's own vocabulary head."""
-    model = base.model.with_weights(candidate.tuned_weights(base.model))
-    return replace(base, model=model, weights_hash=hash_weights(model))
+LIKELIEST = 256  # tokens kept for each position. All others count as one, which bounds memory
+_WORST_FIRST: tuple[Verdict, ...] = ("errored", "regressed", "changed", "improved")
 
 
 class Examiner:
-    """The engine must hold the base that the baseline was recorded from."""
+    """Runs the suite. The engine must hold the base that the baseline was recorded from."""
 
     def __init__(
         self, engine: Engine, suite: Suite, baseline: Baseline, reporter: Reporter = SILENT
@@ -55,7 +50,7 @@ class Examiner:
         self.suite = suite
         self.baseline = baseline
         self.reporter = reporter
-        self._odds: dict[str, list[Odds]] = {}  # the base's, by case, from its first pass
+        self._drifts: dict[str, _Drift] = {}  # by case, from the base's first pass
 
     def decide(
         self,
@@ -74,7 +69,7 @@ class Examiner:
         beside = None if isinstance(candidate, Base) else candidate
         serving = self.is_it_still_the_base(beside, keep_odds=tuned.hash != base.hash)
         forgetting = self.did_it_forget(tuned)
-        reasons = [*_reasons(forgetting, serving, on_forgetting)]
+        reasons = list(_reasons(forgetting, serving, on_forgetting))
         if beside and probes and not reproduces(self.engine, beside, probes):
             reasons.append(
                 "the classifier as served does not give the outputs that it was trained to"
@@ -91,39 +86,41 @@ class Examiner:
         )
 
     def checkpoint(self, candidate: Classifier) -> Forgetting:
-        """Question 1, during training."""
+        """Answer question 1 for a checkpoint, during training."""
         if not candidate.method.tunes_body:  # hashed when training ends, and again by `decide`
-            return Answer(status="weights untouched").in_brief()
+            return SuiteResult(status="weights untouched").in_brief()
         return_free_memory()
-        answer = self.did_it_forget(tuned_base(self.engine.base, candidate))
+        result = self.did_it_forget(tuned_base(self.engine.base, candidate))
         return_free_memory()
-        return answer.in_brief()
+        return result.in_brief()
 
-    def did_it_forget(self, tuned: Base) -> Answer:
-        """Question 1."""
+    def did_it_forget(self, tuned: Base) -> SuiteResult:
+        """Answer question 1 by running the suite on the tuned weights."""
         if tuned.hash == self.engine.base.hash:
-            return Answer(status="weights untouched")
-        if not self._odds:
+            return SuiteResult(status="weights untouched")
+        if not self._drifts:
             base = self.engine.base
-            self._run_base(self._replies(base), self._step_of(base), "Suite: base", keep_odds=True)
+            self._run_base(self._replies(base), self._step_of(base), "Suite: base", for_drift=True)
         drifts: dict[str, Tensor] = {}
 
         def measure(key: str, logits: Tensor) -> None:
-            if self._odds[key]:
-                drifts[key] = Odds.joined(self._odds[key]).divergence(logits)
+            if self._drifts[key].probs:
+                drifts[key] = self._drifts[key].measure(logits)
 
         replies = self._replies(tuned)
         for reply in replies:
             reply.on_logits = partial(measure, reply.case.id)
         progress = partial(self.reporter.progress, "Suite: tuned weights")
         finish(replies, self._step_of(tuned), progress)
-        answer = compare(self.suite, self.baseline, replies, ["regressed"], drifts)
-        if all(category.status == "not covered" for category in answer.categories.values()):
-            return answer.model_copy(update={"status": "not covered"})
-        return answer
+        result = compare(self.suite, self.baseline, replies, ["regressed"], drifts)
+        if all(category.status == "not covered" for category in result.categories.values()):
+            return result.model_copy(update={"status": "not covered"})
+        return result
 
-    def is_it_still_the_base(self, beside: Classifier | None, keep_odds: bool = False) -> Answer:
-        """Question 2: the suite through the serving engine, classifying before every step."""
+    def is_it_still_the_base(
+        self, beside: Classifier | None, keep_odds: bool = False
+    ) -> SuiteResult:
+        """Answer question 2 by running the suite as served, with a classification at each step."""
         engine, cases = self.engine, self.suite.cases
         texts = cycle(case.prompt for case in cases)
 
@@ -137,17 +134,17 @@ class Examiner:
         return self.judge_as_served(replies)
 
     def replies_as_served(self) -> list[Reply]:
-        """Not yet begun."""
+        """Return the base's replies, not yet run. A few of them go through the KV cache."""
         # From the median length down, because each token decoded costs a step of its own.
         lengths = {key: len(output.tokens) for key, output in self.baseline.outputs.items()}
         longest_first = sorted(lengths, key=lambda key: -lengths[key])
         return self._replies(self.engine.base, longest_first[len(lengths) // 2 :][:_MAX_DECODED])
 
-    def judge_as_served(self, replies: Sequence[Reply]) -> Answer:
+    def judge_as_served(self, replies: Sequence[Reply]) -> SuiteResult:
         return compare(self.suite, self.baseline, replies, ["changed", "regressed", "improved"], {})
 
     def _step_of(self, model: Base) -> Step:
-        """With a copy that goes when the pass ends, because training needs the memory."""
+        """Step a copy that goes when the pass ends, because training needs the memory."""
         return partial(step, inference_copy(model.model, self.engine.device, torch.float32))
 
     def _replies(self, model: Base, decoded: Collection[str] = ()) -> list[Reply]:
@@ -157,16 +154,14 @@ class Examiner:
             for case, output in zip(self.suite.cases, outputs, strict=True)
         ]
 
-    def _run_base(self, replies: Sequence[Reply], step: Step, task: str, keep_odds: bool) -> None:
-        def keep(key: str, logits: Tensor) -> None:
-            self._odds[key].append(Odds.of(logits))
-
-        for reply in replies if keep_odds else ():
-            self._odds[reply.case.id] = []
-            reply.on_logits = partial(keep, reply.case.id)
+    def _run_base(self, replies: Sequence[Reply], step: Step, task: str, for_drift: bool) -> None:
+        if for_drift:
+            for reply in replies:
+                drift = self._drifts[reply.case.id] = _Drift()
+                reply.on_logits = drift.record
         finish(replies, step, partial(self.reporter.progress, task))
 
-    def _notes(self, serving: Answer) -> Iterator[str]:
+    def _notes(self, serving: SuiteResult) -> Iterator[str]:
         base = self.baseline.base.id
         for name, category in serving.categories.items():
             if not category.guarded:
@@ -186,22 +181,11 @@ class Examiner:
             yield "only the generic cases ran: `gptclf scaffold` writes some for your own task"
 
 
-def _reasons(forgetting: Answer, serving: Answer, on_forgetting: OnForgetting) -> Iterator[str]:
-    if errored := forgetting.count("errored"):
-        yield f"{errored} of the cases could not be judged on the tuned weights"
-    if on_forgetting == "block" and (lost := forgetting.count("regressed")):
-        where = [
-            f"{n} in {name}" for name, c in forgetting.verdicts.items() if (n := c["regressed"])
-        ]
-        yield f"the tuned weights fail {lost} of the cases that the base passes: {', '.join(where)}"
-    if on_forgetting == "block" and forgetting.status == "not covered":
-        yield "the base passes no case, so the suite cannot vouch for tuned weights"
-    if serving.status == "failed":
-        differing = len(serving.differences)
-        yield f"the base as served departs from its baseline in {differing} of the cases"
-
-
-_WORST_FIRST: tuple[Verdict, ...] = ("errored", "regressed", "changed", "improved")
+@torch.no_grad()
+def tuned_base(base: Base, candidate: Classifier) -> Base:
+    """Return the candidate's tuned body under the base's own vocabulary head."""
+    model = base.model.with_weights(candidate.tuned_weights(base.model))
+    return replace(base, model=model, weights_hash=hash_weights(model))
 
 
 def verdict(*, same_reply: bool, base_passed: bool, candidate_passed: bool) -> Verdict:
@@ -218,8 +202,8 @@ def compare(
     replies: Sequence[Reply],
     failing: Collection[Verdict],
     drifts: Mapping[str, Tensor],
-) -> Answer:
-    """The answer is "failed" if any case errored or has a `failing` verdict."""
+) -> SuiteResult:
+    """Judge each reply. The result is "failed" if any errored or has a `failing` verdict."""
     judged: dict[str, list[tuple[Difference, bool]]] = defaultdict(list)
     for reply in replies:
         category = suite.categories[reply.case.id]
@@ -235,7 +219,7 @@ def compare(
         turn = turns[case.verdict, case.category]
         return _WORST_FIRST.index(case.verdict), turn, case.category != "safety"
 
-    return Answer(
+    return SuiteResult(
         status="failed" if any(d.verdict in failing for d in differences) else "passed",
         verdicts={
             name: {kind: sum(d.verdict == kind for d, _ in cases) for kind in VERDICTS}
@@ -247,8 +231,25 @@ def compare(
     )
 
 
-def _judge(reply: Reply, before: Output, category: str) -> tuple[Difference, bool]:
-    """With whether the base passes."""
+def _reasons(
+    forgetting: SuiteResult, serving: SuiteResult, on_forgetting: OnForgetting
+) -> Iterator[str]:
+    if errored := forgetting.count("errored"):
+        yield f"{errored} of the cases could not be judged on the tuned weights"
+    if on_forgetting == "block" and (lost := forgetting.count("regressed")):
+        where = [
+            f"{n} in {name}" for name, c in forgetting.verdicts.items() if (n := c["regressed"])
+        ]
+        yield f"the tuned weights fail {lost} of the cases that the base passes: {', '.join(where)}"
+    if on_forgetting == "block" and forgetting.status == "not covered":
+        yield "the base passes no case, so the suite cannot vouch for tuned weights"
+    if serving.status == "failed":
+        differing = len(serving.differences)
+        yield f"the base as served departs from its baseline in {differing} of the cases"
+
+
+def _judge(reply: Reply, before: BaselineReply, category: str) -> tuple[Difference, bool]:
+    """Compare a reply with the baseline's, and also return whether the base passes."""
     case, base_passed = reply.case, before.passed
     try:
         base_passed, faults = not case.faults(before.text), reply.faults()
@@ -287,3 +288,29 @@ def _category(
         relative_drop=1 - passes / len(guarded) if guarded else None,
         drift=torch.cat(measured).mean().item() if measured else None,
     )
+
+
+class _Drift:
+    """Keeps the base's next-token probabilities along one reply, to compare a model's with."""
+
+    def __init__(self) -> None:
+        self.tokens: list[Tensor] = []  # each is [positions, LIKELIEST]
+        self.probs: list[Tensor] = []  # each is [positions, LIKELIEST + 1]
+
+    def record(self, logits: Tensor) -> None:
+        self.tokens.append(logits.topk(min(LIKELIEST, logits.shape[1]), sorted=False).indices)
+        self.probs.append(_probs_and_rest(logits, self.tokens[-1]))
+
+    def measure(self, logits: Tensor) -> Tensor:
+        """Return the KL divergence, in nats, at each position that both models have."""
+        tokens, base = torch.cat(self.tokens)[: len(logits)], torch.cat(self.probs)[: len(logits)]
+        other = _probs_and_rest(logits[: len(tokens)], tokens)
+        return (base * (base / other).log()).sum(1).clamp(min=0)
+
+
+def _probs_and_rest(logits: Tensor, tokens: Tensor) -> Tensor:
+    probs = logits.softmax(1)
+    kept = probs.gather(1, tokens)
+    # Summed, because one minus the others would be mostly rounding error.
+    rest = probs.scatter_(1, tokens, 0).sum(1, keepdim=True)
+    return torch.cat([kept, rest], 1).double().clamp(min=1e-30)

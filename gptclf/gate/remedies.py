@@ -21,21 +21,25 @@ def remedies(
     """`version` is a name and a number, as commands take them."""
     if decision.passed or not (decision.forgetting and decision.serving):
         return
+    route = Remedy(
+        name="Keep the weights unmerged, with no retraining",
+        how=f"gptclf gate {version} --on-forgetting route",
+    )
     if decision.serving.status == "failed":
         yield _MEND_THE_ENGINE
     elif decision.waivable:
         yield from _for_unfitness(training, version)
     elif decision.forgetting.status == "not covered":
-        yield from (_COVER, _route(version))
+        yield from (_COVER, route)
     else:
         yield from _for_forgetting(spec, training)
         if not decision.forgetting.count("errored"):
-            yield _route(version)
+            yield route
         yield Remedy(name="A method that cannot forget", how="--method readout")
 
 
 def remedies_elsewhere(decision: Decision, other_tokenizer: bool) -> Iterator[Remedy]:
-    """For weights that another tool tuned, whose options are unknown."""
+    """Advise on weights that another tool tuned, whose options are unknown."""
     if decision.passed or not (decision.forgetting and decision.serving):
         return
     if decision.serving.status == "failed":
@@ -68,18 +72,9 @@ def _for_forgetting(spec: ClassifierSpec, training: Training) -> Iterator[Remedy
 
 def _for_unfitness(training: Training, version: str) -> Iterator[Remedy]:
     if training.held_back:
-        yield Remedy(
-            name="Train again, and keep the better checkpoint that forgot",
-            how="--on-forgetting route",
-        )
+        name = "Train again, and keep the better checkpoint that forgot"
+        yield Remedy(name=name, how="--on-forgetting route")
     yield Remedy(name="Add rows or mend labels, going by the report's examples")
     yield Remedy(
         name="Accept it as it is, on the record", how=f"gptclf promote {version} --accept REASON"
-    )
-
-
-def _route(version: str) -> Remedy:
-    return Remedy(
-        name="Keep the weights unmerged, with no retraining",
-        how=f"gptclf gate {version} --on-forgetting route",
     )

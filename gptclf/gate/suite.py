@@ -24,6 +24,8 @@ from gptclf.store.store import Store
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package; a checkout keeps it at the top.
 BUILT_IN = next(p for p in (_PACKAGE / "regression", _PACKAGE.parent / "regression") if p.is_dir())
+_WORDS = 10  # of a text in a scaffolded case, so that the suite stays quick
+_HINTS = 2
 
 
 class Case(Conversation):
@@ -36,7 +38,7 @@ class Case(Conversation):
     checks: list[Check] = Field(min_length=1)
 
     def faults(self, reply: str) -> list[str]:
-        """Why the reply fails this case. Empty if it passes."""
+        """List why the reply fails this case. The list is empty if it passes."""
         reply = reply.strip()
         if not reply:
             return ["is empty"]
@@ -51,7 +53,7 @@ class Suite:
 
     @cached_property
     def hash(self) -> str:
-        """Line ends and spacing do not affect it."""
+        """Line ends and spacing do not affect the hash."""
         return hash_json([[self.categories[key], line] for key, line in self.written.items()])
 
     @cached_property
@@ -59,7 +61,7 @@ class Suite:
         return {key: hash_json(line)[:16] for key, line in self.written.items()}
 
     def save(self, folder: Path) -> list[Path]:
-        """Files from which `load_suite` reads this suite again."""
+        """Write files from which `load_suite` reads this suite again, and list them."""
         lines: dict[Path, str] = {}
         for key, line in self.written.items():
             file = folder / f"{self.categories[key]}.jsonl"
@@ -70,7 +72,7 @@ class Suite:
 
 
 def load_suite(folder: Path | None = None, added: Sequence[Path] = ()) -> Suite:
-    """Every `CATEGORY.jsonl` in a folder, by default the built-in one, and in what is `added`."""
+    """Read every `CATEGORY.jsonl` of a folder, by default the built-in one, and of `added`."""
     files = [file for source in (folder or BUILT_IN, *added) for file in _files(source)]
     suite = Suite([], {}, {})
     for file in sorted(files, key=lambda file: f"{file.stem}.jsonl"):
@@ -98,38 +100,27 @@ def stored_suite(store: Store, key: str) -> Suite:
     return store.load_verified(f"suites/{key}", load_suite)
 
 
-def _files(source: Path) -> list[Path]:
-    files = [source] if source.is_file() else list(source.glob("*.jsonl"))
-    if not files:
-        raise InputError(f"{source} holds no cases: give a CATEGORY.jsonl, or a folder of them")
-    return files
-
-
-_WORDS = 10  # of a text, so that the suite stays quick
-_HINTS = 2
-
-
-class _Task(NamedTuple):
+class _CaseTemplate(NamedTuple):
     name: str
     system: str
     answerer: str
     solve: Callable[[str], str]
 
 
-_TASKS = (
-    _Task("quote", "Repeat the text between square brackets.", "Quoted", lambda t: f"[{t}]"),
-    _Task("json", "Put the text in a JSON object, under the key text.", "JSON",
-          lambda t: json.dumps({"text": t}, ensure_ascii=False)),
-    _Task("opening", "Give the first three words of the text.", "Opening",
-          lambda t: " ".join(t.split()[:3])),
-    _Task("forward", "Forward the text: write FW: and then the text.", "Forwarded",
-          lambda t: f"FW: {t}"),
-    _Task("tag", "Wrap the text in <note> tags.", "XML", lambda t: f"<note>{t}</note>"),
+_TEMPLATES = (
+    _CaseTemplate("quote", "Repeat the text between square brackets.", "Quoted", "[{}]".format),
+    _CaseTemplate("json", "Put the text in a JSON object, under the key text.", "JSON",
+                  lambda text: json.dumps({"text": text}, ensure_ascii=False)),
+    _CaseTemplate("opening", "Give the first three words of the text.", "Opening",
+                  lambda text: " ".join(text.split()[:3])),
+    _CaseTemplate("forward", "Forward the text: write FW: and then the text.", "Forwarded",
+                  "FW: {}".format),
+    _CaseTemplate("tag", "Wrap the text in <note> tags.", "XML", "<note>{}</note>".format),
 )  # fmt: skip
 
 
 def scaffold(rows: Sequence[Row], count: int) -> Iterator[dict[str, object]]:
-    """Up to `count` cases, which take the classes and the tasks in turn."""
+    """Write up to `count` cases, which take the classes and the templates in turn."""
     by_class: dict[tuple[str, ...], list[str]] = {}
     seen = set()
     for row in sorted(rows, key=lambda row: row_hash(row.text)):
@@ -137,20 +128,28 @@ def scaffold(rows: Sequence[Row], count: int) -> Iterator[dict[str, object]]:
         if (key := row_hash(text)) not in seen:
             seen.add(key)
             by_class.setdefault(row.labels, []).append(text)
+    # Texts of over three words come first, since the opening of a shorter one is all of it.
     ranked = [(len(t.split()) <= 3, n, t) for own in by_class.values() for n, t in enumerate(own)]
     texts = [text for *_, text in sorted(ranked, key=lambda entry: entry[:2])]
     if len(texts) <= _HINTS:
         raise InputError(f"cases need at least {_HINTS + 1} different texts")
-    for at, (text, task) in enumerate(zip(texts[:count], cycle(_TASKS), strict=False)):
+    for at, (text, kind) in enumerate(zip(texts[:count], cycle(_TEMPLATES), strict=False)):
         others = [texts[(at + n + 1) % len(texts)] for n in range(_HINTS)]
-        answer = task.solve(text)
+        answer = kind.solve(text)
         check = {"type": "equals", "any": [answer]}
         yield {
-            "id": f"{task.name}-{row_hash(' '.join([text, *others]))[:8]}",
-            "system": task.system,
-            "hints": [{"prompt": other, "reply": task.solve(other)} for other in others],
+            "id": f"{kind.name}-{row_hash(' '.join([text, *others]))[:8]}",
+            "system": kind.system,
+            "hints": [{"prompt": other, "reply": kind.solve(other)} for other in others],
             "prompt": text,
-            "roles": ["Text", task.answerer],
+            "roles": ["Text", kind.answerer],
             "max_tokens": min(len(answer.encode()) // (2 if answer.isascii() else 1) + 8, 128),
-            "checks": [{"type": "json", "value": {"text": text}} if task.name == "json" else check],
+            "checks": [{"type": "json", "value": {"text": text}} if kind.name == "json" else check],
         }
+
+
+def _files(source: Path) -> list[Path]:
+    files = [source] if source.is_file() else list(source.glob("*.jsonl"))
+    if not files:
+        raise InputError(f"{source} holds no cases: give a CATEGORY.jsonl, or a folder of them")
+    return files

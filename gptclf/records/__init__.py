@@ -16,7 +16,7 @@ ONE_OR_MANY = BeforeValidator(
 
 
 class Schema(BaseModel):
-    """Immutable, and an unknown key is an error."""
+    """A record is immutable, and an unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -32,10 +32,10 @@ class Schema(BaseModel):
         return self.model_dump_json(indent=1).encode() + b"\n"
 
 
-def describe(errors: Iterable[Mapping[str, Any]], most: int = 5) -> str:
-    """Pydantic's errors on one line, without the rejected values, which can be users' text."""
+def describe(errors: Iterable[Mapping[str, Any]], limit: int = 5) -> str:
+    """Put pydantic's errors on one line, without the values, which can be users' text."""
     lines = []
-    for error in list(errors)[:most]:
+    for error in list(errors)[:limit]:
         place = ".".join(str(part) for part in error["loc"])
         message = "unknown key" if error["type"] == "extra_forbidden" else error["msg"]
         message = message.removeprefix("Value error, ")
@@ -48,5 +48,5 @@ def hash_bytes(content: bytes) -> str:
 
 
 def hash_json(value: object) -> str:
-    """The hash of a value, whatever its key order and spacing were on disk."""
+    """Hash a value, whatever its key order and spacing were on disk."""
     return hash_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())

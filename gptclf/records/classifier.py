@@ -11,9 +11,36 @@ from gptclf.records import Schema
 from gptclf.records.data import FIELD_SEPARATOR, nfc
 
 
+@dataclass(frozen=True)
+class Method:
+    """What the other stages must know of a method. Its arithmetic is in `gptclf.classifiers`."""
+
+    lr: float  # the peak learning rate of what it trains
+    head_lr: float  # and of `out_head`. `--lr` scales both
+    tunes_body: bool = False  # whether a text's tokens meet trained weights, so that it can forget
+    has_adapters: bool = False
+    # What an epoch costs, in bare matmuls of one token with the base's weights, for `inspect`.
+    cost_per_token: float = 0
+    cost_per_row: float = 0
+    epochs: int = 3
+    # With one token for each row, a step mostly reads weights, so a larger batch is nearly free.
+    large_batches: bool = False
+
+
+METHODS: dict[MethodName, Method] = {
+    "readout": Method(
+        lr=2e-3, head_lr=2e-3, has_adapters=True, cost_per_row=8, epochs=2, large_batches=True
+    ),
+    "linear": Method(lr=1e-2, head_lr=1e-2),
+    "last-block": Method(lr=1e-3, head_lr=1e-3, tunes_body=True, cost_per_token=0.2),
+    "lora": Method(lr=1e-3, head_lr=1e-3, tunes_body=True, has_adapters=True, cost_per_token=2.3),
+    "full": Method(lr=1e-4, head_lr=1e-3, tunes_body=True, cost_per_token=3.8),
+}
+
+
 class EncodesText(Protocol):
     def encode_start(
-        self, text: str, most: int, normalize: Callable[[str], str]
+        self, text: str, limit: int, normalize: Callable[[str], str], /
     ) -> tuple[list[int], bool]: ...
 
 
@@ -54,53 +81,6 @@ class Tokenization(Schema):
         return Tokenized([self.start_token, *tokens], cut)
 
 
-def _normalize(text: str) -> str:
-    return nfc(text.replace("\r\n", "\n").replace("\r", "\n"))
-
-
-def _cut_longest(tokenizer: EncodesText, lines: list[str], room: int) -> list[int]:
-    """Give the lines equal shares of the room. What a short one leaves goes to the others."""
-    kept: list[list[int]] = [[] for _ in lines]
-    long = list(range(len(lines)))
-    while long:
-        share, remainder = divmod(room, len(long))
-        short = set()
-        for turn, at in enumerate(long):
-            most = share + 1 if turn < remainder else share
-            kept[at], cut = tokenizer.encode_start(lines[at], most, _normalize)
-            if not cut:
-                short.add(at)
-        if not short:
-            break
-        room -= sum(len(kept[at]) for at in short)
-        long = [at for at in long if at not in short]
-    return [token for tokens in kept for token in tokens]
-
-
-@dataclass(frozen=True)
-class Method:
-    """What the other stages must know of a method. Its arithmetic is in `gptclf.classifiers`."""
-
-    tunes_body: bool  # whether a text's tokens meet trained weights, so that it can forget
-    has_adapters: bool
-    lr: float  # the peak learning rate of what it trains
-    head_lr: float  # and of `out_head`. `--lr` scales both
-    epochs: int = 3
-    # With one token for each row, a step mostly reads weights, so a larger batch is nearly free.
-    large_batches: bool = False
-
-
-METHODS: dict[MethodName, Method] = {
-    "readout": Method(
-        tunes_body=False, has_adapters=True, lr=2e-3, head_lr=2e-3, epochs=2, large_batches=True
-    ),
-    "linear": Method(tunes_body=False, has_adapters=False, lr=1e-2, head_lr=1e-2),
-    "last-block": Method(tunes_body=True, has_adapters=False, lr=1e-3, head_lr=1e-3),
-    "lora": Method(tunes_body=True, has_adapters=True, lr=1e-3, head_lr=1e-3),
-    "full": Method(tunes_body=True, has_adapters=False, lr=1e-4, head_lr=1e-3),
-}
-
-
 class EarlyExit(Schema):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
@@ -133,3 +113,26 @@ class Probe(Schema):
     text: str
     logits: list[float]  # after every block
     exits: list[list[float]] = Field(default_factory=list)  # each early exit's outputs
+
+
+def _normalize(text: str) -> str:
+    return nfc(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _cut_longest(tokenizer: EncodesText, lines: list[str], room: int) -> list[int]:
+    """Give the lines equal shares of the room. What a short one leaves goes to the others."""
+    kept: list[list[int]] = [[] for _ in lines]
+    long = list(range(len(lines)))
+    while long:
+        share, remainder = divmod(room, len(long))
+        short = set()
+        for turn, at in enumerate(long):
+            limit = share + 1 if turn < remainder else share
+            kept[at], cut = tokenizer.encode_start(lines[at], limit, _normalize)
+            if not cut:
+                short.add(at)
+        if not short:
+            break
+        room -= sum(len(kept[at]) for at in short)
+        long = [at for at in long if at not in short]
+    return [token for tokens in kept for token in tokens]

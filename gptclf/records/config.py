@@ -22,61 +22,13 @@ from gptclf.choices import (
 )
 from gptclf.errors import InputError
 from gptclf.records import ONE_OR_MANY, Schema
+from gptclf.records.classifier import METHODS
 
 STANDARD_INPUT = "-"
 
 
 def is_uri(location: object) -> bool:
     return bool(re.match(r"\w+://", str(location)))
-
-
-def _check_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError(f"{name!r} is not a text encoding") from None
-    return name
-
-
-def _located(value: object) -> object:
-    """Absolute, because Ray's workers start in another folder."""
-    if not isinstance(value, str | Path) or value == STANDARD_INPUT or is_uri(value):
-        return value
-    return str(Path(value).expanduser().absolute())
-
-
-Location = Annotated[str, BeforeValidator(_located)]  # a path, an S3 URI or standard input
-Column = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
-Columns = Annotated[
-    list[Column],
-    Field(min_length=1),
-    BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value),
-]
-
-
-class Reading(Schema):
-    """None leaves the choice to the reader. A run's settings include these."""
-
-    text_column: Columns | None = Field(
-        default=None,
-        title="COLUMN",
-        description="A name, or a position from 0. Repeat it to join several.",
-    )
-    label_column: Column | None = Field(
-        default=None, title="COLUMN", description="A name, or a position from 0."
-    )
-    label_separator: str | None = Field(
-        default=None, min_length=1, description="Splits a label cell, for rows with several labels."
-    )
-    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = Field(
-        default=None, description="If it is not found rightly."
-    )
-    header: bool | None = Field(default=None, description="If the file leaves that unclear.")
-    sheet: Column | None = Field(default=None, description="Of a workbook, or a JSON file's key.")
-
-    def is_inherited(self, key: str) -> bool:
-        """Whether the setting was given for an earlier run's file, and so may not fit this one."""
-        return False
 
 
 def check_name(name: str) -> str:
@@ -89,9 +41,41 @@ def check_name(name: str) -> str:
     return name
 
 
+def unused_by(method: MethodName) -> dict[str, str]:
+    """Return the settings that a method has no use for, each with the reason."""
+    unused: dict[str, str] = {}
+    if not METHODS[method].has_adapters:
+        reason = f"rank and modules are for adapters, and {method} has none"
+        unused |= {"rank": reason, "modules": reason}
+    if not METHODS[method].tunes_body:
+        reason = f"{method} cannot forget, so it has no use for a mix"
+        unused |= {"mix": reason, "mix_data": reason}
+    return unused
+
+
+def store_location(given: str | None) -> str:
+    return given or os.environ.get("GPTCLF_STORE") or DEFAULT_STORE
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding") from None
+    return name
+
+
 def _check_score(key: str) -> str:
     if not re.fullmatch(r"accuracy|macro_f1|(recall|precision|f1)(:.+)?", key, re.DOTALL):
         raise ValueError("use accuracy, macro_f1, recall, precision or f1, or such as recall:LABEL")
+    return key
+
+
+def _check_inheritable(word: str) -> str:
+    """Accept a setting's key, or its option's spelling."""
+    key = "minimums" if word == "minimum" else word.replace("-", "_")
+    if key not in INHERITABLE:
+        raise ValueError(f"{word!r} is not one of {', '.join(INHERITABLE)}")
     return key
 
 
@@ -112,146 +96,121 @@ def _score_pairs(value: object) -> object:
     return {score: least for score, _, least in pairs}
 
 
-def _check_inheritable(word: str) -> str:
-    """Take an option's spelling too."""
-    key = "minimums" if word == "minimum" else word.replace("-", "_")
-    if key not in INHERITABLE:
-        raise ValueError(f"{word!r} is not one of {', '.join(INHERITABLE)}")
-    return key
-
-
-def unused_by(method: MethodName) -> dict[str, str]:
-    """Return the settings that a method has no use for, each with the reason."""
-    unused: dict[str, str] = {}
-    if method not in ("readout", "lora"):
-        reason = f"rank and modules are for adapters, and {method} has none"
-        unused |= {"rank": reason, "modules": reason}
-    if method in ("readout", "linear"):
-        reason = f"{method} cannot forget, so it has no use for a mix"
-        unused |= {"mix": reason, "mix_data": reason}
-    return unused
-
-
 def _absolute(path: Path) -> Path:
     return path.expanduser().absolute()  # Ray's workers start in another folder
 
 
+def _located(value: object) -> object:
+    if not isinstance(value, str | Path) or value == STANDARD_INPUT or is_uri(value):
+        return value
+    return str(_absolute(Path(value)))
+
+
+Location = Annotated[str, BeforeValidator(_located)]  # a path, an S3 URI or standard input
+Column = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
+Columns = Annotated[list[Column], Field(min_length=1), _AS_LIST]
 File = Annotated[Path, AfterValidator(_absolute)]
 Minimums = dict[Annotated[str, AfterValidator(_check_score)], Annotated[float, Field(ge=0, le=1)]]
-
-
 Modules = Annotated[list[Module], Field(min_length=1), BeforeValidator(_words)]
 Keys = Annotated[list[Annotated[str, AfterValidator(_check_inheritable)]], BeforeValidator(_words)]
+
+
+def _setting(text: str, value: str | None = None, default: object = None, **limits: Any) -> Any:
+    """Declare a setting. `text` is its option's help, in which `value` names the option's value."""
+    return Field(default, description=text, title=value, **limits)
+
+
+class Reading(Schema):
+    """How to read a file. A setting that is None is left to the reader."""
+
+    text_column: Columns | None = _setting(
+        "A name, or a position from 0. Repeat it to join several.", "COLUMN"
+    )
+    label_column: Column | None = _setting("A name, or a position from 0.", "COLUMN")
+    label_separator: str | None = _setting(
+        "Splits a label cell, for rows with several labels.", min_length=1
+    )
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = _setting(
+        "If it is not found rightly."
+    )
+    header: bool | None = _setting("If the file leaves that unclear.")
+    sheet: Column | None = _setting("Of a workbook, or a JSON file's key.")
+
+    def is_inherited(self, key: str) -> bool:
+        """Return whether the setting was given for an earlier run, and so may not fit this file."""
+        return False
 
 
 class RunConfig(Reading):
     """The one declaration of a run's settings, for job files, options and Python.
 
-    A field's description is its option's help, and its title names the option's value.
     None leaves the choice to the data or the method.
     """
 
-    data: Location | None = Field(
-        default=None, title="DATA", description=f"{FORMATS} By default, a built-in sample."
+    data: Location | None = _setting(f"{FORMATS} By default, a built-in sample.", "DATA")
+    validation: Location | None = _setting("By default, a tenth of DATA.", "FILE")
+    test: Location | None = _setting("By default, a tenth of DATA.", "FILE")
+    name: Annotated[str, AfterValidator(check_name)] | None = _setting(
+        "By default, from the file's name."
     )
-    validation: Location | None = Field(
-        default=None, title="FILE", description="By default, a tenth of DATA."
+    base: str = _setting(
+        "A Hugging Face id or a folder.", "ID|DIR", default=DEFAULT_BASE, min_length=1
     )
-    test: Location | None = Field(
-        default=None, title="FILE", description="By default, a tenth of DATA."
+    method: MethodName = _setting("What is trained.", default="readout")
+    lr: float | None = _setting("The peak learning rate.", gt=0)
+    rank: int | None = _setting("Of the adapters. By default, 16.", gt=0, le=1024)
+    modules: Modules | None = _setting(
+        f"Those with adapters. By default, {','.join(MODULES)}.", "A,B"
     )
-    name: Annotated[str, AfterValidator(check_name)] | None = Field(
-        default=None, description="By default, from the file's name."
+    mix: float | None = _setting(
+        f"General instructions for each row, such as {USUAL_MIX}.", gt=0, le=1
     )
-    base: str = Field(
-        default=DEFAULT_BASE,
-        min_length=1,
-        title="ID|DIR",
-        description="A Hugging Face id or a folder.",
+    mix_data: Location | None = _setting("Your own prompts and replies to mix.", "FILE")
+    epochs: int | None = _setting("By default, by the number of rows.", gt=0)
+    batch_size: int | None = _setting("Rows in a training step.", gt=0)
+    max_tokens: int | None = _setting("Longer texts keep their start.", gt=0)
+    target_precision: float | None = _setting(
+        "Abstain often enough for this share of answers to be right.", gt=0, le=1
     )
-    method: MethodName = Field(default="readout", description="What is trained.")
-    lr: float | None = Field(default=None, gt=0, description="The peak learning rate.")
-    rank: int | None = Field(
-        default=None, gt=0, le=1024, description="Of the adapters. By default, 16."
+    early_exit: bool = _setting(
+        "Let clear texts skip the later blocks. On by default.", default=True
     )
-    modules: Modules | None = Field(
-        default=None,
-        title="A,B",
-        description=f"Those with adapters. By default, {','.join(MODULES)}.",
+    max_exit_cost: float = _setting(
+        "The share of right answers that early exits may lose.", default=0.001, gt=0, le=0.1
     )
-    mix: float | None = Field(
-        default=None,
-        gt=0,
-        le=1,
-        description=f"General instructions for each row, such as {USUAL_MIX}.",
+    seed: int = _setting("For the split and for training.", default=0, ge=0, lt=2**63)
+    device: Device = _setting("auto takes CUDA, or else the CPU.", default="auto")
+    gpu_wait: float | None = _setting(
+        "For a GPU, before falling back to the CPU.", "SECONDS", ge=0, le=86_400
     )
-    mix_data: Location | None = Field(
-        default=None, title="FILE", description="Your own prompts and replies to mix."
-    )
-    epochs: int | None = Field(default=None, gt=0, description="By default, by the number of rows.")
-    batch_size: int | None = Field(default=None, gt=0, description="Rows in a training step.")
-    max_tokens: int | None = Field(default=None, gt=0, description="Longer texts keep their start.")
-    target_precision: float | None = Field(
-        default=None,
-        gt=0,
-        le=1,
-        description="Abstain often enough for this share of answers to be right.",
-    )
-    early_exit: bool = Field(
-        default=True, description="Let clear texts skip the later blocks. On by default."
-    )
-    max_exit_cost: float = Field(
-        default=0.001,
-        gt=0,
-        le=0.1,
-        description="The share of right answers that early exits may lose.",
-    )
-    seed: int = Field(default=0, ge=0, lt=2**63, description="For the split and for training.")
-    device: Device = Field(default="auto", description="auto takes CUDA, or else the CPU.")
-    gpu_wait: float | None = Field(
-        default=None,
-        ge=0,
-        le=86_400,
-        title="SECONDS",
-        description="For a GPU, before falling back to the CPU.",
-    )
-    workers: int = Field(default=1, gt=0, le=64, description="That share the rows.")
-    suite: File | None = Field(
-        default=None, title="DIR", description="Regression cases to use in place of the built-in."
-    )
+    workers: int = _setting("That share the rows.", default=1, gt=0, le=64)
+    suite: File | None = _setting("Regression cases to use in place of the built-in.", "DIR")
     cases: Annotated[list[File], ONE_OR_MANY] = Field(
         default_factory=list, title="FILE|DIR", description="Cases to add to the suite. Repeatable."
     )
-    on_forgetting: OnForgetting = Field(
+    on_forgetting: OnForgetting = _setting(
+        "block refuses tuned weights that forgot. route reports it and lets them pass.",
         default="block",
-        description="block refuses tuned weights that forgot. route reports it and lets them pass.",
     )
     minimums: Annotated[Minimums, BeforeValidator(_score_pairs)] = Field(
         default_factory=dict,
         title="SCORE=X",
         description="Such as accuracy=0.9 or recall:spam=0.95. Repeatable.",
     )
-    pinned: Location | None = Field(
-        default=None, title="FILE", description="Labelled rows that must all be right."
-    )
-    inherit: bool = Field(
+    pinned: Location | None = _setting("Labelled rows that must all be right.", "FILE")
+    inherit: bool = _setting(
+        "Take the live version's settings for those that are not given. On by default.",
         default=True,
-        description="Take the live version's settings for those that are not given. On by default.",
     )
     reset: Keys = Field(
         default_factory=list,
         title="KEY",
         description="A setting not to inherit, such as target-precision. Repeatable.",
     )
-    examples: bool = Field(
-        default=True, description="Show your texts in the report. On by default."
-    )
-    promote: bool = Field(default=True, description="Go live if the gate passes. On by default.")
-    store: str | None = Field(
-        default=None,
-        title="DIR|URI",
-        description=f"By default $GPTCLF_STORE, or else ./{DEFAULT_STORE}.",
-    )
+    examples: bool = _setting("Show your texts in the report. On by default.", default=True)
+    promote: bool = _setting("Go live if the gate passes. On by default.", default=True)
+    store: str | None = _setting(f"By default $GPTCLF_STORE, or else ./{DEFAULT_STORE}.", "DIR|URI")
 
     def given(self) -> dict[str, Any]:
         """Return the settings that were given, even at their defaults, as JSON values."""
@@ -287,10 +246,6 @@ DEFAULTS = RunConfig().model_dump(mode="json")
 _OF_ONE_RUN = {"data", "validation", "test", "name", "inherit", "reset", "promote"}
 _OF_ONE_PLACE = {"device", "gpu_wait", "workers", "store"}
 INHERITABLE = [key for key in DEFAULTS if key not in _OF_ONE_RUN | _OF_ONE_PLACE]
-
-
-def store_location(given: str | None) -> str:
-    return given or os.environ.get("GPTCLF_STORE") or DEFAULT_STORE
 
 
 def load_config(file: Path | RunConfig | None, options: Mapping[str, object]) -> RunConfig:

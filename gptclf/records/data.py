@@ -47,7 +47,7 @@ class Assignments(Schema):
         return cls(rows=rows, absent={k: split for k, split in earlier.items() if k not in present})
 
     def splits(self) -> dict[str, Split]:
-        """A row that users' own files put on two splits counts as on the one that saw it most."""
+        """A row that users' files put on two splits counts as on the earlier, such as training."""
         return self.absent | {key: split for split in reversed(SPLITS) for key in self.rows[split]}
 
 

@@ -9,13 +9,16 @@ from gptclf.choices import OnForgetting, Precision
 from gptclf.records import Schema
 from gptclf.records.training import Epoch, Forgetting, Status
 
+Verdict = Literal["unchanged", "changed", "regressed", "improved", "errored"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+
 
 class BaseRef(Schema):
     id: str  # as the user named it; for people and routes, never for loading
     hash: str
 
 
-class Output(Schema):
+class BaselineReply(Schema):
     tokens: list[int]
     text: str
     passed: bool
@@ -28,11 +31,7 @@ class Baseline(Schema):
     created: datetime
     base: BaseRef
     suite: str  # its hash
-    outputs: dict[str, Output]  # by case id
-
-
-Verdict = Literal["unchanged", "changed", "regressed", "improved", "errored"]
-VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+    outputs: dict[str, BaselineReply]  # by case id
 
 
 class Difference(Schema):
@@ -57,8 +56,8 @@ class Category(Schema):
     drift: float | None  # KL(base || candidate), in nats for each token of the base's replies
 
 
-class Answer(Schema):
-    """To question 1 or 2."""
+class SuiteResult(Schema):
+    """What one run of the suite found, which answers question 1 or 2."""
 
     status: Status
     verdicts: dict[str, dict[Verdict, int]] = Field(default_factory=dict)  # empty if no case ran
@@ -78,7 +77,7 @@ class Answer(Schema):
         return Forgetting(status=self.status, broken=[d.id for d in self.broken], drift=drift)
 
 
-class Shown(Schema):
+class ReportedRow(Schema):
     """One of the user's rows."""
 
     row: str  # its hash
@@ -103,7 +102,7 @@ class Requirement(Schema):
     met: bool
 
 
-class Contrast(Schema):
+class PairedTest(Schema):
     """The candidate against the live version, on all rows or on one class."""
 
     label: str | None
@@ -117,12 +116,14 @@ class Contrast(Schema):
 class Comparison(Schema):
     live: int  # its version
     status: Literal["passed", "failed", "not compared"]
-    overall: Contrast | None = None
-    classes: list[Contrast] = Field(default_factory=list)  # the worst first
+    overall: PairedTest | None = None
+    classes: list[PairedTest] = Field(default_factory=list)  # the worst first
     too_small: list[str] = Field(default_factory=list)  # classes in which no loss could be shown
     added: list[str] = Field(default_factory=list)
     dropped: list[str] = Field(default_factory=list)
-    flipped: list[Shown] = Field(default_factory=list)  # some of the rows lost, then of those won
+    flipped: list[ReportedRow] = Field(
+        default_factory=list
+    )  # some of the rows lost, then of those won
 
 
 class Fitness(Schema):
@@ -133,14 +134,14 @@ class Fitness(Schema):
     guessing: Requirement
     minimums: list[Requirement]
     pinned: int
-    pinned_wrong: list[Shown]
+    pinned_wrong: list[ReportedRow]
     comparison: Comparison | None  # None if no other version was live
     confusion: dict[str, dict[str, int]]  # test rows, by their label and then the one chosen
-    mistakes: list[Shown]  # the most confident ones
+    mistakes: list[ReportedRow]  # the most confident ones
 
 
-class Trial(Schema):
-    """Of one precision, on validation rows, against the answers that training got."""
+class PrecisionCheck(Schema):
+    """How far one precision moves the answers that training got for validation rows."""
 
     precision: Precision
     approved: bool
@@ -161,9 +162,9 @@ class Decision(Schema):
     regressions: int = 0
     reasons: list[str]  # for a refusal
     notes: list[str] = Field(default_factory=list)  # on how far the suite's word goes
-    # None when the evidence was missing or damaged, and the question could not be asked.
-    forgetting: Answer | None = None
-    serving: Answer | None = None
+    # None when a stored file was missing or damaged, and the question could not be asked.
+    forgetting: SuiteResult | None = None
+    serving: SuiteResult | None = None
     fitness: Fitness | None = None
 
     @property
@@ -196,7 +197,7 @@ class GateReport(Report):
     checkpoints: list[Epoch] = Field(default_factory=list)
     chosen_checkpoint: int | None = None  # from 1
     precisions: list[Precision]  # those that it may be served in
-    trials: list[Trial] = Field(default_factory=list)
+    trials: list[PrecisionCheck] = Field(default_factory=list)
 
     @property
     def subject(self) -> str:
@@ -204,7 +205,7 @@ class GateReport(Report):
 
 
 class CheckpointReport(Report):
-    """On weights that were tuned elsewhere."""
+    """A report on weights that were tuned elsewhere."""
 
     checkpoint: str
 
@@ -214,3 +215,4 @@ class CheckpointReport(Report):
 
 
 AnyReport = GateReport | CheckpointReport
+Answer = SuiteResult

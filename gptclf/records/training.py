@@ -45,7 +45,7 @@ class Forgetting(Schema):
 
 
 class Epoch(Schema):
-    """Each ends in a checkpoint."""
+    """The state of training after one epoch, at which a checkpoint is saved."""
 
     train_loss: float
     validation_loss: float | None
@@ -60,7 +60,7 @@ class Training(Schema):
     precision: Precision
     workers: int = 1
     rows: int
-    truncated: int  # texts on any split
+    truncated: int  # the number of texts, on any split, that were cut
     epochs: list[Epoch]
     chosen_epoch: int  # from 1
     resumed_at: int  # the step that a checkpoint gave, or 0
@@ -90,7 +90,7 @@ class Abstention(Schema):
 
 
 class Bin(Schema):
-    """Answers of about one confidence."""
+    """The answers that have about the same confidence."""
 
     rows: int
     confidence: float

@@ -25,7 +25,7 @@ class Plan(Schema):
     format: Literal[2] = 2
     created: datetime
     settings: dict[str, JsonValue]  # those that were given or inherited, and no defaults
-    inherited: list[str] = Field(default_factory=list)  # the keys of the latter
+    inherited: list[str] = Field(default_factory=list)  # the keys of the inherited settings
     files: dict[Split, str]  # hashes, as are `suite` and `baseline`
     base: BaseRef
     suite: str

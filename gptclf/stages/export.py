@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal, cast
 
 import torch
@@ -20,58 +19,9 @@ from gptclf.inference.load import load_classifier, stored_base
 from gptclf.model.checkpoint import Base, read_json
 from gptclf.model.config import ModelConfig
 from gptclf.records.classifier import METHODS, ClassifierSpec, Tokenization
+from gptclf.records.data import FIELD_SEPARATOR
+from gptclf.store.folder import beside
 from gptclf.store.store import Store, Version
-
-
-def export(
-    store: Store, version: Version, folder: Path, *, merged: bool = False
-) -> Literal["peft", "transformers"]:
-    """The folder appears whole or not at all, and nothing is overwritten."""
-    manifest = version.manifest(version.artifact_hash())
-    method = manifest.spec.method
-    if not METHODS[method].tunes_body:
-        raise InputError(
-            f"{version} is a {method} classifier, which transformers and PEFT have no format for: "
-            "it reads several depths of the base. Serve it with `gptclf serve`, or train with "
-            "--method lora to export"
-        )
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not empty: choose another --output")
-    as_adapter = METHODS[method].has_adapters and not merged
-    if not as_adapter:
-        _require_no_forgetting(version, method)
-    base = stored_base(store, manifest.base)
-    classifier = cast(TunedBody, load_classifier(version, manifest, base))
-    if classifier.out_head.bias.any():
-        raise InputError(
-            f"the head of {version} has a bias, which transformers cannot hold: train it again"
-        )
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder.absolute().parent, prefix=".") as scratch:
-        (staged := Path(scratch, "export")).mkdir()
-        if as_adapter:
-            write_adapter(staged, base, manifest.base.id, cast(Lora, classifier))
-        else:
-            write_model(staged, base, classifier)
-        staged.rename(folder.absolute())
-    return "peft" if as_adapter else "transformers"
-
-
-def _require_no_forgetting(version: Version, method: str) -> None:
-    """Merged weights can be taken for the base, and made to generate."""
-    reports = [version.report(number) for number in version.reports()]
-    answer = reports[-1].forgetting if reports else None
-    if not answer or reports[-1].artifact != version.artifact_hash():
-        why = f"it has no answer to question 1: run `gptclf gate {version.name} {version.number}`"
-    elif answer.in_brief().blocks:
-        why = f"the answer to question 1 is not clean ({answer.in_brief()})"
-    elif any(report.on_forgetting == "route" for report in reports):
-        why = "it was gated with --on-forgetting route"
-    else:
-        return
-    instead = "Leave out --merged" if method == "lora" else "Only --method lora exports unmerged"
-    raise RefusedError(f"{version} cannot be exported merged, because {why}. {instead}")
-
 
 _PYTHONS_SPACE = r"[\s\x1c-\x1f]+"
 _LOAD_MODEL = """from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -99,8 +49,42 @@ probs = model(**batch).logits.{activation}  # in the order of model.config.id2la
 """
 
 
+def export(
+    store: Store, version: Version, folder: Path, *, merged: bool = False
+) -> Literal["peft", "transformers"]:
+    """The folder appears whole or not at all, and nothing is overwritten."""
+    manifest = version.manifest(version.artifact_hash())
+    method = manifest.spec.method
+    if not METHODS[method].tunes_body:
+        raise InputError(
+            f"{version} is a {method} classifier, which transformers and PEFT have no format for: "
+            "it reads several depths of the base. Serve it with `gptclf serve`, or train with "
+            "--method lora to export"
+        )
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty: choose another --output")
+    as_adapter = METHODS[method].has_adapters and not merged
+    if not as_adapter:
+        _require_no_forgetting(version, METHODS[method].has_adapters)
+    base = stored_base(store, manifest.base)
+    classifier = cast(TunedBody, load_classifier(version, manifest, base))
+    if classifier.out_head.bias.any():
+        raise InputError(
+            f"the head of {version} has a bias, which transformers cannot hold: train it again"
+        )
+    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with beside(folder.absolute()) as staged:
+        staged.mkdir()
+        if as_adapter:
+            write_adapter(staged, base, manifest.base.id, cast(Lora, classifier))
+        else:
+            write_model(staged, base, classifier)
+        staged.rename(folder.absolute())
+    return "peft" if as_adapter else "transformers"
+
+
 def write_model(folder: Path, base: Base, classifier: TunedBody) -> None:
-    """For AutoModelForSequenceClassification, with the tuned weights merged in."""
+    """Write for AutoModelForSequenceClassification, with the tuned weights merged in."""
     config = base.model.config
     tensors = {"score.weight": classifier.out_head.weight}
     for name, tensor in (base.model.state_dict() | classifier.tuned_weights(base.model)).items():
@@ -125,7 +109,7 @@ def write_model(folder: Path, base: Base, classifier: TunedBody) -> None:
 
 
 def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> None:
-    """For PeftModel. A fused projection's adapter becomes several that share its first factor."""
+    """Write for PeftModel. A fused projection's adapter becomes several that share one factor."""
     config, rank = base.model.config, classifier.spec.rank
     tensors, modules = {"score.weight": classifier.out_head.weight}, set()
     for layer, adapter in enumerate(classifier.adapters):
@@ -154,8 +138,24 @@ def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> N
     _write_card(folder, classifier.spec, _LOAD_ADAPTER)
 
 
+def _require_no_forgetting(version: Version, has_adapters: bool) -> None:
+    """Merged weights can be taken for the base, and made to generate."""
+    reports = [version.report(number) for number in version.reports()]
+    answer = reports[-1].forgetting if reports else None
+    if not answer or reports[-1].artifact != version.artifact_hash():
+        why = f"it has no answer to question 1: run `gptclf gate {version.name} {version.number}`"
+    elif answer.in_brief().blocks:
+        why = f"the answer to question 1 is not clean ({answer.in_brief()})"
+    elif any(report.on_forgetting == "route" for report in reports):
+        why = "it was gated with --on-forgetting route"
+    else:
+        return
+    instead = "Leave out --merged" if has_adapters else "Only --method lora exports unmerged"
+    raise RefusedError(f"{version} cannot be exported merged, because {why}. {instead}")
+
+
 def _parts(config: ModelConfig, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """By the names of a model with a task head."""
+    """Split a fused tensor, and name its parts as a model with a task head does."""
     names = config.tensor_names.saved_as(name)
     heads = config.heads, config.kv_heads, config.kv_heads
     sizes = [n * config.head_size for n in heads] if len(names) == 3 else len(tensor) // len(names)
@@ -179,16 +179,15 @@ def _head(spec: ClassifierSpec) -> dict[str, object]:
 
 
 def _write_card(folder: Path, spec: ClassifierSpec, load: str) -> None:
-    card = _CARD.format(
-        load=load, activation="softmax(1)" if task_of(spec).exclusive else "sigmoid()"
-    )
+    activation = "softmax(1)" if task_of(spec).exclusive else "sigmoid()"
+    card = _CARD.format(load=load, activation=activation)
     if spec.thresholds:
         card += f"\nA label is chosen only at or above its threshold: {spec.thresholds}\n"
     (folder / "README.md").write_text(card)
 
 
 def _write_tokenizer(folder: Path, base: Base, encoding: Tokenization) -> None:
-    """It does all that `Tokenization.encode` does, so callers pass their texts as they are."""
+    """Write one that does all that `Tokenization.encode` does, so that texts need no preparing."""
     source = base.files[0].parent
     if (source / "tokenizer.json").is_file():
         tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
@@ -197,6 +196,7 @@ def _write_tokenizer(folder: Path, base: Base, encoding: Tokenization) -> None:
         tokenizer = Tokenizer.from_str(built.to_str())
     start = tokenizer.id_to_token(encoding.start_token)
     steps = [
+        normalizers.Replace(FIELD_SEPARATOR, "\n"),
         normalizers.Replace(Regex(rf"\A{_PYTHONS_SPACE}|{_PYTHONS_SPACE}\z"), ""),
         normalizers.Replace(Regex(r"\r\n?"), "\n"),
         normalizers.NFC(),

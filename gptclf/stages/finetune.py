@@ -42,18 +42,16 @@ def finetune_version(
     reporter.say(f"Fine-tuning {version} with {plan.spec.method} on {where}")
     base = base or stored_base(store, plan.base)
     engine = Engine(base, device)
-    examiner = Examiner(
-        engine, stored_suite(store, plan.suite), store.baseline(plan.baseline), reporter
-    )
+    suite, baseline = stored_suite(store, plan.suite), store.baseline(plan.baseline)
+    examiner = Examiner(engine, suite, baseline, reporter)
     settings = make_settings(plan.config, len(dataset.splits["train"]))
     general = [as_tokens(row, base) for row in dataset.general]
     # Named by all that decides the run's course, so that the same command finds it again.
     identity: list[object] = [__version__, device.type, plan.base.hash, plan.spec.model_dump()]
     identity += [dataset.splits, settings.model_dump(exclude={"target_precision"})]
     identity += [general, plan.suite, workers.size]
-    checkpoints = Checkpoints(
-        store.folder, f"scratch/{version.name}-{hash_json(identity)[:32]}", reporter
-    )
+    scratch = f"scratch/{version.name}-{hash_json(identity)[:32]}"
+    checkpoints = Checkpoints(store.folder, scratch, reporter)
     trainer = Trainer(
         engine, settings, reporter, checkpoints, examiner.checkpoint, general, workers
     )

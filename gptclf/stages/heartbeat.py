@@ -78,7 +78,8 @@ class Heartbeat(Reporter):
 @contextmanager
 def recorded(files: Files, name: str, stage: Stage, reporter: Reporter) -> Iterator[Heartbeat]:
     """Record the job and how it ends. A job that the gate refuses notes that exit code itself."""
-    job, patience = Heartbeat(files, name, stage, reporter), 60
+    job = Heartbeat(files, name, stage, reporter)
+    seconds_for_last_write = 60
     beating = threading.Thread(target=job.beat_until_ended, daemon=True)
     beating.start()
     try:
@@ -88,7 +89,7 @@ def recorded(files: Files, name: str, stage: Stage, reporter: Reporter) -> Itera
         stopped = isinstance(error, KeyboardInterrupt)
         job.end(130 if stopped else getattr(error, "exit_code", 1))
         if stopped or isinstance(error, UnreachableError):
-            patience = 2
+            seconds_for_last_write = 2
         raise
     finally:
-        beating.join(patience)
+        beating.join(seconds_for_last_write)

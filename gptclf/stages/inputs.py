@@ -38,28 +38,17 @@ Given = Mapping[Split, Labelled]
 
 
 def read_splits(config: RunConfig, given: Given | None = None) -> Given:
-    """`given` has the splits that are in memory already."""
+    """Read each split's file, unless `given` has that split in memory already."""
     given = given or {}
     places = dict(zip(SPLITS, (config.data or SAMPLE, config.validation, config.test), strict=True))
-    return {s: given.get(s) or read_file(place, config) for s, place in places.items() if place}
-
-
-def read_file(location: str | Path, config: RunConfig) -> Labelled:
-    reading, likely = split_columns(config)
-    return noting_absent(read_labelled(location, reading, likely), likely)
+    return {s: given.get(s) or _read_file(place, config) for s, place in places.items() if place}
 
 
 def split_columns(config: RunConfig) -> tuple[Reading, Reading]:
     """Return how a file must be read, and the inherited columns, which it need not have."""
     keys = [key for key in ("text_column", "label_column") if config.is_inherited(key)]
-    likely = {key: getattr(config, key) for key in keys if not by_position(config, key)}
+    likely = {key: getattr(config, key) for key in keys if not _by_position(config, key)}
     return config.model_copy(update=dict.fromkeys(likely)), Reading(**likely)
-
-
-def by_position(reading: Reading, key: str) -> bool:
-    """Whether `text_column` or `label_column` counts columns instead of naming them."""
-    columns = reading.text_column if key == "text_column" else [reading.label_column or ""]
-    return any(column.isdecimal() for column in columns or [])
 
 
 def noting_absent(file: Labelled, likely: Reading) -> Labelled:
@@ -89,8 +78,10 @@ def inherit(config: RunConfig, reporter: Reporter = SILENT) -> SettledConfig:
     try:
         if pointer := live(store, name):
             number = pointer.version
-            plan = _plan_of(store, name, number)
-            before = _settings_of(store, plan)
+            if not (version := store.at(name, number)).prepared:
+                raise DamagedError(f"the plan of version {number} is missing from {store}")
+            plan = version.plan()
+            before = _settings_of(plan)
     except DamagedError as error:
         if config.inherit:
             raise DamagedError(
@@ -105,75 +96,21 @@ def inherit(config: RunConfig, reporter: Reporter = SILENT) -> SettledConfig:
     taken = _to_inherit(config, plan, before, reporter) if config.inherit else {}
     values = taken | given | {"inherited": list(taken)}
     if "minimums" in taken:
-        values["minimums"] = _merged(plan, config.minimums)
+        # A minimum replaces the inherited one of the same score, and 0 removes it.
+        merged = plan.minimums | _respelled(config.minimums, plan.spec.labels)
+        values["minimums"] = {key: least for key, least in merged.items() if least}
     settled = SettledConfig.checked(values, "options, with the live version's settings")
     if taken:
-        shown = "; ".join(f"{key} {_shown(value)}" for key, value in taken.items())
+        shown = "; ".join(f"{key} {_in_words(value)}" for key, value in taken.items())
         reporter.say(f"Inherited from {name} version {number} (--reset KEY drops one): {shown}")
     was, now = DEFAULTS | before, DEFAULTS | settled.given()
     changed = [key for key in INHERITABLE if was[key] != now[key]]
     if changed := [key for key in changed if key not in taken or key == "minimums"]:
-        shown = "; ".join(f"{key} {_shown(now[key])} (was {_shown(was[key])})" for key in changed)
+        shown = "; ".join(
+            f"{key} {_in_words(now[key])} (was {_in_words(was[key])})" for key in changed
+        )
         reporter.say(f"Differs from {name} version {number}: {shown}")
     return settled
-
-
-def _plan_of(store: Store, name: str, number: int) -> Plan:
-    try:
-        return store.version(name, number).plan()
-    except InputError:
-        raise DamagedError(f"the plan of version {number} is missing from {store}") from None
-
-
-def _settings_of(store: Store, plan: Plan) -> dict[str, Any]:
-    """Return the settings of a version that a later run can inherit, without any default."""
-    settings = plan.config.given() | {"minimums": plan.minimums}
-    if plan.pinned and not settings.get("pinned"):  # format 1 names no file for inherited rows
-        settings["pinned"] = store.folder.location("pinned")
-    return {k: settings[k] for k in INHERITABLE if settings.get(k, DEFAULTS[k]) != DEFAULTS[k]}
-
-
-def _to_inherit(
-    config: RunConfig, plan: Plan, before: Mapping[str, Any], reporter: Reporter
-) -> dict[str, Any]:
-    replaced = config.model_fields_set.union(config.reset)
-    if config.minimums and "minimums" not in config.reset:  # they are replaced one by one
-        replaced.remove("minimums")
-    taken = {key: value for key, value in before.items() if key not in replaced}
-    # A position says nothing of another file, so the column's name takes its place.
-    names = plan.columns.model_dump(exclude_none=True) if plan.columns else {}
-    taken |= {key: names[key] for key in names if key in taken and by_position(plan.config, key)}
-    if config.method != plan.spec.method and "method" not in taken:
-        if unfit := [key for key in ("lr", *unused_by(config.method)) if key in taken]:
-            reporter.say(f"Not inherited, as the method is now {config.method}: {', '.join(unfit)}")
-        taken = {key: value for key, value in taken.items() if key not in unfit}
-    if unknown := sorted(plan.settings.keys() - RunConfig.model_fields.keys()):
-        reporter.say(f"Not inherited, as this gptclf does not know them: {', '.join(unknown)}")
-    return taken
-
-
-def _merged(plan: Plan, given: Mapping[str, float]) -> dict[str, float]:
-    """A minimum replaces the inherited one of the same score, and 0 removes it."""
-    merged = plan.minimums | _respelled(given, plan.spec.labels)
-    return {key: value for key, value in merged.items() if value}
-
-
-def _respelled(minimums: Mapping[str, float], labels: list[str]) -> dict[str, float]:
-    respelled = {}
-    for key, value in minimums.items():
-        score, colon, label = key.partition(":")
-        respelled[score + colon + match_spellings([label], labels)[label]] = value
-    return respelled
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, dict):
-        value = [f"{score} >= {least:g}" for score, least in value.items()]
-    if isinstance(value, list):
-        return ", ".join(value) or "none"
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return "none" if value is None else str(value)
 
 
 @dataclass(frozen=True)
@@ -214,6 +151,11 @@ class Inheritance:
         named = {key.partition(":")[2] for key in kept if ":" in key}
         self._require_trained(named, labels, "a minimum", "minimums")
         return kept
+
+    def read_pinned(self) -> Labelled | None:
+        """Read the run's own file of pinned rows. Inherited rows come from the store instead."""
+        place = None if self.config.is_inherited("pinned") else self.config.pinned
+        return _read_file(place, self.config) if place else None
 
     def pinned(self, file: Labelled | None, labels: list[str]) -> Pinned | None:
         rows = file.rows if file else []
@@ -279,6 +221,60 @@ class Inheritance:
                 f"{owner} has the label {unknown[0]!r}, and no training row does"
                 + (way_out if self.config.is_inherited(setting) else "")
             )
+
+
+def _read_file(location: str | Path, config: RunConfig) -> Labelled:
+    reading, likely = split_columns(config)
+    return noting_absent(read_labelled(location, reading, likely), likely)
+
+
+def _by_position(reading: Reading, key: str) -> bool:
+    """Return whether `text_column` or `label_column` counts columns instead of naming them."""
+    columns = reading.text_column if key == "text_column" else [reading.label_column or ""]
+    return any(column.isdecimal() for column in columns or [])
+
+
+def _settings_of(plan: Plan) -> dict[str, Any]:
+    """Return the settings of a version that a later run can inherit, without any default."""
+    settings = plan.config.given() | {"minimums": plan.minimums}
+    return {k: settings[k] for k in INHERITABLE if settings.get(k, DEFAULTS[k]) != DEFAULTS[k]}
+
+
+def _to_inherit(
+    config: RunConfig, plan: Plan, before: Mapping[str, Any], reporter: Reporter
+) -> dict[str, Any]:
+    replaced = config.model_fields_set.union(config.reset)
+    if config.minimums and "minimums" not in config.reset:  # they are replaced one by one
+        replaced.remove("minimums")
+    taken = {key: value for key, value in before.items() if key not in replaced}
+    # A position says nothing of another file, so the column's name takes its place.
+    names = plan.columns.model_dump(exclude_none=True) if plan.columns else {}
+    taken |= {key: names[key] for key in names if key in taken and _by_position(plan.config, key)}
+    if config.method != plan.spec.method and "method" not in taken:
+        if unfit := [key for key in ("lr", *unused_by(config.method)) if key in taken]:
+            reporter.say(f"Not inherited, as the method is now {config.method}: {', '.join(unfit)}")
+        taken = {key: value for key, value in taken.items() if key not in unfit}
+    if unknown := sorted(plan.settings.keys() - RunConfig.model_fields.keys()):
+        reporter.say(f"Not inherited, as this gptclf does not know them: {', '.join(unknown)}")
+    return taken
+
+
+def _respelled(minimums: Mapping[str, float], labels: list[str]) -> dict[str, float]:
+    respelled = {}
+    for key, value in minimums.items():
+        score, colon, label = key.partition(":")
+        respelled[score + colon + match_spellings([label], labels)[label]] = value
+    return respelled
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, dict):
+        value = [f"{score} >= {least:g}" for score, least in value.items()]
+    if isinstance(value, list):
+        return ", ".join(value) or "none"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "none" if value is None else str(value)
 
 
 def _added_cases(plan: Plan, stored: "Suite") -> set[str]:

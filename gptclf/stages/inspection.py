@@ -14,6 +14,7 @@ from gptclf.model.checkpoint import locate_base, read_config
 from gptclf.model.config import ModelConfig
 from gptclf.model.gpt import Block
 from gptclf.model.tokenizer import load_tokenizer
+from gptclf.records.classifier import METHODS
 from gptclf.records.config import RunConfig
 from gptclf.records.data import Row
 from gptclf.training.finetune import make_encoding, make_settings
@@ -21,8 +22,7 @@ from gptclf.training.finetune import make_encoding, make_settings
 _SAMPLE = 5000  # texts
 _FIXED_SECONDS = 35.0  # start-up, Ray and the gate
 # What passing a token costs, in bare matmuls with the base's weights. See docs/performance.md.
-_FROZEN, _READOUT_STEP = 1.6, 8.0
-_TRAINED = {"last-block": 0.2, "lora": 2.3, "full": 3.8}
+_FROZEN_COST = 1.6
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,17 @@ class Cost:
 
 def estimate(rows: Sequence[Row], config: RunConfig) -> Cost:
     folder = locate_base(config.base, weights=False)
-    shape, tokenizer = read_config(folder), load_tokenizer(folder)
-    encoding = make_encoding(config, shape, tokenizer)
+    model, tokenizer = read_config(folder), load_tokenizer(folder)
+    encoding = make_encoding(config, model, tokenizer)
     uncut = encoding.model_copy(update={"max_tokens": 100_000})
     sample = random.Random(0).sample(rows, min(len(rows), _SAMPLE))
     lengths = [len(uncut.encode(tokenizer, row.text).tokens) - 1 for row in sample]
     tokens = len(rows) * statistics.mean(min(length, encoding.max_tokens) for length in lengths)
     share = 1 - 2 * HELD_OUT_SHARE
     epochs = make_settings(config, max(1, round(len(rows) * share))).epochs
-    work = _FROZEN * tokens + epochs * share * tokens * _TRAINED.get(config.method, 0)
-    if config.method == "readout":
-        work += epochs * share * len(rows) * _READOUT_STEP
+    method = METHODS[config.method]
+    epoch = share * (tokens * method.cost_per_token + len(rows) * method.cost_per_row)
+    work = _FROZEN_COST * tokens + epochs * epoch
     device = choose_device(config.device)
     return Cost(
         median_tokens=round(statistics.median(lengths)),
@@ -56,16 +56,16 @@ def estimate(rows: Sequence[Row], config: RunConfig) -> Cost:
         max_tokens=encoding.max_tokens,
         cut_share=statistics.mean(length > encoding.max_tokens for length in lengths),
         epochs=epochs,
-        seconds=round(_FIXED_SECONDS + work * _seconds_for_a_token(shape, device)),
+        seconds=round(_FIXED_SECONDS + work * _seconds_for_a_token(model, device)),
         device=describe_device(device),
     )
 
 
-def _seconds_for_a_token(shape: ModelConfig, device: torch.device) -> float:
+def _seconds_for_a_token(model: ModelConfig, device: torch.device) -> float:
     """Time one of the base's matmuls here."""
     with torch.device("meta"):
-        weights = shape.layers * sum(p.numel() for p in Block(shape).parameters())
-    weight, x = torch.ones(shape.mlp_width, shape.width), torch.ones(1024, shape.width)
+        weights = model.layers * sum(p.numel() for p in Block(model).parameters())
+    weight, x = torch.ones(model.mlp_width, model.width), torch.ones(1024, model.width)
     backend, times = backend_for(device), []
     layer = backend.frozen_linear(weight, None, None, DTYPES[backend.training_precision])
     x = x.to(device, layer.dtype)

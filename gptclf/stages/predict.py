@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from gptclf.classifiers.base import Classifier
+    from gptclf.classifiers.tasks import Task
     from gptclf.inference.engine import Engine
 
 Item = TypeVar("Item")
@@ -47,7 +48,7 @@ class Scorer:
     lowest: Precision
 
     def probs(self, texts: Sequence[str], reporter: Reporter = SILENT) -> "Tensor":
-        """[texts, classes]. A text that recurs is scored once, and an empty one gets NaN."""
+        """Return [texts, classes]. A text that recurs is scored once, and an empty one gets NaN."""
         import torch
 
         with _LOADING:
@@ -59,9 +60,7 @@ class Scorer:
         return found[torch.tensor([places.get(text, -1) for text in texts], dtype=torch.long)]
 
     def answers(self, texts: Sequence[str]) -> list[Answer]:
-        from gptclf.classifiers.tasks import task_of
-
-        task, rows = task_of(self.manifest.spec), self.probs(texts).tolist()
+        task, rows = self._task, self.probs(texts).tolist()
         return [
             Answer._make(task.answer(probs) if text else (None, None))
             for text, probs in zip(texts, rows, strict=True)
@@ -70,7 +69,7 @@ class Scorer:
     def scores(self, rows: Sequence[Row], reporter: Reporter) -> Scores:
         spec = self.manifest.spec
         rows = respell(rows, spellings(rows, spec.labels))
-        if is_multi_label(rows) and not spec.multi_label:
+        if is_multi_label(rows) and self._task.exclusive:
             raise InputError(f"{self.version} gives one label, and some rows have none or several")
         if (found := labels_in(rows)).isdisjoint(spec.labels):
             raise InputError(
@@ -82,20 +81,25 @@ class Scorer:
         if count := sum(row_hash(row.text) in trained for row in rows):
             reporter.say(f"{count:,} of these rows were trained on, which flatters the scores")
 
-        from gptclf.classifiers.tasks import task_of
         from gptclf.training.metrics import score
 
-        scores = score(task_of(spec), rows, self.probs([row.text for row in rows], reporter))
+        scores = score(self._task, rows, self.probs([row.text for row in rows], reporter))
         assert scores
         return scores
 
     @property
     def precision(self) -> Precision:
-        """On this machine."""
+        """The precision in which the version runs on this machine."""
         from gptclf.backends import choose_device, choose_precision
 
         device, method = choose_device(self.device, strict=True), METHODS[self.manifest.spec.method]
         return choose_precision(self.lowest, self.approved, device, method)
+
+    @property
+    def _task(self) -> "Task":
+        from gptclf.classifiers.tasks import task_of
+
+        return task_of(self.manifest.spec)
 
     @cached_property
     def _loaded(self) -> tuple["Engine", "Classifier"]:

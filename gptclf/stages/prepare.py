@@ -1,4 +1,4 @@
-"""The first stage: read the data, load the base, and store all that the later stages need."""
+"""The first stage: read the data, swap the base's head, choose a device, and store a plan."""
 
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -24,7 +24,7 @@ from gptclf.records.config import STANDARD_INPUT, Reading, RunConfig, is_uri, st
 from gptclf.records.data import Assignments
 from gptclf.records.gate import BaseRef
 from gptclf.records.version import Plan
-from gptclf.stages.inputs import Given, Inheritance, inherit, name_of, read_file, read_splits
+from gptclf.stages.inputs import Given, Inheritance, inherit, name_of, read_splits
 from gptclf.store.store import Store, Version
 from gptclf.training.finetune import make_settings, make_spec
 
@@ -37,40 +37,45 @@ class Prepared(NamedTuple):
 
 
 def prepare(config: RunConfig, reporter: Reporter = SILENT, given: Given | None = None) -> Prepared:
-    """Add a new version with its plan. Bad data is refused before the base is fetched."""
+    """Add a new version with its plan. `given` has any splits that are in memory already."""
+    # Read everything that the user gave, so that bad data is refused before the base is fetched.
     config = inherit(config, reporter)
     inheritance = Inheritance.of(config)
     files = read_splits(config, given)
-    own_pinned = None if config.is_inherited("pinned") else config.pinned
-    pinned_file = read_file(own_pinned, config) if own_pinned else None
+    pinned_file = inheritance.read_pinned()
     suite, added_cases = inheritance.suite(reporter)
     store = Store.open(store_location(config.store), create=True)
     name = name_of(config)
     earlier = store.earlier_splits(name)
     dataset = build_dataset(files, earlier, config.seed, inheritance.labels)
     dataset = with_general(dataset, config, suite, reporter)
-    rows = len(dataset.splits["train"])
-    if config.workers > (most := min(rows, make_settings(config, rows).batch_size)):
-        raise InputError(f"a batch has {most} rows, too few for {config.workers} workers to share")
+    _require_a_row_for_each_worker(config, len(dataset.splits["train"]))
     dataset = replace(dataset, labels=inheritance.class_order(dataset.labels))
     minimums = inheritance.minimums(dataset.labels)
     pinned = inheritance.pinned(pinned_file, dataset.labels)
     if config.data is None:
         reporter.say("No DATA: using the built-in sample, model-written and model-labelled")
-    for note in [*dataset.notes, *([pinned_file.summary] if pinned_file else [])]:
+    for note in dataset.notes:
         reporter.say(note)
+    if pinned_file:
+        reporter.say(pinned_file.summary)
 
+    # Load the GPT, and swap its head: `out_head` becomes a Linear from its width to the classes.
+    # The meta device builds only the shapes. Fine-tuning makes the same call for real weights.
     base = inheritance.base() or load_base(locate_base(config.base))
     spec = make_spec(config, base, dataset)
-    with torch.device("meta"):  # only the shapes are needed until training swaps the real head in
+    with torch.device("meta"):
         head = swap_head(GPT(base.model.config), spec).out_head
     reporter.say(
         f"Base {config.base} ({base.hash[:12]}), with a new out_head: "
         f"Linear({head.in_features}, {head.out_features})"
     )
 
-    engine = Engine(base, choose_device(config.device))
-    baseline = baseline_for(engine, config.base, suite, store.baselines(), reporter)
+    # Choose CUDA if there is one, or else the CPU, and get the base's replies before any training.
+    device = choose_device(config.device)
+    baseline = baseline_for(Engine(base, device), config.base, suite, store.baselines(), reporter)
+
+    # Store all that the later stages need.
     store_base(store, base)
     store_suite(store, suite)
     plan = Plan(
@@ -92,7 +97,7 @@ def prepare(config: RunConfig, reporter: Reporter = SILENT, given: Given | None 
 
 
 def reread(version: Version) -> Dataset:
-    """The rows that a version was prepared with. The store holds only their hashes."""
+    """Read the rows that a version was prepared with. The store holds only their hashes."""
     plan = version.plan()
     if STANDARD_INPUT in (plan.config.data, plan.config.validation, plan.config.test):
         raise InputError(f"the rows of {version} came from a pipe or from Python, and are gone")
@@ -107,7 +112,7 @@ def reread(version: Version) -> Dataset:
 
 
 def with_general(dataset: Dataset, config: RunConfig, suite: Suite, reporter: Reporter) -> Dataset:
-    """With the general instructions to mix in, if the run asks for any."""
+    """Add the general instructions to mix in, if the run asks for any."""
     if not (config.mix or config.mix_data):
         return dataset
     place = config.mix_data
@@ -117,12 +122,17 @@ def with_general(dataset: Dataset, config: RunConfig, suite: Suite, reporter: Re
             "give --mix-data FILE, or --reset mix-data"
         )
     encoding = None if config.is_inherited("encoding") else config.encoding
-    general = read_general(place, encoding, suite.cases, reporter)
-    return replace(dataset, general=general)
+    return replace(dataset, general=read_general(place, encoding, suite.cases, reporter))
+
+
+def _require_a_row_for_each_worker(config: RunConfig, rows: int) -> None:
+    batch = min(rows, make_settings(config, rows).batch_size)
+    if config.workers > batch:
+        raise InputError(f"a batch has {batch} rows, too few for {config.workers} workers to share")
 
 
 def _named_columns(file: Labelled, config: RunConfig) -> Reading:
-    """A position says nothing of another file."""
+    """Return the columns that have names, since a position says nothing of another file."""
     texts = [name for name in file.text_columns if isinstance(name, str)]
     return Reading(
         text_column=texts if texts and texts == file.text_columns else None,

@@ -18,7 +18,7 @@ from gptclf.records import Schema, describe, hash_bytes
 from gptclf.records.config import is_uri
 from gptclf.store.upgrade import upgrade
 
-Record = TypeVar("Record", bound=Schema)
+Stored = TypeVar("Stored", bound=Schema)
 Loaded = TypeVar("Loaded")
 
 MARKER = "store.json"  # what makes a place a store
@@ -65,11 +65,11 @@ class Files(ABC):
 
     @abstractmethod
     def create(self, key: str, content: bytes) -> bool:
-        """Write a new file. False if the key is taken, even by a writer in the same instant."""
+        """Write a new file. Return False if the key is taken, even in the same instant."""
 
     @abstractmethod
     def replacing(self, key: str) -> AbstractContextManager[IO[bytes]]:
-        """What is written takes the key's place as the block ends. Not for a version's files."""
+        """Open a file that takes the key's place as the block ends. No version's file may."""
 
     @abstractmethod
     def create_copies(self, key: str, files: Iterable[Path]) -> None:
@@ -77,7 +77,7 @@ class Files(ABC):
 
     @abstractmethod
     def load_copies(self, key: str, load: Callable[[Path], Loaded]) -> Loaded:
-        """`load` gets a local folder with those files, which has the key's last name."""
+        """Call `load` with a local folder of those files, named like the key's last part."""
 
     @abstractmethod
     def delete(self, key: str) -> None:
@@ -121,15 +121,19 @@ class Files(ABC):
             raise DamagedError(f"{self.location(key)} has changed: it does not match its hash")
         return content
 
-    def load(self, key: str, kind: type[Record], expected_hash: str | None = None) -> Record:
+    def load(self, key: str, kind: type[Stored], expected_hash: str | None = None) -> Stored:
         content = self.read(key, expected_hash)
         try:
-            return kind.model_validate(upgrade(kind, from_json(content)))
+            return kind.model_validate(upgrade(kind, from_json(content), str(self)))
         except ValidationError as error:
             cause = describe(error.errors())
         except (ValueError, LookupError, TypeError, AttributeError):
             cause = "it is not the JSON of such a record"
         raise DamagedError(f"{self.location(key)} is damaged, or is from a newer gptclf: {cause}")
+
+    def replace(self, key: str, content: bytes) -> None:
+        with self.replacing(key) as file:
+            file.write(content)
 
     def append(self, key: str, content: bytes) -> int:
         """Add the next of the files 1.json, 2.json and so on, and return its number."""

@@ -14,6 +14,9 @@ from gptclf.errors import GptclfError
 from gptclf.records import hash_bytes
 from gptclf.store.files import Files, Loaded, Stat
 
+SECONDS_UNTIL_ABANDONED = 3600  # with no write
+_STAGED = re.compile(r"\.([0-9a-f]{16}-)?[0-9a-f]{32}")  # earlier releases wrote no prefix
+
 
 class Folder(Files):
     def __init__(self, root: Path) -> None:
@@ -51,7 +54,7 @@ class Folder(Files):
     def create(self, key: str, content: bytes) -> bool:
         with self._writing(key) as path, beside(path) as staged:
             staged.write_bytes(content)
-            sync(staged)
+            _sync(staged)
             try:
                 os.link(staged, path)  # unlike a rename, this never replaces
             except FileExistsError:
@@ -72,20 +75,23 @@ class Folder(Files):
 
     def create_folder(self, key: str, fill: Callable[[Path], None]) -> None:
         """Have `fill` write into an empty folder, which then takes the key, unless it is taken."""
-        remove_abandoned(self.path(key).parent)
-        if not self.exists(key):
-            with self._writing(key) as path:
+        path = self.path(key)
+        remove_abandoned(path.parent)
+        if not path.exists():
+            with self._writing(key):
                 try:
                     with beside(path) as staged:
                         staged.mkdir()
                         fill(staged)
                         for part in (*staged.iterdir(), staged):
-                            sync(part)
+                            _sync(part)
                         staged.rename(path)
                 except OSError:
-                    if not self.exists(key):  # or else another writer was first
+                    if not path.exists():  # or else another writer was first
                         raise
-        remove_staged_for(self.path(key))
+        for staged in path.parent.glob(f"{_prefix(path)}*"):  # none can take the key any more
+            with suppress(OSError):
+                remove(staged)
 
     def load_copies(self, key: str, load: Callable[[Path], Loaded]) -> Loaded:
         return load(self.path(key))
@@ -102,36 +108,31 @@ class Folder(Files):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             yield path
-            sync(path.parent)
+            _sync(path.parent)
         except OSError as error:
             raise GptclfError(f"cannot write to the store {self.root}: {error.strerror}") from None
 
 
-SECONDS_UNTIL_ABANDONED = 3600  # with no write
-
-_STAGED = re.compile(r"\.([0-9a-f]{16}-)?[0-9a-f]{32}")  # earlier releases wrote no prefix
-
-
-@contextmanager
-def beside(path: Path) -> Iterator[Path]:
-    """A hidden name in the same folder. Whatever still has it is removed as the block ends."""
-    staged = path.with_name(_prefix(path) + uuid4().hex)
-    try:
-        yield staged
-    finally:
-        remove(staged)
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """What is written takes the file's place, and its permissions, as the block ends."""
+    """Open a file that takes the path's place, and its permissions, as the block ends."""
     with beside(path) as staged:
         with staged.open("xb") as file:
             with suppress(FileNotFoundError):
                 shutil.copymode(path, staged)
             yield file
-        sync(staged)
+        _sync(staged)
         staged.replace(path)
+
+
+@contextmanager
+def beside(path: Path) -> Iterator[Path]:
+    """Yield a hidden name in the same folder, and remove whatever has it as the block ends."""
+    staged = path.with_name(_prefix(path) + uuid4().hex)
+    try:
+        yield staged
+    finally:
+        remove(staged)
 
 
 def remove(path: Path) -> None:
@@ -154,14 +155,7 @@ def remove_abandoned(folder: Path) -> list[Path]:
     return removed
 
 
-def remove_staged_for(path: Path) -> None:
-    """Remove every staged copy of a path that is now in place, since none can take it any more."""
-    for staged in path.parent.glob(f"{_prefix(path)}*"):
-        with suppress(OSError):
-            remove(staged)
-
-
-def sync(path: Path) -> None:
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -170,5 +164,5 @@ def sync(path: Path) -> None:
 
 
 def _prefix(path: Path) -> str:
-    """The name itself could be too long to add to."""
+    """Stand for the path's name, which could itself be too long to add to."""
     return f".{hash_bytes(os.fsencode(path.name))[:16]}-"

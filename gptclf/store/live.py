@@ -61,8 +61,8 @@ class Log:
 
 
 def read_log(store: Store, name: str) -> Log:
-    found = {}
-    for number in (numbers := _numbers(store, name)):
+    found, numbers = {}, _numbers(store, name)
+    for number in numbers:
         with store.folder.skipping():
             found[number] = _entry(store, name, number)
     lost = max(numbers, default=0)
@@ -117,7 +117,7 @@ class Watcher:
 
 
 def approved(version: Version, pointer: Pointer) -> tuple[Manifest, GateReport]:
-    """The version's manifest and the pointer's report, if that passed exactly these bytes."""
+    """Return the manifest and the pointer's report, if the report passed exactly these bytes."""
     report = version.report(pointer.report, pointer.report_hash)
     if not (report.passed or (pointer.accepted and report.waivable)):
         waiver = ". --accept waives question 3 alone" if pointer.accepted else ""
@@ -132,7 +132,7 @@ def promote(
 ) -> bool:
     """Make a version live, if its latest report passed it beside the version that is live now.
 
-    `accept` waives question 3. False if the promotion is `automatic` and a rollback holds it.
+    `accept` waives question 3. Return False if a rollback holds an `automatic` promotion.
     """
     if accept is not None and not accept.strip():
         raise InputError("--accept needs a reason, which goes on the record")
@@ -157,7 +157,7 @@ def promote(
 
 
 def release(store: Store, name: str) -> bool:
-    """End the hold that a rollback began. False if there is none."""
+    """End the hold that a rollback began. Return False if there is none."""
 
     def next_entry() -> Pointer | None:
         current = live(store, name)
@@ -248,8 +248,8 @@ def _finish_killed_prunes(store: Store, name: str) -> None:
 
 
 def _require_kept(store: Store, name: str, number: int) -> None:
-    own = [mark for mark in store.folder.names(_marks(name)) if mark.startswith(f"{number}-")]
-    marks = [f"{_marks(name)}/{mark}" for mark in own]
+    folder = _marks(name)
+    marks = [f"{folder}/{m}" for m in store.folder.names(folder) if m.startswith(f"{number}-")]
     version = store.version(name, number)  # after the marks, which a prune removes last
     if store.folder.exists(f"{version.key}/pruning"):  # the mark of 0.3.0
         marks.append(f"{version.key}/pruning")
@@ -311,8 +311,7 @@ def _extend(store: Store, name: str, next_entry: Callable[[], Pointer | None]) -
 
 def _signal(store: Store) -> None:
     if is_uri(store):
-        with store.folder.replacing(SIGNAL) as file:
-            file.write(uuid4().hex.encode())
+        store.folder.replace(SIGNAL, uuid4().hex.encode())
 
 
 def _write_entry(store: Store, name: str, number: int, pointer: Pointer) -> bool:
@@ -320,8 +319,8 @@ def _write_entry(store: Store, name: str, number: int, pointer: Pointer) -> bool
     key = f"{_log(name)}/{number}"
     if not store.folder.create(f"{key}.json", pointer.to_bytes()):
         return False
-    with suppress(GptclfError), store.folder.replacing(f"{key}.copy") as file:
-        file.write(pointer.to_bytes())
+    with suppress(GptclfError):
+        store.folder.replace(f"{key}.copy", pointer.to_bytes())
     return True
 
 

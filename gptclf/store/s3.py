@@ -14,7 +14,7 @@ _ATTEMPTS, _MODE = 7, "legacy"
 
 
 def split_uri(uri: str) -> tuple[str, str]:
-    """The bucket, and the key or prefix within it."""
+    """Return the bucket, and the key or prefix within it."""
     if not (found := re.fullmatch(r"s3://([\w.-]+)(?:/(.*))?", uri)):
         raise InputError(f"{uri} is not of the form s3://BUCKET/PATH, the only URI that is known")
     return found[1], (found[2] or "").strip("/")
@@ -22,7 +22,7 @@ def split_uri(uri: str) -> tuple[str, str]:
 
 @cache
 def client(*, patient: bool = True) -> Any:
-    """One that is not `patient` gives up within seconds, as a scrape must."""
+    """Return the client. One that is not `patient` gives up within seconds, as a scrape must."""
     import boto3
     from botocore.config import Config
 

@@ -18,6 +18,16 @@ from gptclf.records.training import Prediction
 from gptclf.records.version import SECONDS_UNTIL_CRASHED, Job, Manifest, Pinned, Plan, Predictions
 from gptclf.store.files import MARKER, Files, MissingError, files_at
 
+KEPT = 20  # job records, for each classifier
+
+
+class HasHash(Protocol):
+    @property
+    def hash(self) -> str: ...
+
+
+Hashed = TypeVar("Hashed", bound=HasHash)
+
 
 @dataclass(frozen=True)
 class Version:
@@ -39,11 +49,6 @@ class Version:
     def trained(self) -> bool:
         return self.folder.exists(f"{self.key}/classifier.json")
 
-    def claim(self, plan: Plan, assignments: Assignments) -> bool:
-        """Return False if another run has this number. The plan completes the stage."""
-        claimed = self.folder.create(f"{self.key}/rows.json", assignments.to_bytes())
-        return claimed and self.folder.create(f"{self.key}/plan.json", plan.to_bytes())
-
     def plan(self) -> Plan:
         return self.folder.load(f"{self.key}/plan.json", Plan)
 
@@ -51,7 +56,7 @@ class Version:
         return self.folder.load(f"{self.key}/rows.json", Assignments)
 
     def require_in_sight(self) -> None:
-        """Require that this node sees it, though another may have prepared it."""
+        """Require that this node sees the version, which another node may have prepared."""
         if not self.prepared:
             raise InputError(
                 f"the node {socket.gethostname()} does not see the store {self.folder}: "
@@ -63,7 +68,9 @@ class Version:
             raise InputError(f"{self} is trained already and cannot change: prepare a new one")
 
     def add_artifact(self, manifest: Manifest, weights: bytes, predictions: bytes) -> None:
-        self.folder.create(self._predictions_key(hash_bytes(predictions)), predictions)
+        self.folder.create(
+            f"{self.key}/predictions-{hash_bytes(predictions)[:16]}.json", predictions
+        )
         self.folder.create(self._weights_key(manifest), weights)
         if not self.folder.create(f"{self.key}/classifier.json", manifest.to_bytes()):
             self.require_untrained()
@@ -83,7 +90,7 @@ class Version:
     def predictions(self, manifest: Manifest) -> list[Prediction]:
         if not (key := manifest.predictions):
             return []
-        return self.folder.load(self._predictions_key(key), Predictions, key).rows
+        return self.folder.load(f"{self.key}/predictions-{key[:16]}.json", Predictions, key).rows
 
     def reports(self) -> list[int]:
         """List the numbers of its reports. Each run of the gate adds one."""
@@ -92,49 +99,32 @@ class Version:
     def add_report(self, report: GateReport, page: str) -> None:
         """Only the page holds users' texts. No hash covers it, so it can be deleted."""
         number = self.folder.append(f"{self.key}/gate", report.to_bytes())
-        self.folder.create(self._page_key(number), page.encode())
+        self.folder.create(f"{self.key}/gate/{number}.html", page.encode())
 
     def report(self, number: int, expected_hash: str | None = None) -> GateReport:
-        return self.folder.load(self._report_key(number), GateReport, expected_hash)
+        return self.folder.load(f"{self.key}/gate/{number}.json", GateReport, expected_hash)
 
     def latest_report(self) -> GateReport | None:
         return self.report(numbers[-1]) if (numbers := self.reports()) else None
 
     def report_hash(self, number: int) -> str:
-        return hash_bytes(self.folder.read(self._report_key(number)))
+        return hash_bytes(self.folder.read(f"{self.key}/gate/{number}.json"))
 
     def page(self, number: int) -> bytes:
-        return self.folder.read(self._page_key(number))
+        return self.folder.read(f"{self.key}/gate/{number}.html")
 
     def latest_page(self) -> str:
-        """Return its path or URI."""
-        return self.folder.location(self._page_key(self.reports()[-1]))
+        """Return the path or URI of the latest report's page."""
+        return self.folder.location(f"{self.key}/gate/{self.reports()[-1]}.html")
 
     def delete(self) -> None:
-        """The plan goes first, and without it nothing sees the rest."""
+        """Delete the plan first, since nothing sees the rest without it."""
         self.folder.delete(f"{self.key}/plan.json")
         self.folder.delete(self.key)
-
-    def _page_key(self, number: int) -> str:
-        return f"{self.key}/gate/{number}.html"
-
-    def _report_key(self, number: int) -> str:
-        return f"{self.key}/gate/{number}.json"
-
-    def _predictions_key(self, key: str) -> str:
-        return f"{self.key}/predictions-{key[:16]}.json"
 
     def _weights_key(self, manifest: Manifest) -> str:
         # Named by hash, so that an interrupted attempt cannot block the next one.
         return f"{self.key}/weights-{manifest.weights[:16]}.safetensors"
-
-
-class HasHash(Protocol):
-    @property
-    def hash(self) -> str: ...
-
-
-Hashed = TypeVar("Hashed", bound=HasHash)
 
 
 class _Marker(Schema):
@@ -164,7 +154,7 @@ class Store:
 
     @classmethod
     def of(cls, given: "str | PathLike[str] | Store | None", *, create: bool = False) -> "Store":
-        """By default that of $GPTCLF_STORE, or else the one in this folder."""
+        """Open the given store, or else that of $GPTCLF_STORE, or else the one in this folder."""
         if isinstance(given, Store):
             return given
         return cls.open(store_location(fspath(given) if given else None), create=create)
@@ -239,11 +229,14 @@ class Store:
         return {}
 
     def add_version(self, name: str, plan: Plan, assignments: Assignments) -> Version:
-        """Runs that start together get different numbers."""
-        number = max(self._numbers(name), default=0) + 1
-        while not (version := self.at(name, number)).claim(plan, assignments):
+        """Runs that start together get different numbers. The plan makes the version visible."""
+        create, number = self.folder.create, max(self._numbers(name), default=0)
+        while True:
             number += 1
-        return version
+            version = self.at(name, number)
+            claimed = create(f"{version.key}/rows.json", assignments.to_bytes())
+            if claimed and create(f"{version.key}/plan.json", plan.to_bytes()):
+                return version
 
     def load_verified(self, key: str, load: Callable[[Path], Hashed]) -> Hashed:
         """Load a folder that is named by the hash of its content."""
@@ -271,25 +264,11 @@ class Store:
             try:
                 self.folder.read(path, key)
             except DamagedError:  # its name says what it must hold, so it can be restored
-                with self.folder.replacing(path) as file:
-                    file.write(content)
+                self.folder.replace(path, content)
         return key
 
     def _numbers(self, name: str) -> list[int]:
         return self.folder.numbers(_versions(check_name(name)), suffix="")
-
-
-def is_name(folder: str) -> bool:
-    with suppress(InputError):
-        return bool(check_name(folder))
-    return False
-
-
-def _versions(name: str) -> str:
-    return f"classifiers/{name}/versions"
-
-
-KEPT = 20  # records for each classifier
 
 
 class Jobs:
@@ -327,8 +306,17 @@ class Jobs:
         return number
 
     def update(self, number: int, job: Job) -> None:
-        with self.files.replacing(self._key(number)) as file:
-            file.write(job.to_bytes())
+        self.files.replace(self._key(number), job.to_bytes())
 
     def _key(self, number: int) -> str:
         return f"{self.key}/{number}.json"
+
+
+def is_name(folder: str) -> bool:
+    with suppress(InputError):
+        return bool(check_name(folder))
+    return False
+
+
+def _versions(name: str) -> str:
+    return f"classifiers/{name}/versions"

@@ -22,16 +22,19 @@ _DEFAULTS = {
 }
 
 
-def upgrade(kind: type, record: Any) -> Any:
-    """Bring the parsed JSON of a record of this class up to date."""
+def upgrade(kind: type, record: Any, store: str) -> Any:
+    """Bring the parsed JSON of a record up to date. `store` is the location that it came from."""
     if kind is Plan and record["format"] == 1:
         config = record.pop("config")
         given = {key: value for key, value in config.items() if value != _DEFAULTS.get(key)}
+        if record.get("pinned"):  # no file was named for pinned rows that were inherited
+            given.setdefault("pinned", f"{store}/pinned")
         record |= {"format": 2, "settings": given}
     elif kind is Manifest:
         training, evaluation = record["training"], record["evaluation"]
         # These two were once only words in the description of the device.
-        training.setdefault("device_type", "cuda" if training["device"][:4] == "CUDA" else "cpu")
+        on_cuda = training["device"].startswith("CUDA")
+        training.setdefault("device_type", "cuda" if on_cuda else "cpu")
         training.setdefault("precision", "bf16" if "bf16" in training["device"] else "fp32")
         training["settings"].setdefault("early_exit", False)
         evaluation.setdefault("held_out", evaluation["test_unseen"])

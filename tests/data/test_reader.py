@@ -165,6 +165,7 @@ def test_a_western_windows_file_comes_out_right_however_late_its_accents(read, t
 def test_valid_utf8_is_never_misread(read, text):
     text = f"<meta charset=windows-1252> {text}."
     found = read(delimited([("text", "label"), (text, "a")]))
+    text = text.replace("\x1f", "\n")  # no text may bring a field separator of its own
     assert (pairs(found), "read as" in found.summary) == ([(text, "a")], False)
 
 

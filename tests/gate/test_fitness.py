@@ -15,7 +15,7 @@ from tests.support import row_of
 
 
 def judged(truths, answers, labels=None, **more):
-    """The evidence of a classifier with these answers. A string is one label, a tuple several."""
+    """The inputs of a classifier with these answers. A string is one label, a tuple several."""
     multi_label = isinstance(truths[0], tuple)
     rows, chosen = (
         [row_of(f"text {n}", *(own if multi_label else [own])) for n, own in enumerate(column)]
@@ -36,8 +36,8 @@ def judged(truths, answers, labels=None, **more):
 
 
 def live_version(*arguments):
-    evidence = judged(*arguments)
-    return LiveVersion(1, evidence.spec, evidence.predictions)
+    inputs = judged(*arguments)
+    return LiveVersion(1, inputs.spec, inputs.predictions)
 
 
 def against(truths, ours, theirs):
@@ -127,13 +127,13 @@ def test_too_few_shared_rows_is_not_compared_and_refuses():
 
 
 def test_repeats_of_a_row_count_once():
-    evidence = judged(["a", "b"] * 5, ["a", "b"] * 5)
-    repeated = evidence.predictions * 9
+    inputs = judged(["a", "b"] * 5, ["a", "b"] * 5)
+    repeated = inputs.predictions * 9
     twice = FitnessInputs(
-        evidence.spec,
-        evidence.evaluation,
+        inputs.spec,
+        inputs.evaluation,
         repeated,
-        live_version=LiveVersion(1, evidence.spec, repeated),
+        live_version=LiveVersion(1, inputs.spec, repeated),
     )
     assert is_it_fit(twice).comparison.status == "not compared"
 
@@ -174,7 +174,7 @@ def test_a_class_too_small_to_judge_is_named():
 
 
 def test_with_no_row_held_out_nothing_passes():
-    evidence = judged(["a", "b"], ["a", "b"])
+    inputs = judged(["a", "b"], ["a", "b"])
     empty = Dataset(["a", "b"], False, {"train": [], "validation": [], "test": []}, [])
-    nothing = evaluate(task_of(evidence.spec), empty, torch.empty(0, 2), torch.empty(0, 2))
-    assert "no row is held out" in is_it_fit(FitnessInputs(evidence.spec, *nothing)).reasons[0]
+    nothing = evaluate(task_of(inputs.spec), empty, torch.empty(0, 2), torch.empty(0, 2))
+    assert "no row is held out" in is_it_fit(FitnessInputs(inputs.spec, *nothing)).reasons[0]

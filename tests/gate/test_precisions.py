@@ -4,7 +4,7 @@ import gptclf
 from gptclf.backends import CPU, backend_for
 from gptclf.backends.cpu import Int8Linear
 from gptclf.errors import InputError
-from gptclf.gate.precisions import try_precision
+from gptclf.gate.fitness import check_precision
 from gptclf.records.training import Prediction
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.stages.gate import gate_version
@@ -29,7 +29,7 @@ def answers(chosen, confidence=0.9):
 )
 def test_a_precision_must_keep_accuracy_answers_and_confidence(after, holds, approved):
     before = answers("a" * 190 + "b" * 10)
-    assert try_precision("int8", before, lambda: after, lambda: holds).approved == approved
+    assert check_precision("int8", before, after, holds).approved == approved
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 
 from gptclf.backends import CPU
 from gptclf.errors import CaseError
-from gptclf.gate import baseline as baseline_module
 from gptclf.gate.baseline import NEAR_TIE, Reply, finish, record_baseline
 from gptclf.gate.foreign import load_tuned
 from gptclf.gate.questions import Examiner, compare, tuned_base, verdict
@@ -112,7 +111,7 @@ def test_drift_is_the_kl_divergence_along_the_bases_replies(
     tuned, exact = load_tuned(tmp_path, engine.base), sum(exact) / len(exact)
     coarse = decide(engine, tuned, suite, baseline).forgetting.categories["first"].drift
     assert exact / 2 < coarse < exact  # a random model's odds are far flatter than a real one's
-    monkeypatch.setattr(baseline_module, "LIKELIEST", 600)
+    monkeypatch.setattr("gptclf.gate.questions.LIKELIEST", 600)
     whole = decide(engine, tuned, suite, baseline).forgetting.categories["first"].drift
     assert whole == pytest.approx(exact, rel=1e-3)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
@@ -13,6 +13,7 @@ from gptclf.errors import InputError, RefusedError
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import load_classifier, stored_base
 from gptclf.model.checkpoint import load_base
+from gptclf.records.data import join_fields
 from gptclf.stages.export import export, write_adapter
 from gptclf.stages.gate import gate_version
 from gptclf.store.store import Store
@@ -97,9 +98,10 @@ def real_tokenizers(request, tmp_path_factory):
 @given(
     text=st.text(st.characters(codec="utf-8", max_codepoint=0x500), min_size=1).filter(str.strip)
 )
+@example(text="\x1fa\x1fb\r\x1fc\x1f")
 def test_the_exported_tokenizer_reads_a_text_as_gptclf_does(real_tokenizers, text):
     tokenizer, encoding, exported = real_tokenizers
-    assert exported(text).input_ids == encoding.encode(tokenizer, text).tokens
+    assert exported(text).input_ids == encoding.encode(tokenizer, join_fields([text])).tokens
 
 
 @pytest.mark.parametrize("method", ["readout", "linear"])

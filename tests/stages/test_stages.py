@@ -1,12 +1,17 @@
 import shutil
 
 import pytest
+from transformers import AutoModelForCausalLM
 
-from gptclf import stages
-from gptclf.errors import GptclfError, InputError, RefusedError
+import gptclf
+from gptclf.errors import DamagedError, GptclfError, InputError, RefusedError
+from gptclf.model import checkpoint
 from gptclf.records.config import RunConfig
 from gptclf.records.data import row_hash
+from gptclf.stages.finetune import finetune_version
+from gptclf.stages.gate import gate_version
 from gptclf.stages.prepare import prepare, reread
+from gptclf.training.finetune import Trainer
 from tests.support import METHODS, flip_last_byte, run_here, save_rows, save_tiny_gpt, toy_rows
 
 
@@ -30,11 +35,43 @@ def test_a_version_outlives_its_base_and_suite_folders(job, tmp_path):
     store, version, dataset, _ = prepare(RunConfig(**job | {"base": str(base), "suite": suite}))
     shutil.rmtree(base)
     shutil.rmtree(suite)
-    stages.finetune_version(store, version, dataset)
-    assert stages.gate_version(store, version).passed
+    finetune_version(store, version, dataset)
+    assert gate_version(store, version).passed
 
 
-def test_a_later_run_keeps_the_stored_sides(job):
+@pytest.mark.parametrize("damage", [flip_last_byte, lambda path: path.unlink()])
+def test_prepare_refuses_a_damaged_copy_of_the_base(job, damage):
+    store = prepare(RunConfig(**job)).store
+    damage(copy := next(store.folder.root.glob("bases/*/model.safetensors")))
+    with pytest.raises(DamagedError, match="Delete it, and the next `gptclf prepare` copies it"):
+        prepare(RunConfig(**job))
+    assert len(list(store.versions("toy"))) == 1
+    shutil.rmtree(copy.parent)
+    assert prepare(RunConfig(**job)).version.number == 2
+
+
+def test_prepare_takes_the_stored_copy_of_a_base_that_was_saved_in_another_way(job, tmp_path):
+    first = prepare(RunConfig(**job))
+    sharded = shutil.copytree(job["base"], tmp_path / "sharded")
+    (sharded / "model.safetensors").unlink()
+    AutoModelForCausalLM.from_pretrained(job["base"]).save_pretrained(
+        sharded, max_shard_size="100KB"
+    )
+    second = prepare(RunConfig(**job | {"base": str(sharded)}))
+    assert "model.safetensors" not in [file.name for file in second.base.files]
+    assert second.store.folder.names("bases") == [first.base.hash] == [second.base.hash]
+
+
+def test_a_run_in_this_process_loads_its_base_once(job, monkeypatch):
+    """`load_base` is imported by name, so its calls are counted by one that only it makes here."""
+    real, loads = checkpoint.assemble, []
+    monkeypatch.setattr(checkpoint, "assemble", lambda *given: loads.append(1) or real(*given))
+    for count in (1, 2):  # into a new store, and then beside a live version
+        assert gptclf.train(**job, progress=False).promoted
+        assert len(loads) == count
+
+
+def test_a_later_run_keeps_the_stored_splits(job):
     _, first, _, _ = prepare(RunConfig(**job))
     save_rows(job["data"], toy_rows(20, seed=3) + toy_rows())
     _, second, dataset, _ = prepare(RunConfig(**job, seed=7))
@@ -61,18 +98,18 @@ def test_another_task_with_the_same_file_name_does_not_replace_the_live_one(job)
 
 
 def test_training_that_writes_to_the_base_stores_nothing(job, monkeypatch):
-    real = stages.finetune
+    real = Trainer.train
 
-    def careless(engine, *rest):
-        engine.base.model.final_norm.bias += 1
-        return real(engine, *rest)
+    def careless(trainer, *rest):
+        trainer.engine.base.model.final_norm.bias += 1
+        return real(trainer, *rest)
 
-    monkeypatch.setattr(stages, "finetune", careless)
+    monkeypatch.setattr(Trainer, "train", careless)
     store, version, dataset, _ = prepare(RunConfig(**job))
     with pytest.raises(GptclfError, match="base's weights changed"):
-        stages.finetune_version(store, version, dataset)
+        finetune_version(store, version, dataset)
     with pytest.raises(InputError, match="not trained"):
-        stages.gate_version(store, version)
+        gate_version(store, version)
 
 
 @pytest.mark.parametrize("damage", [flip_last_byte, lambda path: path.unlink()])
@@ -83,7 +120,7 @@ def test_training_that_writes_to_the_base_stores_nothing(job, monkeypatch):
 def test_missing_or_changed_evidence_never_passes(job, pattern, damage):
     store, version = run_here(job, gated=False)
     damage(next(store.folder.root.glob(pattern)))
-    report = stages.gate_version(store, version, "route")
+    report = gate_version(store, version, "route")
     assert (report.passed, report.serving) == (False, None)
     assert version.latest_report() == report
 

@@ -143,6 +143,20 @@ def test_the_live_spelling_of_a_label_wins(job, tmp_path, inherit):
     assert version.plan().minimums == {"recall:offer": 0.5}
 
 
+def test_a_version_prepared_in_another_spelling_is_compared_and_told_to_run_again(job, tmp_path):
+    titled = save_rows(tmp_path / "titled.csv", relabelled(toy_rows(), "offer", "Offer"))
+    store, early = run_here(job, data=titled, gated=False)
+    run_here(job)
+    report = gate_version(store, early, None, reread(early))
+    (reason,) = report.reasons
+    assert "('Offer' for 'offer'): train it again with `gptclf run`" in reason
+    comparison = report.fitness.comparison
+    assert (report.waivable, comparison.dropped, comparison.added) == (True, [], [])
+    assert (comparison.overall.rows, comparison.overall.worse) == (36, False)
+    _, again = run_here(job, data=titled)
+    assert (live(store, "toy").version, again.plan().spec.labels[0]) == (3, "offer")
+
+
 def test_a_wrong_pinned_example_refuses_and_is_shown(job, tmp_path):
     pinned = save_rows(tmp_path / "pinned.csv", [row_of("free prize cash claim", "plans")])
     store, version = run_here(job, gated=False, pinned=pinned)

@@ -6,13 +6,14 @@ from xml.etree.ElementTree import Element, SubElement
 
 from gptclf.errors import InputError
 from gptclf.progress import printable
-from gptclf.records.gate import Answer, AnyReport, Difference, GateReport
+from gptclf.records.gate import AnyReport, Difference, GateReport, SuiteResult
 
 _NAMES = ("junit.xml", "report.json", "report.html")
+_COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def clear_report(folder: Path) -> None:
-    """Before the gate runs, so that a crash cannot leave an earlier pass for CI to find."""
+    """Remove an earlier report before the gate runs, so that a crash leaves CI no pass to find."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in _NAMES:
@@ -22,14 +23,11 @@ def clear_report(folder: Path) -> None:
 
 
 def write_report(folder: Path, report: AnyReport, page: str) -> Path:
-    """Gives the page's path."""
+    """Write the three files, and return the page's path."""
     contents = as_junit(report), report.model_dump_json(indent=1).encode(), page.encode()
     for name, content in zip(_NAMES, contents, strict=True):
         (folder / name).write_bytes(content)
     return folder / "report.html"
-
-
-_COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def as_junit(report: AnyReport) -> bytes:
@@ -40,9 +38,8 @@ def as_junit(report: AnyReport) -> bytes:
     SubElement(decision, "system-out").text = _legal("\n".join(report.notes))
     routed = isinstance(report, GateReport) and report.on_forgetting == "route"
     if report.forgetting and report.serving:
-        _add(
-            root, "forgetting", report.forgetting, {"regressed": "skipped" if routed else "failure"}
-        )
+        regressed = "skipped" if routed else "failure"
+        _add(root, "forgetting", report.forgetting, {"regressed": regressed})
         strict = dict.fromkeys(("regressed", "changed", "improved"), "failure")
         _add(root, "serving", report.serving, strict)
     if report.fitness:
@@ -58,11 +55,11 @@ def as_junit(report: AnyReport) -> bytes:
     return content + b"\n"
 
 
-def _add(root: Element, question: str, answer: Answer, outcomes: dict[str, str]) -> None:
-    if not answer.categories:
-        _case(SubElement(root, "testsuite", name=question), question, answer.status)
-    differences = {difference.id: difference for difference in answer.differences}
-    for name, category in answer.categories.items():
+def _add(root: Element, question: str, result: SuiteResult, outcomes: dict[str, str]) -> None:
+    if not result.categories:
+        _case(SubElement(root, "testsuite", name=question), question, result.status)
+    differences = {difference.id: difference for difference in result.differences}
+    for name, category in result.categories.items():
         suite = SubElement(root, "testsuite", name=_legal(f"{question}.{name}"))
         for key in category.guarded + category.unguarded:
             case, found = _case(suite, f"{question}.{name}", key), differences.get(key)

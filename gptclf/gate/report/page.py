@@ -14,6 +14,17 @@ from gptclf.records.gate import AnyReport, GateReport
 from gptclf.records.training import Bin, Epoch, Scores
 
 MAX_CONFUSED = 16  # classes in the matrix
+Point = tuple[float, float]
+Tick = tuple[float, str]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Every coordinate lies between 0 and 1."""
+
+    lines: dict[str, list[Point]]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
 
 
 def as_page(
@@ -49,25 +60,11 @@ def _template() -> Template:
 
 
 def _most_confused(confusion: Mapping[str, Mapping[str, int]]) -> list[str]:
-    """The classes of the commonest mistakes, side by side, and then others while there is room."""
+    """List the classes of the commonest mistakes side by side, and others while there is room."""
     cells = Counter({(a, b): n for a, row in confusion.items() for b, n in row.items() if a != b})
-    labels = list(
-        dict.fromkeys([x for pair, _ in cells.most_common() for x in pair] + [*confusion])
-    )
+    mistaken = [label for pair, _ in cells.most_common() for label in pair]
+    labels = list(dict.fromkeys([*mistaken, *confusion]))
     return sorted(labels) if len(labels) <= MAX_CONFUSED else labels[:MAX_CONFUSED]
-
-
-Point = tuple[float, float]
-Tick = tuple[float, str]
-
-
-@dataclass(frozen=True)
-class Chart:
-    """Every coordinate lies between 0 and 1."""
-
-    lines: dict[str, list[Point]]
-    x_ticks: list[Tick]
-    y_ticks: list[Tick]
 
 
 def _accuracy_chart(epochs: Sequence[Epoch]) -> Chart | None:
@@ -97,15 +94,10 @@ def _by_checkpoint(
 ) -> Chart:
     count = len(next(iter(lines.values())))
     places = [(at + 0.5) / count for at in range(count)]
-    return Chart(
-        {
-            name: [
-                (x, (y - low) / (high - low))
-                for x, y in zip(places, values, strict=True)
-                if y is not None
-            ]
-            for name, values in lines.items()
-        },
-        [(x, str(at + 1)) for at, x in enumerate(places)][:: math.ceil(count / 12)],
-        [(at / 2, form.format(low + (high - low) * at / 2)) for at in range(3)],
-    )
+    points = {
+        name: [(places[at], (y - low) / (high - low)) for at, y in enumerate(ys) if y is not None]
+        for name, ys in lines.items()
+    }
+    x_ticks = [(x, str(at + 1)) for at, x in enumerate(places)][:: math.ceil(count / 12)]
+    y_ticks = [(at / 2, form.format(low + (high - low) * at / 2)) for at in range(3)]
+    return Chart(points, x_ticks, y_ticks)

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from gptclf.records.gate import (
     VERDICTS,
-    Answer,
     AnyReport,
     Category,
     Difference,
     Fitness,
     GateReport,
-    Shown,
+    ReportedRow,
+    SuiteResult,
 )
 from gptclf.records.training import Interval, Scores
 from gptclf.records.version import Manifest
@@ -21,14 +21,17 @@ QUESTIONS = (
     "Is the classifier fit to be live?",
 )
 ROUTED = "Not blocking, by --on-forgetting route: only classification meets these weights."
+_MAX_SHOWN = 5
+_MAX_CLASSES = 5
+_MAX_CHARACTERS = 90  # of a text in the terminal
 
 
-def of_suite(answer: Answer) -> str:
-    if not answer.verdicts:
+def of_suite(result: SuiteResult) -> str:
+    if not result.verdicts:
         return "Weights untouched, verified by hash."
-    counts = ", ".join(f"{n} {verdict}" for verdict in VERDICTS if (n := answer.count(verdict)))
-    counts += f" ({answer.near_ties} near-ties excused)" if answer.near_ties else ""
-    return f"{'Not covered: ' * (answer.status == 'not covered')}{counts}."
+    counts = ", ".join(f"{n} {verdict}" for verdict in VERDICTS if (n := result.count(verdict)))
+    counts += f" ({result.near_ties} near-ties excused)" if result.near_ties else ""
+    return f"Not covered: {counts}." if result.status == "not covered" else f"{counts}."
 
 
 def of_fitness(fitness: Fitness) -> str:
@@ -54,20 +57,16 @@ def of_fitness(fitness: Fitness) -> str:
 
 def of_precisions(report: GateReport) -> str:
     line = f"It may be served in {', '.join(report.precisions)}."
-    for trial in report.trials:
-        line += f" {'In' if trial.approved else 'Not in'} {trial.precision}"
-        if trial.loss is None:
+    for check in report.trials:
+        line += f" {'In' if check.approved else 'Not in'} {check.precision}"
+        if check.loss is None:
             line += ": too few validation rows to try it on."
         else:
             line += (
-                f", {trial.changed:.1%} of {trial.rows:,} validation answers change, accuracy by "
-                f"{0 - trial.loss * 100:+.1f} points and confidence by {trial.shift:.3f}."
+                f", {check.changed:.1%} of {check.rows:,} validation answers change, accuracy by "
+                f"{0 - check.loss * 100:+.1f} points and confidence by {check.shift:.3f}."
             )
     return line
-
-
-_MAX_SHOWN = 5
-_MAX_CLASSES = 5
 
 
 def training_lines(manifest: Manifest) -> Iterator[str]:
@@ -107,10 +106,6 @@ def score_lines(subject: str, test: Scores, multi_label: bool) -> Iterator[str]:
         recall = _share(own.recall, own.recall_interval)
         precision = _share(own.precision, own.precision_interval)
         yield f"    {label} ({own.rows:,} rows): recall {recall}, precision {precision}"
-
-
-def _share(value: float, interval: Interval) -> str:
-    return f"{value:.2%} ({interval[0] * 100:.1f} to {interval[1] * 100:.1f})"
 
 
 def gate_lines(report: AnyReport, page: str) -> Iterator[str]:
@@ -160,7 +155,7 @@ def _cases(cases: Sequence[Difference]) -> Iterator[str]:
         yield f"     and {len(cases) - _MAX_SHOWN} more in the report."
 
 
-def _rows(rows: Sequence[Shown]) -> Iterator[str]:
+def _rows(rows: Sequence[ReportedRow]) -> Iterator[str]:
     for row in rows[:_MAX_SHOWN]:
         before = "" if row.live is None else f", live: {', '.join(row.live)}"
         yield f"     {_short(row.text or f'row {row.row[:12]}')}"
@@ -168,6 +163,10 @@ def _rows(rows: Sequence[Shown]) -> Iterator[str]:
         yield f"       label: {labels}{before}, candidate: {chosen}"
 
 
-def _short(text: str, most: int = 90) -> str:
+def _short(text: str) -> str:
     text = text.strip()
-    return text if len(text) <= most else text[: most - 3] + "..."
+    return text if len(text) <= _MAX_CHARACTERS else text[: _MAX_CHARACTERS - 3] + "..."
+
+
+def _share(value: float, interval: Interval) -> str:
+    return f"{value:.2%} ({interval[0] * 100:.1f} to {interval[1] * 100:.1f})"
