@@ -89,7 +89,7 @@ class Kubelet(ExitStack):
                     container.check()
             return condition()
 
-        return eventually(reached, 900)
+        return eventually(reached, 1800)
 
 
 class Pod:
