@@ -68,4 +68,4 @@ ARG HF_HUB_DISABLE_XET
 ARG SSL_CERT_FILE
 RUN [ -z "$BAKE" ] \
     || python -c 'import os, gptclf.model.hub as hub; hub.locate_base(os.environ["BAKE"])'
-CMD ["gptclf", "run"]
+CMD ["gptclf", "run", "--address", "local"]
