@@ -36,7 +36,7 @@ def test_with_everything_there_no_installer_is_needed(tools):
     ("present", "arguments", "message"),
     [
         (QUICK.replace("weed", ""), [], "needs micromamba to install: seaweedfs."),
-        (QUICK, [], "needs apt-get to install: buildah mmdebstrap."),
+        (QUICK, [], "needs apt-get to install: buildah mmdebstrap bubblewrap."),
         (QUICK, ["--quik"], "usage:"),
     ],
 )

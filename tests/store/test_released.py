@@ -33,6 +33,10 @@ def test_a_released_store_opens_answers_as_it_did_and_can_be_gated_again(folder,
         assert probs == pytest.approx(expected["probs"][name], abs=1e-4)  # the order of sums
         as_served = served.engine.classify(served.classifier, texts).flatten().tolist()
         assert as_served == pytest.approx(probs, abs=0.05)  # perhaps in bf16
+        if name in expected.get("int8", {}):
+            assert "int8" in version.latest_report().precisions
+            if served.precision == "int8":  # where a rounding that tips over moves it a little
+                assert as_served == pytest.approx(expected["int8"][name], abs=0.01)
         assert version.assignments().splits()
         promote(store, version)
         report = gate_version(store, version)
