@@ -3,12 +3,6 @@
 from collections.abc import Sequence
 
 
-def listed(items: Sequence[str], most: int = 5) -> str:
-    """For a message, which must stay short however many there are."""
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more
-
-
 class GptclfError(Exception):
     """A failure with a known cause, shown as a message and not as a traceback."""
 
@@ -49,3 +43,14 @@ class CaseError(GptclfError):
 
 class OverloadedError(GptclfError):
     """A queue is full. The same request may succeed later."""
+
+
+def first_line(error: object) -> str:
+    """Return the first line of a library's message, which names the cause."""
+    return str(error).strip().partition("\n")[0]
+
+
+def listed(items: Sequence[str], limit: int = 5) -> str:
+    """Join the first few items, so that a message stays short however many there are."""
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
