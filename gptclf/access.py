@@ -17,14 +17,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from gptclf.errors import InputError
 from gptclf.records import hash_bytes
 
-_OPENAI_TYPES = {
-    401: "AuthenticationError",
-    403: "PermissionDeniedError",
-    404: "NotFoundError",
-    429: "RateLimitError",
-    500: "InternalServerError",
-}
-_TEI_TYPES = {429: "Overloaded", 500: "Backend"}
+KEYS_VARIABLE = "GPTCLF_API_KEY"
+_HOST_HEADER = re.compile(r"(?:(?P<name>[a-z0-9._-]+)|\[(?P<ipv6>[0-9a-f:.]+)\])(?::[0-9]{1,5})?")
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
@@ -33,59 +27,18 @@ _HEADERS = {
 
 
 class ApiError(Exception):
-    """The message never quotes the request's texts."""
+    """A refusal with an HTTP status. Its message never quotes the request's texts."""
 
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return _HEADERS.get(self.status, {})
-
-    def for_openai(self) -> dict[str, object]:
-        kind = _OPENAI_TYPES.get(self.status, "BadRequestError")
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
-        return {"error": error}
-
-    def for_tei(self) -> dict[str, object]:
-        return {"error": str(self), "error_type": _TEI_TYPES.get(self.status, "Validation")}
-
-    def for_hub(self) -> dict[str, object]:
-        return {"error": str(self)}
-
-
-KEYS_VARIABLE = "GPTCLF_API_KEY"
-_HOST_HEADER = re.compile(r"(?:(?P<name>[a-z0-9._-]+)|\[(?P<ipv6>[0-9a-f:.]+)\])(?::[0-9]{1,5})?")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-
-
-def hash_keys(keys: Iterable[str]) -> list[str]:
-    """Only hashes go to Ray, which shows an application's arguments. A comma parts two keys."""
-    parts = [part.strip() for key in keys for part in key.split(",")]
-    if not all(part.isascii() and part.isprintable() and part for part in parts):
-        raise InputError("an API key must be ASCII, and cannot be empty")
-    return [hash_bytes(part.encode()) for part in parts]
+        self.headers = _HEADERS.get(status, {})
 
 
 @dataclass(frozen=True)
 class Access:
-    hashes: tuple[str, ...] = ()
+    hashes: tuple[str, ...] = ()  # of the API keys
     no_auth: bool = False
 
     @classmethod
@@ -143,6 +96,29 @@ class Guard:
             await response(scope, receive, send)
         else:
             await self.app(scope, receive, send)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+def hash_keys(keys: Iterable[str]) -> list[str]:
+    """Only hashes go to Ray, which shows an application's arguments. Commas separate keys."""
+    parts = [part.strip() for key in keys for part in key.split(",")]
+    if not all(part.isascii() and part.isprintable() and part for part in parts):
+        raise InputError("an API key must be ASCII, and cannot be empty")
+    return [hash_bytes(part.encode()) for part in parts]
 
 
 def _came_on_loopback(request: Request) -> bool:

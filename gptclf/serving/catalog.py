@@ -30,25 +30,14 @@ SECONDS_BETWEEN_RETRIES = 30.0  # of a refused version, which can cost the loadi
 
 logger = logging.getLogger("ray.serve")
 
-Source = tuple[str, Callable[[], Base]]  # a base's id, and how to load it
+DefaultBase = tuple[str, Callable[[], Base]]  # a base's id, and how to load it
 Result = TypeVar("Result")
-
-
-def in_temporary_thread(work: Callable[[], Result]) -> Result:
-    """In a thread that then ends, as all tensor work outside the scheduler must be.
-
-    Each thread that uses torch keeps a team of OpenMP workers. With more of those than cores they
-    sleep between operations, and every request takes twice as long.
-    """
-    try:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(work).result()
-    finally:
-        return_free_memory()
 
 
 @dataclass(frozen=True)
 class Served:
+    """A live classifier, loaded."""
+
     name: str
     pointer: Pointer
     base: BaseRef
@@ -63,11 +52,7 @@ class Catalog:
     """`refresh` loads first and then swaps one reference, so requests need no lock."""
 
     def __init__(
-        self,
-        store: Store,
-        default_base: Source,
-        device: torch.device,
-        precision: Precision = "int8",
+        self, store: Store, base: DefaultBase, device: torch.device, precision: Precision = "int8"
     ) -> None:
         """`precision` is the lowest that any classifier gets."""
         self.precision = precision
@@ -77,7 +62,7 @@ class Catalog:
         self.refused: dict[str, str] = {}  # why a live version is not served, by name
         self._tried: dict[str, tuple[Pointer, float]] = {}  # what was refused, and when
         self._watcher = Watcher(store)
-        self.default_base, load = default_base  # answers completions that name no model
+        self.default_base, load = base  # answers completions that name no model
         self._default_engine = in_temporary_thread(lambda: self._start(load()))
         self.refresh()
 
@@ -85,7 +70,7 @@ class Catalog:
         return {name: served.pointer.version for name, served in self.classifiers.items()}
 
     def generators(self) -> dict[str, Engine]:
-        """By base id."""
+        """Return the engines that generate, by base id."""
         engines = {served.base.id: served.generator for served in self.classifiers.values()}
         return engines | {self.default_base: self._default_engine}
 
@@ -112,7 +97,7 @@ class Catalog:
             if self._tried_lately(name) and self._tried[name][0] == pointer:
                 return
             try:
-                self.classifiers = self.classifiers | {name: self._load(name, pointer)}
+                self._serve(name, pointer)
             except UnreachableError:
                 raise
             except Exception:
@@ -129,14 +114,15 @@ class Catalog:
             return
         for pointer in log.fallbacks():
             with suppress(Exception):
-                self.classifiers = self.classifiers | {name: self._load(name, pointer)}
+                self._serve(name, pointer)
                 return
         self.classifiers = {key: own for key, own in self.classifiers.items() if key != name}
 
-    def _load(self, name: str, pointer: Pointer) -> Served:
-        return in_temporary_thread(partial(self._read, name, pointer))
+    def _serve(self, name: str, pointer: Pointer) -> None:
+        served = in_temporary_thread(partial(self._load, name, pointer))
+        self.classifiers = self.classifiers | {name: served}
 
-    def _read(self, name: str, pointer: Pointer) -> Served:
+    def _load(self, name: str, pointer: Pointer) -> Served:
         version = self.store.version(name, pointer.version)
         manifest, report = approved(version, pointer)
         engines = [self._default_engine, *(own.generator for own in self.classifiers.values())]
@@ -157,10 +143,10 @@ class Catalog:
         return engine
 
 
-def find_default_base(store: Store, wanted: str | None) -> Source:
-    """The base with that id, from the store if a classifier uses it.
+def find_default_base(store: Store, wanted: str | None) -> DefaultBase:
+    """Find the base with the wanted id, in the store if a classifier uses it.
 
-    With no id: that of the first live classifier, or else of the first prepared one.
+    With no id, take the base of the first live classifier, or else of the first prepared one.
     """
     for version in _live_versions_first(store):
         for record in version.plan, version.manifest:
@@ -172,9 +158,22 @@ def find_default_base(store: Store, wanted: str | None) -> Source:
     if wanted is None:
         raise InputError(f"{store} holds no classifier: run one, or give --base")
     folder = locate_base(wanted).absolute()
-    read_config(folder)
+    read_config(folder)  # these two refuse a bad folder now, before anything is loaded
     checkpoint_files(folder)
     return wanted, partial(load_base, folder)
+
+
+def in_temporary_thread(work: Callable[[], Result]) -> Result:
+    """Run the work in a thread that then ends, as all tensor work outside the scheduler must.
+
+    Each thread that uses torch keeps a team of OpenMP workers. With more of those than cores they
+    sleep between operations, and every request takes twice as long.
+    """
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(work).result()
+    finally:
+        return_free_memory()
 
 
 def _live_versions_first(store: Store) -> Iterator[Version]:

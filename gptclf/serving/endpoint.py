@@ -5,21 +5,18 @@ import logging
 import math
 import time
 import traceback
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gptclf.access import Access, ApiError
 from gptclf.errors import OverloadedError
 from gptclf.records import describe
-from gptclf.serving.protocols import Body
+from gptclf.serving.protocols import Body, Route, error_response
 from gptclf.serving.router import Call, Router
-from gptclf.serving.server import refuse
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_JSON_VALUES = 2**15  # parsing and validating take time and memory for each
@@ -27,78 +24,23 @@ MAX_JSON_VALUES = 2**15  # parsing and validating take time and memory for each
 MAX_UPLOADS = 2048
 MAX_UPLOAD_BYTES = 128 * 2**20
 SECONDS_OF_SILENCE = 30.0
+DRAIN_SECONDS = 25  # Kubernetes kills a pod 30 s after SIGTERM
+_SECONDS_TO_DELIVER = 1.0  # for the last response to get through the proxy and out of its buffers
 
 logger = logging.getLogger("ray.serve")
 
 
 @dataclass(frozen=True)
-class Route:
-    path: str
-    summary: str
-    handle: Callable[[Router, Call, Any, Request], Awaitable[Response]]
-    body: type[Body]
-    response: Any  # its type, for the OpenAPI document
-    word: Callable[[ApiError], dict[str, object]] = ApiError.for_openai
-
-
-class Uploads:
-    """Reads bodies. If too many are under way, the one that has been silent longest is dropped.
-
-    So stalled clients never take all the server's places, and never keep out one that is sending.
-    """
-
-    def __init__(self) -> None:
-        self._sizes: dict[asyncio.Timeout, int] = {}  # the longest silent first
-        self._bytes = 0
-
-    async def read(self, request: Request) -> bytes:
-        too_large = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        body, timer = bytearray(), asyncio.timeout(None)
-        try:
-            async with timer:
-                self._heard(timer, 0)
-                async for chunk in request.stream():
-                    body += chunk
-                    if len(body) > MAX_BODY_BYTES:
-                        raise too_large
-                    self._heard(timer, len(body))
-            return bytes(body)
-        except TimeoutError:
-            raise ApiError(408, "The body stopped arriving") from None
-        finally:
-            self._forget(timer)
-            body.clear()  # an error's traceback would hold it until the next garbage collection
-
-    def _heard(self, timer: asyncio.Timeout, size: int) -> None:
-        self._forget(timer)
-        timer.reschedule(asyncio.get_running_loop().time() + SECONDS_OF_SILENCE)
-        self._sizes[timer] = size
-        self._bytes += size
-        while len(self._sizes) > MAX_UPLOADS or self._bytes > MAX_UPLOAD_BYTES:
-            stalled = next(iter(self._sizes))
-            self._forget(stalled)
-            if not stalled.expired():
-                stalled.reschedule(0)
-
-    def _forget(self, timer: asyncio.Timeout) -> None:
-        self._bytes -= self._sizes.pop(timer, 0)
-
-
-_UPLOADS = Uploads()  # one for all routes, because they share the process's memory
-
-
-@dataclass(frozen=True)
 class Endpoint:
-    """A plain ASGI application, so that it also sees the end of a stream."""
+    """Answers one route. It is a plain ASGI application, so that it sees the end of a stream."""
 
     route: Route
     router: Router
     access: Access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call, started, status = Call(self.route.path), time.perf_counter(), 499
+        call, started = Call(self.route.path), time.perf_counter()
+        status = 499  # the client left, unless the whole response gets sent
 
         async def watched(message: Message) -> None:
             nonlocal status
@@ -133,7 +75,87 @@ class Endpoint:
             frames = "".join(traceback.format_tb(error.__traceback__))
             logger.error("%s on %s:\n%s", type(error).__name__, call.route, frames)
             failure = ApiError(500, "The server failed: see its log")
-        return JSONResponse(self.route.word(failure), failure.status, failure.headers)
+        return error_response(call.route, failure)
+
+
+class InFlight:
+    """Counts the requests that a replica is answering. It runs on the replica's event loop."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._last_ended = -math.inf
+        self._draining = False
+
+    def middleware(self, app: ASGIApp) -> ASGIApp:
+        async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != "http":
+                await app(scope, receive, send)
+            elif self._draining:
+                response = error_response(scope["path"], ApiError(503, "The server is stopping"))
+                response.headers.update({"Connection": "close", "Retry-After": "1"})
+                await response(scope, receive, send)
+            else:
+                self._count += 1
+                try:
+                    await app(scope, receive, send)
+                finally:
+                    self._count -= 1
+                    self._last_ended = time.monotonic()
+
+        return counted
+
+    def drain(self) -> bool:
+        """Refuse new requests from now on, and return whether the others have been answered."""
+        self._draining = True
+        return not self._count and time.monotonic() - self._last_ended > _SECONDS_TO_DELIVER
+
+
+class Uploads:
+    """Reads bodies. If too many are under way, the one that has been silent longest is dropped.
+
+    So stalled clients never take all the server's places, and never keep out one that is sending.
+    """
+
+    def __init__(self) -> None:
+        self._sizes: dict[asyncio.Timeout, int] = {}  # the longest silent first
+        self._bytes = 0
+
+    async def read(self, request: Request) -> bytes:
+        too_large = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        body, timer = bytearray(), asyncio.timeout(None)
+        try:
+            async with timer:
+                self._record_progress(timer, 0)
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > MAX_BODY_BYTES:
+                        raise too_large
+                    self._record_progress(timer, len(body))
+            return bytes(body)
+        except TimeoutError:
+            raise ApiError(408, "The body stopped arriving") from None
+        finally:
+            self._forget(timer)
+            body.clear()  # an error's traceback would hold it until the next garbage collection
+
+    def _record_progress(self, timer: asyncio.Timeout, size: int) -> None:
+        self._forget(timer)
+        timer.reschedule(asyncio.get_running_loop().time() + SECONDS_OF_SILENCE)
+        self._sizes[timer] = size
+        self._bytes += size
+        while len(self._sizes) > MAX_UPLOADS or self._bytes > MAX_UPLOAD_BYTES:
+            stalled = next(iter(self._sizes))
+            self._forget(stalled)
+            if not stalled.expired():
+                stalled.reschedule(0)
+
+    def _forget(self, timer: asyncio.Timeout) -> None:
+        self._bytes -= self._sizes.pop(timer, 0)
+
+
+_UPLOADS = Uploads()  # one for all routes, because they share the process's memory
 
 
 def _parse(content: bytes, kind: type[Body]) -> Body:
@@ -155,39 +177,3 @@ def _has_too_many_values(content: bytes) -> bool:
         return True
     between_strings = b"".join(unescaped.split(b'"')[::2])
     return sum(map(between_strings.count, b",[{")) > MAX_JSON_VALUES
-
-
-DRAIN_SECONDS = 25  # Kubernetes kills a pod 30 s after SIGTERM
-_SECONDS_TO_DELIVER = 1.0  # for the last response to get through the proxy and out of its buffers
-
-
-class InFlight:
-    """Counts the requests that a replica is answering. It runs on the replica's event loop."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._last_ended = -math.inf
-        self._draining = False
-
-    def middleware(self, app: ASGIApp) -> ASGIApp:
-        async def counted(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope["type"] != "http":
-                await app(scope, receive, send)
-            elif self._draining:
-                response = await refuse(Request(scope), ApiError(503, "The server is stopping"))
-                response.headers.update({"Connection": "close", "Retry-After": "1"})
-                await response(scope, receive, send)
-            else:
-                self._count += 1
-                try:
-                    await app(scope, receive, send)
-                finally:
-                    self._count -= 1
-                    self._last_ended = time.monotonic()
-
-        return counted
-
-    def drain(self) -> bool:
-        """Refuse new requests from now on, and return whether the others have been answered."""
-        self._draining = True
-        return not self._count and time.monotonic() - self._last_ended > _SECONDS_TO_DELIVER

@@ -4,7 +4,8 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -13,6 +14,8 @@ from prometheus_client.registry import Collector
 from gptclf.inference.scheduler import Tag
 from gptclf.serving.catalog import Catalog
 
+SECONDS_UNTIL_GONE = 10  # of a replica's silence, after which its gauges are dropped
+SECONDS_UNTIL_FORGOTTEN = 300  # its counts stay this long, so that a last scrape gets them
 _LABELS = ["route", "classifier"]  # on a generation route, the second is the base
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -20,6 +23,8 @@ _CONFIDENCES = (0.1, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 class Traffic:
+    """The counters and histograms of one replica."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 
@@ -33,7 +38,7 @@ class Traffic:
         self._seconds = histogram("request_seconds", "Of answered requests.", _SECONDS)
         self._batches = histogram("batch_size", "Texts or generations in a pass.", _SIZES)
         self._texts = counter("texts", "Texts classified.")
-        self._cut = counter("truncated_texts", "Texts that were cut.")
+        self._truncated = counter("truncated_texts", "Texts that were cut.")
         self._labels = counter("predictions", "Labels chosen; empty for none.", "label")
         self._confidence = histogram("confidence", "Of the likeliest label.", _CONFIDENCES)
         self._generated = counter("generated_tokens", "Tokens generated.")
@@ -49,10 +54,10 @@ class Traffic:
             self._batches.labels(*tag).observe(len(tags))
 
     def count_answers(
-        self, tag: Tag, probs: Sequence[list[float]], chosen: Sequence[list[str]], cut: int
+        self, tag: Tag, probs: Sequence[list[float]], chosen: Sequence[list[str]], truncated: int
     ) -> None:
         self._texts.labels(*tag).inc(len(probs))
-        self._cut.labels(*tag).inc(cut)
+        self._truncated.labels(*tag).inc(truncated)
         confidence = self._confidence.labels(*tag)
         for row, labels in zip(probs, chosen, strict=True):
             confidence.observe(max(row))
@@ -61,10 +66,6 @@ class Traffic:
 
     def count_generated(self, tag: Tag, tokens: int) -> None:
         self._generated.labels(*tag).inc(tokens)
-
-
-# A replica that has been silent for the first is gone. Its counts stay for one more scrape or so.
-SECONDS_UNTIL_GONE, SECONDS_UNTIL_FORGOTTEN = 10, 300
 
 
 class KeyValueStore(Protocol):
@@ -77,37 +78,19 @@ class KeyValueStore(Protocol):
     def read_all(self) -> dict[str, bytes]: ...
 
 
-class Replicas(Collector):
+@dataclass
+class ReplicaMetrics(Collector):
     """Each series has a `replica` label, so that a restart is a plain reset of its own counters."""
 
-    def __init__(
-        self,
-        shared: KeyValueStore,
-        replica: str,
-        catalog: Catalog,
-        own: Callable[[], Iterable[Metric]],
-    ) -> None:
-        self.shared = shared
-        self.replica = replica
-        self.catalog = catalog
-        self.own = own
-        self._posting = threading.Lock()  # or an older count could replace a newer one
+    shared: KeyValueStore
+    replica: str
+    catalog: Catalog
+    collect_own: Callable[[], Iterable[Metric]]
+    _posting: threading.Lock = field(default_factory=threading.Lock)
 
     def post(self) -> None:
-        with self._posting:
-            families = [
-                [
-                    family.name,
-                    family.documentation,
-                    family.type,
-                    [
-                        sample[:3]
-                        for sample in family.samples
-                        if not sample.name.endswith("_created")
-                    ],
-                ]
-                for family in self.own()
-            ]
+        with self._posting:  # or an older count could replace a newer one
+            families = [_as_json(family) for family in self.collect_own()]
             served = {
                 name: [served.pointer.created.timestamp(), served.pointer.version]
                 for name, served in self.catalog.classifiers.items()
@@ -117,7 +100,7 @@ class Replicas(Collector):
     def collect(self) -> Iterable[Metric]:
         self.post()  # all are then read from one place, so no count goes back between scrapes
         merged: dict[str, Metric] = {}
-        versions: dict[str, Any] = {}
+        oldest: dict[str, list[float]] = {}  # when each version went live, and its number
         for replica, content in sorted(self.shared.read_all().items()):
             posted, families, served = json.loads(content)
             if (silence := time.time() - posted) > SECONDS_UNTIL_FORGOTTEN:
@@ -126,15 +109,22 @@ class Replicas(Collector):
             present = silence <= SECONDS_UNTIL_GONE
             for name, text, kind, samples in families:
                 family = merged.setdefault(name, Metric(name, text, kind))
-                for sample, labels, value in samples if present or kind != "gauge" else ():
-                    family.add_sample(sample, labels | {"replica": replica}, value)
-            for name, version in served.items() if present else ():
-                versions[name] = min(version, versions.get(name, version))
-        gauge = GaugeMetricFamily(
-            "gptclf_served_version",
-            "The version that answers requests, on the replica that is furthest behind.",
-            labels=["classifier"],
-        )
-        for name, (_, version) in versions.items():
-            gauge.add_metric([name], version)
-        yield from (*merged.values(), gauge)
+                if present or kind != "gauge":
+                    for sample, labels, value in samples:
+                        family.add_sample(sample, labels | {"replica": replica}, value)
+            if present:
+                oldest |= {name: min(own, oldest.get(name, own)) for name, own in served.items()}
+        text = "The version that answers requests, on the replica that is furthest behind."
+        versions = gauge("served_version", text, "classifier")
+        for name, (_, version) in oldest.items():
+            versions.add_metric([name], version)
+        return [*merged.values(), versions]
+
+
+def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"gptclf_{name}", text, labels=labels)
+
+
+def _as_json(family: Metric) -> list[object]:
+    kept = [(s.name, s.labels, s.value) for s in family.samples if not s.name.endswith("_created")]
+    return [family.name, family.documentation, family.type, kept]

@@ -8,7 +8,7 @@ from jinja2 import Environment
 from markupsafe import Markup
 from pydantic import TypeAdapter
 
-from gptclf.serving.endpoint import Route
+from gptclf.serving.protocols import Route
 
 _ERRORS = {
     "400": "Bad input",
@@ -23,37 +23,9 @@ _PARAMETERS = {
     "/predict": [{"name": "model", "in": "query", "schema": _TEXT}],
     "/models/{name}": [{"name": "name", "in": "path", "required": True, "schema": _TEXT}],
 }
-
-
-def document(openapi: dict[str, Any], routes: Sequence[Route]) -> None:
-    kinds = {kind for route in routes for kind in (route.body, route.response)}
-    schemas, shared = TypeAdapter.json_schemas(
-        [(kind, "validation", TypeAdapter(kind)) for kind in kinds],
-        ref_template="#/components/schemas/{model}",
-    )
-
-    def content(kind: Any) -> dict[str, object]:
-        return {"content": {"application/json": {"schema": schemas[kind, "validation"]}}}
-
-    components = openapi.setdefault("components", {})
-    components.setdefault("schemas", {}).update(shared["$defs"])
-    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    openapi["security"] = [{"key": []}, {}]
-    for route in routes:
-        path = route.path.replace(":path", "")
-        responses = {"200": {"description": "The answer"} | content(route.response)}
-        operation = {
-            "summary": route.summary,
-            "parameters": _PARAMETERS.get(path, []),
-            "requestBody": {"required": True} | content(route.body),
-            "responses": responses | {code: {"description": why} for code, why in _ERRORS.items()},
-        }
-        openapi["paths"][path] = {"post": operation}
-
-
-HEADERS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
-_NOTED = ["default", "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"]
-_NOTED += ["minLength", "maxLength", "minItems", "maxItems"]
+PAGE_HEADERS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+_CONSTRAINTS = ["default", "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"]
+_CONSTRAINTS += ["minLength", "maxLength", "minItems", "maxItems"]
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -101,6 +73,33 @@ _PAGE = """<!doctype html>
 """
 
 
+def document_routes(openapi: dict[str, Any], routes: Sequence[Route]) -> None:
+    """Add the routes to FastAPI's document, which leaves out plain ASGI applications."""
+    kinds = {kind for route in routes for kind in (route.body, route.response)}
+    schemas, shared = TypeAdapter.json_schemas(
+        [(kind, "validation", TypeAdapter(kind)) for kind in kinds],
+        ref_template="#/components/schemas/{model}",
+    )
+
+    def content(kind: Any) -> dict[str, object]:
+        return {"content": {"application/json": {"schema": schemas[kind, "validation"]}}}
+
+    components = openapi.setdefault("components", {})
+    components.setdefault("schemas", {}).update(shared["$defs"])
+    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    openapi["security"] = [{"key": []}, {}]
+    for route in routes:
+        path = route.path.replace(":path", "")
+        responses = {"200": {"description": "The answer"} | content(route.response)}
+        operation = {
+            "summary": route.handle.__doc__,
+            "parameters": _PARAMETERS.get(path, []),
+            "requestBody": {"required": True} | content(route.body),
+            "responses": responses | {code: {"description": why} for code, why in _ERRORS.items()},
+        }
+        openapi["paths"][path] = {"post": operation}
+
+
 def docs_page(openapi: dict[str, Any]) -> str:
     environment = Environment(autoescape=True)
     environment.filters["type"] = _describe
@@ -120,5 +119,5 @@ def _describe(schema: dict[str, Any]) -> Markup:
         words = Markup("array of [{}]").format(Markup(", ").join(map(_describe, items)))
     else:
         words = Markup.escape(schema.get("type", "any"))
-    notes = [f"{key} {json.dumps(schema[key])}" for key in _NOTED if key in schema]
+    notes = [f"{key} {json.dumps(schema[key])}" for key in _CONSTRAINTS if key in schema]
     return words + f" ({', '.join(notes)})" if notes else words

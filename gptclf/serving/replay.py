@@ -18,29 +18,29 @@ logger = logging.getLogger("ray.serve")
 
 
 @dataclass(frozen=True)
-class Replayed:
+class ReplayResult:
     differing: int  # cases
     at: float  # seconds since the epoch
 
 
-class Replay:
-    """It is the scheduler's background work, so requests go first."""
+class SuiteReplayer:
+    """The suite is the scheduler's background work, so requests go first."""
 
     def __init__(self, catalog: Catalog, scheduler: Scheduler, seconds_between: float) -> None:
         self.catalog = catalog
         self.scheduler = scheduler
         self.seconds_between = seconds_between
         # Kept, so that it goes on when the store is out of reach.
-        self._evidence: WeakKeyDictionary[Engine, tuple[Suite, Baseline]] = WeakKeyDictionary()
+        self._baselines: WeakKeyDictionary[Engine, tuple[Suite, Baseline]] = WeakKeyDictionary()
         self._tried: WeakKeyDictionary[Engine, float] = WeakKeyDictionary()
-        self._results: WeakKeyDictionary[Engine, Replayed] = WeakKeyDictionary()
+        self._results: WeakKeyDictionary[Engine, ReplayResult] = WeakKeyDictionary()
 
-    def results(self) -> dict[str, Replayed]:
-        """By base id. One that has no baseline has no result."""
+    def results(self) -> dict[str, ReplayResult]:
+        """Return the last result by base id. A base that has no baseline has no result."""
         bases = self.catalog.generators().items()
         return {base: found for base, engine in bases if (found := self._results.get(engine))}
 
-    def run_those_due(self) -> None:
+    def run_due(self) -> None:
         for base, engine in self.catalog.generators().items():
             tried = self._tried.get(engine)
             if tried is None or time.monotonic() - tried >= self.seconds_between:
@@ -52,21 +52,21 @@ class Replay:
                     self._tried[engine] = time.monotonic()
 
     def _replay(self, base: str, engine: Engine) -> None:
-        if engine not in self._evidence:
-            self._evidence[engine] = self._find_evidence(engine)
-        examiner = Examiner(engine, *self._evidence[engine])
+        if engine not in self._baselines:
+            self._baselines[engine] = self._find_baseline(engine)
+        suite, baseline = self._baselines[engine]
+        examiner = Examiner(engine, suite, baseline)
         replies = examiner.replies_as_served()
-        for reply, future in zip(
-            replies, self.scheduler.generate(engine, replies, background=True), strict=True
-        ):
+        futures = self.scheduler.generate(engine, replies, background=True)
+        for reply, future in zip(replies, futures, strict=True):
             if error := future.exception():
                 reply.error = type(error).__name__
         differing = len(examiner.judge_as_served(replies).differences)
-        self._results[engine] = Replayed(differing, time.time())
+        self._results[engine] = ReplayResult(differing, time.time())
         if differing:
             logger.error("%s departs from its baseline in %d cases", base, differing)
 
-    def _find_evidence(self, engine: Engine) -> tuple[Suite, Baseline]:
+    def _find_baseline(self, engine: Engine) -> tuple[Suite, Baseline]:
         store = self.catalog.store
         for served in self.catalog.classifiers.values():
             if served.generator is engine:

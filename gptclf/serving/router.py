@@ -1,10 +1,12 @@
 """Sends classification to a head, and everything else to the untouched base."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from typing import TypeVar
 
 from torch import Tensor
@@ -14,6 +16,7 @@ from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.scheduler import Ask, Limits, Scheduler
+from gptclf.records.classifier import Tokenized
 from gptclf.records.data import join_fields, order_fields
 from gptclf.serving.catalog import Catalog, Served
 from gptclf.serving.metrics import Traffic
@@ -23,7 +26,7 @@ _CHARACTERS_WORTH_A_THREAD = 10_000
 
 Result = TypeVar("Result")
 # A string, or its fields in order or by name. Null is an empty field.
-Text = str | Sequence[str | None] | Mapping[str, str | None]
+TextOrFields = str | Sequence[str | None] | Mapping[str, str | None]
 
 
 @dataclass
@@ -36,8 +39,8 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Answers:
-    """One classifier's, for each text."""
+class Classified:
+    """What one classifier made of a request's texts. Each list has an item for each text."""
 
     served: Served
     logits: list[Tensor]
@@ -46,15 +49,15 @@ class Answers:
     truncated: list[bool]
     tokens: int
 
-    @property
+    @cached_property
     def abstained(self) -> list[bool]:
-        return [self.served.classifier.task.exclusive and not own for own in self.chosen]
+        return [self.served.classifier.task.exclusive and not labels for labels in self.chosen]
 
 
 class Router:
     """A request is checked in full before it is queued, so it cannot fail its neighbours."""
 
-    def __init__(self, catalog: Catalog, limits: Limits | None = None) -> None:
+    def __init__(self, catalog: Catalog, limits: Limits) -> None:
         self.catalog = catalog
         self.traffic = Traffic()
         self.scheduler = Scheduler(limits, self.traffic.count_batch)
@@ -63,10 +66,10 @@ class Router:
         self,
         call: Call,
         names: Sequence[str | None],
-        texts: Sequence[Text],
-        cut: bool = True,
+        texts: Sequence[TextOrFields],
+        truncate: bool = True,
         any_pair: bool = False,
-    ) -> list[Answers]:
+    ) -> list[Classified]:
         """With `any_pair`, even a classifier of one column takes two fields."""
         asked = [self._classifier(name) for name in names]
         call.models += [served.name for served in asked]
@@ -75,40 +78,34 @@ class Router:
                 400, f"A request has at most {MAX_TEXTS} texts, over all its classifiers"
             )
         joined = {
-            columns: [_joined(at, text, columns, any_pair) for at, text in enumerate(texts)]
+            columns: [_join(at, text, columns, any_pair) for at, text in enumerate(texts)]
             for columns in dict.fromkeys(served.columns for served in asked)
         }
         self.scheduler.require_capacity(texts=count)
-        ways = {_way(served): served for served in asked}
-        encoded = await tokenized(
-            [text for own in joined.values() for text in own],
-            lambda: {
-                way: [
-                    served.engine.encode(served.classifier, text) for text in joined[served.columns]
-                ]
-                for way, served in ways.items()
-            },
+        encoded = await tokenize(
+            chain.from_iterable(joined.values()), lambda: _encode(asked, joined)
         )
-        own = [encoded[_way(served)] for served in asked]
-        if not cut and any(text.truncated for each in own for text in each):
-            most = asked[0].classifier.spec.encoding.max_tokens
-            raise ApiError(413, f"A text has over {most} tokens, and `truncate` is false")
+        if not truncate and any(text.truncated for own in encoded for text in own):
+            limit = asked[0].classifier.spec.encoding.max_tokens
+            raise ApiError(413, f"A text has over {limit} tokens, and `truncate` is false")
+        # The classifiers of one text stand together, so that they share its pass.
         asks = [
-            Ask(served.engine, served.classifier, each[at].tokens, (call.route, served.name))
+            Ask(served.engine, served.classifier, own[at].tokens, (call.route, served.name))
             for at in range(len(texts))
-            for served, each in zip(asked, own, strict=True)
+            for served, own in zip(asked, encoded, strict=True)
         ]
         rows = await asyncio.wrap_future(self.scheduler.classify(asks))
-        found = []
-        for at, (served, each) in enumerate(zip(asked, own, strict=True)):
+        results = []
+        for at, (served, own) in enumerate(zip(asked, encoded, strict=True)):
             logits = rows[at :: len(asked)]
             # Row by row, which is too little for torch to start threads: see `in_temporary_thread`.
             probs = [served.classifier.task.activate(row).tolist() for row in logits]
             chosen = [served.classifier.task.choose(row) for row in probs]
-            cuts, tokens = [text.truncated for text in each], sum(len(t.tokens) for t in each)
-            found.append(Answers(served, logits, probs, chosen, cuts, tokens))
-            self.traffic.count_answers((call.route, served.name), probs, chosen, sum(cuts))
-        return found
+            truncated = [text.truncated for text in own]
+            tokens = sum(len(text.tokens) for text in own)
+            results.append(Classified(served, logits, probs, chosen, truncated, tokens))
+            self.traffic.count_answers((call.route, served.name), probs, chosen, sum(truncated))
+        return results
 
     def generate(
         self,
@@ -154,7 +151,14 @@ class Router:
         raise ApiError(404, f"There is no such classifier. {listed}", "model")
 
 
-def _joined(at: int, text: Text, columns: Sequence[str], any_pair: bool) -> str:
+async def tokenize(texts: Iterable[str], encode: Callable[[], Result]) -> Result:
+    """Call `encode`. Long texts go to a thread, so that other requests are not kept waiting."""
+    if sum(map(len, texts)) < _CHARACTERS_WORTH_A_THREAD:
+        return encode()
+    return await asyncio.to_thread(encode)
+
+
+def _join(at: int, text: TextOrFields, columns: Sequence[str], any_pair: bool) -> str:
     fields: Sequence[str | None]
     if isinstance(text, str):
         fields = [text]
@@ -170,13 +174,13 @@ def _joined(at: int, text: Text, columns: Sequence[str], any_pair: bool) -> str:
     raise ApiError(400, f"The text {at} is empty")
 
 
-def _way(served: Served) -> tuple[object, ...]:
-    """Classifiers that agree in these get the same tokens from a text."""
-    return served.engine, served.classifier.spec.encoding, served.columns
-
-
-async def tokenized(texts: Sequence[str], encode: Callable[[], Result]) -> Result:
-    """Long texts go to a thread, so that other requests are not kept waiting."""
-    if sum(map(len, texts)) < _CHARACTERS_WORTH_A_THREAD:
-        return encode()
-    return await asyncio.to_thread(encode)
+def _encode(
+    asked: Sequence[Served], texts: Mapping[tuple[str, ...], list[str]]
+) -> list[list[Tokenized]]:
+    """Tokenize the texts for each classifier, but only once for those that do it alike."""
+    keys = [(served.engine, served.classifier.spec.encoding, served.columns) for served in asked]
+    encoded = {
+        key: [served.engine.encode(served.classifier, text) for text in texts[served.columns]]
+        for key, served in dict(zip(keys, asked, strict=True)).items()
+    }
+    return [encoded[key] for key in keys]

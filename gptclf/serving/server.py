@@ -3,12 +3,12 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
 
 from gptclf import __version__
@@ -16,68 +16,73 @@ from gptclf.access import Access, ApiError, Guard
 from gptclf.inference.scheduler import Limits
 from gptclf.monitoring.collector import StoreCollector
 from gptclf.serving.catalog import Catalog
-from gptclf.serving.endpoint import Endpoint, Route
-from gptclf.serving.metrics import KeyValueStore, Replicas
-from gptclf.serving.openapi import HEADERS, docs_page, document
-from gptclf.serving.protocols import classification, openai
-from gptclf.serving.protocols.classification import Scored
-from gptclf.serving.replay import Replay
+from gptclf.serving.endpoint import Endpoint
+from gptclf.serving.metrics import KeyValueStore, ReplicaMetrics, gauge
+from gptclf.serving.openapi import PAGE_HEADERS, docs_page, document_routes
+from gptclf.serving.protocols import classification, error_response, openai
+from gptclf.serving.replay import SuiteReplayer
 from gptclf.serving.router import Call, Router
 
-ROUTES = (
-    Route(
-        "/classify",
-        "Classify, as vLLM does",
-        classification.classify,
-        classification.ClassifyRequest,
-        classification.ClassifyResponse,
-    ),
-    Route(
-        "/predict",
-        "Classify, as text-embeddings-inference does",
-        classification.predict,
-        classification.PredictRequest,
-        list[Scored] | list[list[Scored]],
-        ApiError.for_tei,
-    ),
-    Route(
-        "/models/{name:path}",
-        "Classify, as Hugging Face inference does",
-        classification.infer,
-        classification.InferenceRequest,
-        list[list[Scored]],
-        ApiError.for_hub,
-    ),
-    Route(
-        "/v1/completions",
-        "Complete a prompt with the base",
-        openai.complete,
-        openai.CompletionRequest,
-        openai.GenerationResponse,
-    ),
-    Route(
-        "/v1/chat/completions",
-        "Chat with the base",
-        openai.chat,
-        openai.ChatRequest,
-        openai.GenerationResponse,
-    ),
-)
+ROUTES = (*classification.ROUTES, *openai.ROUTES)
+
+logger = logging.getLogger("ray.serve")
 
 
-def build_api(
-    router: Router, access: Access, replay: Replay, replicas: Replicas, collector: StoreCollector
-) -> FastAPI:
+class Server:
+    def __init__(
+        self,
+        catalog: Catalog,
+        access: Access,
+        limits: Limits,
+        seconds_between_replays: float,
+        shared: KeyValueStore,
+        replica: str,
+    ) -> None:
+        self.catalog = catalog
+        self.router = Router(catalog, limits)
+        self.replay = SuiteReplayer(catalog, self.router.scheduler, seconds_between_replays)
+        self.replicas = ReplicaMetrics(shared, replica, catalog, self._metrics)
+        self.collector = StoreCollector(str(catalog.store), sparing=True)
+        self.api = _build_api(self, access)
+
+    def start_background_tasks(self) -> None:
+        """Each has a thread, so that a store that hangs holds up nothing else."""
+        self.collector.start_survey()
+        for task in (self.catalog.refresh, self.replay.run_due, self.replicas.post):
+            threading.Thread(target=_every_second, args=[task], daemon=True).start()
+
+    def _metrics(self) -> list[Metric]:
+        counted = list(self.router.traffic.registry.collect())
+        depths = self.router.scheduler.depths()
+        seen = {(s.labels["route"], s.labels["classifier"]) for f in counted for s in f.samples}
+        queue = gauge("queue_depth", "Texts or generations in hand.", "route", "classifier")
+        for tag in seen | depths.keys():
+            queue.add_metric(tag, depths[tag])
+        refused = gauge("load_refused", "1 if the live version could not be loaded.", "classifier")
+        for name in self.catalog.classifiers.keys() | self.catalog.refused.keys():
+            refused.add_metric([name], name in self.catalog.refused)
+        bases = gauge("served_base", "1 for the base that it is served on.", "classifier", "base")
+        for name, served in self.catalog.classifiers.items():
+            bases.add_metric([name, served.base.id], 1)
+        differing = gauge("replay_differing_cases", "From the baseline, as served.", "base")
+        times = gauge("replay_timestamp_seconds", "When the suite last ran here.", "base")
+        for base, result in self.replay.results().items():
+            differing.add_metric([base], result.differing)
+            times.add_metric([base], result.at)
+        return [*counted, queue, refused, bases, differing, times]
+
+
+def _build_api(server: Server, access: Access) -> FastAPI:
     api = FastAPI(
         title="gptclf", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False
     )
-    catalog = router.catalog
+    catalog, router = server.catalog, server.router
     for route in ROUTES:
         api.add_route(route.path, Endpoint(route, router, access), ["POST"])  # type: ignore[arg-type]
 
-    api.exception_handler(ApiError)(refuse)
-    api.exception_handler(HTTPException)(refuse)
-    api.add_middleware(Guard, check=access.cross_site_refusal, refuse=refuse)
+    api.exception_handler(ApiError)(_refuse)
+    api.exception_handler(HTTPException)(_refuse)
+    api.add_middleware(Guard, check=access.cross_site_refusal, refuse=_refuse)
 
     async def admit(request: Request) -> None:
         if refusal := access.refusal(request):
@@ -103,82 +108,30 @@ def build_api(
             "classifiers": catalog.versions(),
             "precisions": {name: own.precision for name, own in catalog.classifiers.items()},
             "refused": catalog.refused,
-            "replayed": replay.results(),
+            "replayed": server.replay.results(),
         }
 
     @api.get("/metrics", dependencies=[Depends(admit)], response_class=Response)
     def metrics() -> Response:  # not async: it waits for the store, so it gets a thread
-        text = collector.scrape() + generate_latest(replicas)
+        text = server.collector.scrape() + generate_latest(server.replicas)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @api.get("/docs", include_in_schema=False)
     def docs() -> Response:
-        return HTMLResponse(docs_page(api.openapi()), headers=HEADERS)
+        return HTMLResponse(docs_page(api.openapi()), headers=PAGE_HEADERS)
 
-    document(api.openapi(), ROUTES)
+    document_routes(api.openapi(), ROUTES)
     return api
 
 
-async def refuse(request: Request, error: ApiError | HTTPException) -> Response:
-    """Answer with an error in the shape of the route's protocol."""
+async def _refuse(request: Request, error: ApiError | HTTPException) -> Response:
     if isinstance(error, HTTPException):  # no such route, or not with that method
         error = ApiError(error.status_code, error.detail)
-    own = (r.word for r in ROUTES if request.scope["path"].startswith(r.path.partition("{")[0]))
-    return JSONResponse(next(own, ApiError.for_openai)(error), error.status, error.headers)
+    return error_response(request.scope["path"], error)
 
 
 def _model(base: str) -> dict[str, object]:
     return {"id": base, "object": "model", "created": 0, "owned_by": "gptclf"}
-
-
-logger = logging.getLogger("ray.serve")
-
-
-class Server:
-    def __init__(
-        self,
-        catalog: Catalog,
-        access: Access,
-        limits: Limits,
-        seconds_between_replays: float,
-        shared: KeyValueStore,
-        replica: str,
-    ) -> None:
-        self.catalog = catalog
-        self.router = Router(catalog, limits)
-        self.replay = Replay(catalog, self.router.scheduler, seconds_between_replays)
-        self.replicas = Replicas(shared, replica, catalog, self._metrics)
-        self.collector = StoreCollector(str(catalog.store), sparing=True)
-        self.api = build_api(self.router, access, self.replay, self.replicas, self.collector)
-
-    def start_background_tasks(self) -> None:
-        """Each has a thread, so that a store that hangs holds up nothing else."""
-        self.collector.start_survey()
-        for task in (self.catalog.refresh, self.replay.run_those_due, self.replicas.post):
-            threading.Thread(target=_every_second, args=[task], daemon=True).start()
-
-    def _metrics(self) -> Iterator[Metric]:
-        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"gptclf_{name}", text, labels=labels)
-
-        counted = list(self.router.traffic.registry.collect())
-        depths = self.router.scheduler.depths()
-        seen = {(s.labels["route"], s.labels["classifier"]) for f in counted for s in f.samples}
-        queue = gauge("queue_depth", "Texts or generations in hand.", "route", "classifier")
-        for tag in seen | depths.keys():
-            queue.add_metric(tag, depths[tag])
-        refused = gauge("load_refused", "1 if the live version could not be loaded.", "classifier")
-        for name in self.catalog.classifiers.keys() | self.catalog.refused.keys():
-            refused.add_metric([name], name in self.catalog.refused)
-        bases = gauge("served_base", "1 for the base that it is served on.", "classifier", "base")
-        for name, served in self.catalog.classifiers.items():
-            bases.add_metric([name, served.base.id], 1)
-        differing = gauge("replay_differing_cases", "From the baseline, as served.", "base")
-        times = gauge("replay_timestamp_seconds", "When the suite last ran here.", "base")
-        for base, result in self.replay.results().items():
-            differing.add_metric([base], result.differing)
-            times.add_metric([base], result.at)
-        yield from (*counted, queue, refused, bases, differing, times)
 
 
 def _every_second(task: Callable[[], None]) -> None:

@@ -59,7 +59,7 @@ def test_a_refusal_fires_once_leads_to_its_report_and_a_good_run_clears_it(job, 
 def test_every_query_of_the_dashboard_and_metric_of_the_rules_has_data(job, watched):
     store, client, _, watcher = watched
     run_here(job, **BAD)
-    client.server.replay.run_those_due()
+    client.server.replay.run_due()
     store.jobs("toy").add(job_record(None, "gate", device="cpu", seconds={"finetune": 3}))
     board = dashboard()
     queries = [target["expr"] for panel in board["panels"] for target in panel.get("targets", [])]
@@ -87,7 +87,7 @@ def test_trouble_with_jobs_and_serving_reaches_the_alerts(job, watched):
     store.jobs("toy").add(job_record(None, "gate", idle=2000))
     with torch.no_grad():
         client.catalog.classifiers["toy"].engine.generator.final_norm.weight.neg_()
-    client.server.replay.run_those_due()
+    client.server.replay.run_due()
     names = "GptclfBaseDiffers", "GptclfCpuFallback", "GptclfJobCrashed", "GptclfJobStuck"
     annotations = watcher.until_firing(*names)[0]["annotations"]
     assert (annotations["classifiers"], annotations["report"]) == (

@@ -125,7 +125,7 @@ def test_promotion_and_rollback_cross_bases_and_an_unused_base_is_let_go(job, cl
     before = classify(client).json()["data"]
     store, _ = run_here(job, base=str(save_tiny_gpt(tmp_path / "other", family="llama")), epochs=6)
     client.catalog.refresh()
-    client.server.replay.run_those_due()
+    client.server.replay.run_due()
     assert classify(client).json()["version"] == 2
     engine = weakref.ref(client.catalog.classifiers["toy"].engine)
     roll_back(store, "toy")
@@ -152,15 +152,15 @@ def test_a_loaded_base_does_not_change_with_its_file(job, client):
 
 def test_the_replay_finds_a_base_that_has_drifted_even_with_the_store_gone(job, client):
     replay, key = client.server.replay, ("gptclf_replay_differing_cases", job["base"])
-    replay.run_those_due()
+    replay.run_due()
     assert metrics(client)[key] == 0
     shutil.rmtree(job["store"])
     with torch.no_grad():
         client.catalog.classifiers["toy"].engine.generator.final_norm.weight.neg_()
-    replay.run_those_due()
+    replay.run_due()
     assert metrics(client)[key] == 0
     replay.seconds_between = 0
-    replay.run_those_due()
+    replay.run_due()
     assert (
         metrics(client)[key]
         == client.get("/health").json()["replayed"][job["base"]]["differing"]
@@ -170,5 +170,5 @@ def test_the_replay_finds_a_base_that_has_drifted_even_with_the_store_gone(job, 
 
 def test_a_base_with_no_baseline_has_no_replay_result(job):
     client = start(Store.open(job["store"], create=True), job["base"])
-    client.server.replay.run_those_due()
+    client.server.replay.run_due()
     assert client.get("/health").json()["replayed"] == {}

@@ -1,13 +1,25 @@
 """Translates each client's requests to and from the router. These parts are shared."""
 
 import time
-from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import ConfigDict, Field, model_validator
-from starlette.responses import Response
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 
+from gptclf.access import ApiError
 from gptclf.records import Schema
+from gptclf.serving.router import Call, Router
+
+_OPENAI_TYPES = {
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+    500: "InternalServerError",
+}
+_TEI_TYPES = {429: "Overloaded", 500: "Backend"}
 
 ModelName = Annotated[str, Field(max_length=1024)]
 
@@ -33,6 +45,15 @@ class Body(Schema):
         return values
 
 
+class Route(NamedTuple):
+    """A POST route. The OpenAPI document shows its types and its handler's docstring."""
+
+    path: str
+    handle: Callable[[Router, Call, Any, Request], Awaitable[Response]]
+    body: type[Body]
+    response: Any
+
+
 class Usage(Schema):
     prompt_tokens: int
     completion_tokens: int
@@ -40,9 +61,8 @@ class Usage(Schema):
 
     @classmethod
     def of(cls, prompt: int, completion: int = 0) -> "Usage":
-        return cls(
-            prompt_tokens=prompt, completion_tokens=completion, total_tokens=prompt + completion
-        )
+        total = prompt + completion
+        return cls(prompt_tokens=prompt, completion_tokens=completion, total_tokens=total)
 
 
 class Envelope(Schema):
@@ -53,3 +73,21 @@ class Envelope(Schema):
 
 def as_json(body: Schema) -> Response:
     return Response(body.model_dump_json(), media_type="application/json")
+
+
+def error_response(path: str, error: ApiError) -> Response:
+    """Give an error the shape that the clients of this path expect."""
+    body: dict[str, object]
+    if path.startswith("/predict"):
+        body = {"error": str(error), "error_type": _TEI_TYPES.get(error.status, "Validation")}
+    elif path.startswith("/models/"):
+        body = {"error": str(error)}
+    else:
+        body = openai_error(error)
+    return JSONResponse(body, error.status, error.headers)
+
+
+def openai_error(error: ApiError) -> dict[str, object]:
+    kind = _OPENAI_TYPES.get(error.status, "BadRequestError")
+    details = {"message": str(error), "type": kind, "param": error.param, "code": error.status}
+    return {"error": details}

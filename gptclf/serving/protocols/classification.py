@@ -11,12 +11,12 @@ from torch import Tensor
 
 from gptclf.access import ApiError
 from gptclf.records import Schema
-from gptclf.serving.protocols import Body, Envelope, ModelName, Usage, as_json
-from gptclf.serving.router import MAX_TEXTS, Answers, Call, Router, Text
+from gptclf.serving.protocols import Body, Envelope, ModelName, Route, Usage, as_json
+from gptclf.serving.router import MAX_TEXTS, Call, Classified, Router, TextOrFields
 
 Fields = Annotated[list[str | None], Field(fail_fast=True)]
 NamedFields = dict[str, str | None]
-Texts = Annotated[
+Inputs = Annotated[
     list[str | Fields | NamedFields],
     Field(max_length=MAX_TEXTS, fail_fast=True),
     BeforeValidator(
@@ -24,6 +24,11 @@ Texts = Annotated[
         json_schema_input_type=str | NamedFields | list[str | Fields | NamedFields],
     ),
 ]
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(0),
+    "sigmoid": Tensor.sigmoid,
+    "none": lambda logits: logits,
+}
 
 
 # POST /classify, in vLLM's shape
@@ -39,7 +44,7 @@ class ClassifyRequest(Body):
     IGNORED = ("user", "request_id")
 
     model: ModelName | Annotated[list[ModelName], Field(min_length=1, max_length=64)] | None = None
-    input: Texts
+    input: Inputs
 
 
 class Classification(Schema):
@@ -65,34 +70,35 @@ class ClassifyResponse(Envelope):
 
 
 async def classify(router: Router, call: Call, body: ClassifyRequest, _: Request) -> Response:
+    """Classify, as vLLM does."""
     several = isinstance(body.model, list)
     names = body.model if isinstance(body.model, list) else [body.model]
-    found = await router.classify(call, names, body.input)
-    versions = {own.served.name: own.served.pointer.version for own in found}
-    classes = {own.served.name: own.served.classifier.spec.labels for own in found}
+    results = await router.classify(call, names, body.input)
+    versions = {result.served.name: result.served.pointer.version for result in results}
+    classes = {result.served.name: result.served.classifier.spec.labels for result in results}
     data = [
         Classification(
             index=index,
-            model=own.served.name,
-            version=own.served.pointer.version,
-            label=classes[own.served.name][probs.index(max(probs))],
-            labels=own.chosen[index],
+            model=result.served.name,
+            version=result.served.pointer.version,
+            label=classes[result.served.name][probs.index(max(probs))],
+            labels=result.chosen[index],
             probs=probs,
             num_classes=len(probs),
-            truncated=own.truncated[index],
-            abstained=abstained,
+            truncated=result.truncated[index],
+            abstained=result.abstained[index],
         )
-        for own in found
-        for index, (probs, abstained) in enumerate(zip(own.probs, own.abstained, strict=True))
+        for result in results
+        for index, probs in enumerate(result.probs)
     ]
-    first = found[0].served.name
+    first = results[0].served.name
     response = ClassifyResponse(
         id=f"classify-{uuid4().hex}",
         model=",".join(versions),
         version=versions if several else versions[first],
         classes=classes if several else classes[first],
         data=sorted(data, key=lambda one: one.index),
-        usage=Usage.of(max(own.tokens for own in found)),
+        usage=Usage.of(max(result.tokens for result in results)),
     )
     return as_json(response)
 
@@ -113,6 +119,7 @@ class PredictRequest(Body):
 
 
 async def predict(router: Router, call: Call, body: PredictRequest, request: Request) -> Response:
+    """Classify, as text-embeddings-inference does."""
     inputs, name = body.inputs, request.query_params.get("model")
     nested = [x for x in inputs if isinstance(x, list | dict)] if isinstance(inputs, list) else []
     batch: Sequence[Any] = nested or [inputs]
@@ -120,22 +127,16 @@ async def predict(router: Router, call: Call, body: PredictRequest, request: Req
         raise ApiError(413, f"A batch has at most {MAX_TEXTS} texts")
     texts = [(one[0] or "") if isinstance(one, list) and len(one) == 1 else one for one in batch]
     try:
-        (answers,) = await router.classify(call, [name], texts, body.truncate, any_pair=True)
+        (result,) = await router.classify(call, [name], texts, body.truncate, any_pair=True)
     except ApiError as error:
         if error.status == 400 and not nested and isinstance(inputs, list):
             raise ApiError(400, f'{error}. A batch looks like [["a"], ["b"]]') from None
         raise
-    scores = _ranked(answers, (lambda logits: logits) if body.raw_scores else None)
-    return JSONResponse(scores if nested else scores[0], headers=_as_headers(answers))
+    scores = _ranked(result, "none" if body.raw_scores else None)
+    return JSONResponse(scores if nested else scores[0], headers=_as_headers(result))
 
 
 # POST /models/NAME, in the shape of Hugging Face's text classification
-
-_FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    "softmax": lambda logits: logits.softmax(0),
-    "sigmoid": Tensor.sigmoid,
-    "none": lambda logits: logits,
-}
 
 
 class Parameters(Body):
@@ -146,24 +147,23 @@ class Parameters(Body):
 class InferenceRequest(Body):
     IGNORED = ("options",)
 
-    inputs: Texts
+    inputs: Inputs
     parameters: Parameters = Parameters()
 
 
-def _from_hub(text: Text) -> Text:
+async def infer(router: Router, call: Call, body: InferenceRequest, request: Request) -> Response:
+    """Classify, as Hugging Face inference does."""
+    texts = [_from_hub(text) for text in body.inputs]
+    (result,) = await router.classify(call, [request.path_params["name"]], texts)
+    scores = _ranked(result, body.parameters.function_to_apply, body.parameters.top_k)
+    return JSONResponse(scores, headers=_as_headers(result))
+
+
+def _from_hub(text: TextOrFields) -> TextOrFields:
     """The hub's own names stand for a classifier's first and second field, whatever theirs are."""
     if isinstance(text, dict) and text.keys() in ({"text"}, {"text", "text_pair"}):
         return [text[name] for name in sorted(text)]
     return text
-
-
-async def infer(router: Router, call: Call, body: InferenceRequest, request: Request) -> Response:
-    texts = [_from_hub(text) for text in body.inputs]
-    (answers,) = await router.classify(call, [request.path_params["name"]], texts)
-    apply = _FUNCTIONS.get(body.parameters.function_to_apply)
-    return JSONResponse(
-        _ranked(answers, apply, body.parameters.top_k), headers=_as_headers(answers)
-    )
 
 
 # What the last two share
@@ -174,30 +174,31 @@ class Scored(Schema):
     score: float
 
 
-def _ranked(
-    answers: Answers, apply: Callable[[Tensor], Tensor] | None, top: int | None = None
-) -> list[list[dict[str, object]]]:
-    """Each text's labels, best first. With `apply`, the scores are that function of the logits."""
-    labels = answers.served.classifier.spec.labels
-    return [
-        [
-            {"label": label, "score": score}
-            for label, score in sorted(zip(labels, row, strict=True), key=lambda x: -x[1])[:top]
-        ]
-        for row in ([apply(row).tolist() for row in answers.logits] if apply else answers.probs)
-    ]
+def _ranked(result: Classified, function: str | None, top_k: int | None = None) -> list[Any]:
+    """List each text's labels, best first, scored by a function of the logits if one is named."""
+    labels = result.served.classifier.spec.labels
+    rows = [_FUNCTIONS[function](x).tolist() for x in result.logits] if function else result.probs
+    ranked = [sorted(zip(labels, row, strict=True), key=lambda pair: -pair[1]) for row in rows]
+    return [[{"label": label, "score": score} for label, score in row[:top_k]] for row in ranked]
 
 
-def _as_headers(answers: Answers) -> dict[str, str]:
-    """For a protocol whose body has no room for these."""
+def _as_headers(result: Classified) -> dict[str, str]:
+    """Put into headers what the protocol's body has no room for."""
 
     def places(flags: Sequence[bool]) -> str:
         return ",".join(str(at) for at, flag in enumerate(flags) if flag)
 
     headers = {
-        "X-Classifier": answers.served.name,
-        "X-Classifier-Version": str(answers.served.pointer.version),
-        "X-Truncated": places(answers.truncated),
-        "X-Abstained": places(answers.abstained),
+        "X-Classifier": result.served.name,
+        "X-Classifier-Version": str(result.served.pointer.version),
+        "X-Truncated": places(result.truncated),
+        "X-Abstained": places(result.abstained),
     }
     return {name: value for name, value in headers.items() if value}
+
+
+ROUTES = (
+    Route("/classify", classify, ClassifyRequest, ClassifyResponse),
+    Route("/predict", predict, PredictRequest, list[Scored] | list[list[Scored]]),
+    Route("/models/{name:path}", infer, InferenceRequest, list[list[Scored]]),
+)

@@ -20,8 +20,8 @@ from gptclf.inference.generation import Generation, SampledGeneration
 from gptclf.model.batch import Tokens
 from gptclf.model.tokenizer import TRANSCRIPT_STOPS, as_transcript
 from gptclf.records import ONE_OR_MANY, Schema
-from gptclf.serving.protocols import Body, Envelope, ModelName, Usage, as_json
-from gptclf.serving.router import Call, Router, tokenized
+from gptclf.serving.protocols import Body, Envelope, ModelName, Route, Usage, as_json, openai_error
+from gptclf.serving.router import Call, Router, tokenize
 
 MAX_PROMPTS = 16
 MAX_CONTEXT = 8192  # tokens of a prompt and its reply, if the base has room for them
@@ -29,6 +29,7 @@ MAX_CONTEXT = 8192  # tokens of a prompt and its reply, if the base has room for
 SECONDS_BETWEEN_EVENTS = 0.05
 
 FinishReason = Literal["stop", "length"] | None
+ResponseKind = Literal["text_completion", "chat.completion", "chat.completion.chunk"]
 
 
 class StreamOptions(Body):
@@ -81,11 +82,8 @@ class Message(Body):
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
 
     def plain(self) -> dict[str, str]:
-        text = (
-            self.content
-            if isinstance(self.content, str)
-            else "\n".join(p.text for p in self.content)
-        )
+        content = self.content
+        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
         return {"role": self.role.replace("developer", "system"), "content": text}
 
 
@@ -115,13 +113,13 @@ class TextChoice(Choice):
     text: str
 
 
-class Said(Schema):
+class AssistantMessage(Schema):
     role: Literal["assistant"] = "assistant"
     content: str
 
 
 class MessageChoice(Choice):
-    message: Said
+    message: AssistantMessage
 
 
 class DeltaChoice(Choice):
@@ -131,12 +129,13 @@ class DeltaChoice(Choice):
 class GenerationResponse(Envelope):
     """With `stream`, server-sent events of this shape, and then `[DONE]`."""
 
-    object: Literal["text_completion", "chat.completion", "chat.completion.chunk"]
+    object: ResponseKind
     choices: list[TextChoice | MessageChoice | DeltaChoice]
     usage: Usage | None = None
 
 
 async def complete(router: Router, call: Call, body: CompletionRequest, _: Request) -> Response:
+    """Complete a prompt with the base."""
     engine = router.generator(call, body.model)
     router.scheduler.require_capacity(generations=len(body.prompt))
     tokenizer, context = engine.base.tokenizer, _context(engine)
@@ -147,12 +146,13 @@ async def complete(router: Router, call: Call, body: CompletionRequest, _: Reque
             raise _too_long(context)
         return (tokenizer.opening + tokens) or [tokenizer.start]
 
-    prompts = await tokenized(body.prompt, lambda: list(map(encode, body.prompt)))
+    prompts = await tokenize(body.prompt, lambda: list(map(encode, body.prompt)))
     generations = [_generation(engine, one, body.max_tokens, body.stop, body) for one in prompts]
     return await _respond(router, call, engine, generations, body)
 
 
 async def chat(router: Router, call: Call, body: ChatRequest, _: Request) -> Response:
+    """Chat with the base."""
     engine = router.generator(call, body.model)
     router.scheduler.require_capacity(generations=1)
     tokenizer, context = engine.base.tokenizer, _context(engine)
@@ -167,13 +167,19 @@ async def chat(router: Router, call: Call, body: ChatRequest, _: Request) -> Res
         return tokenizer.opening + tokenizer.encode_start(as_transcript(messages), context)[0]
 
     try:
-        prompt = await tokenized(texts, encode)
+        prompt = await tokenize(texts, encode)
     except InputError as error:
         raise ApiError(400, str(error), "messages") from None
-    most = body.max_completion_tokens or body.max_tokens or max(context - len(prompt), 1)
+    limit = body.max_completion_tokens or body.max_tokens or max(context - len(prompt), 1)
     stop = body.stop if tokenizer.chat_template else [*body.stop, *TRANSCRIPT_STOPS]
-    generation = _generation(engine, prompt or [tokenizer.start], most, stop, body)
+    generation = _generation(engine, prompt or [tokenizer.start], limit, stop, body)
     return await _respond(router, call, engine, [generation], body)
+
+
+ROUTES = (
+    Route("/v1/completions", complete, CompletionRequest, GenerationResponse),
+    Route("/v1/chat/completions", chat, ChatRequest, GenerationResponse),
+)
 
 
 def _context(engine: Engine) -> int:
@@ -185,16 +191,15 @@ def _too_long(context: int) -> ApiError:
 
 
 def _generation(
-    engine: Engine, prompt: Tokens, most: int, stop: Sequence[str], body: GenerationRequest
+    engine: Engine, prompt: Tokens, limit: int, stop: Sequence[str], body: GenerationRequest
 ) -> Generation:
-    if len(prompt) + most > _context(engine):
-        raise _too_long(_context(engine))
+    tokenizer, context = engine.base.tokenizer, _context(engine)
+    if len(prompt) + limit > context:
+        raise _too_long(context)
     if body.temperature == 0:
-        return Generation(engine.base.tokenizer, prompt, most, stop)
+        return Generation(tokenizer, prompt, limit, stop)
     seed = secrets.randbits(63) if body.seed is None else body.seed
-    return SampledGeneration(
-        engine.base.tokenizer, prompt, most, stop, body.temperature, body.top_p, seed
-    )
+    return SampledGeneration(tokenizer, prompt, limit, stop, body.temperature, body.top_p, seed)
 
 
 async def _respond(
@@ -204,14 +209,12 @@ async def _respond(
     generations: Sequence[Generation],
     body: GenerationRequest,
 ) -> Response:
-    is_chat = isinstance(body, ChatRequest)
+    kind: ResponseKind = "text_completion"
+    prefix = "cmpl"
+    if isinstance(body, ChatRequest):
+        kind, prefix = "chat.completion.chunk" if body.stream else "chat.completion", "chatcmpl"
     envelope = GenerationResponse(
-        id=f"{'chat' * is_chat}cmpl-{uuid4().hex}",
-        object=("chat.completion.chunk" if body.stream else "chat.completion")
-        if is_chat
-        else "text_completion",
-        model=call.models[0],
-        choices=[],
+        id=f"{prefix}-{uuid4().hex}", object=kind, model=call.models[0], choices=[]
     )
     if body.stream:
         stepped = asyncio.Event()
@@ -221,10 +224,7 @@ async def _respond(
         headers = {"Cache-Control": "no-cache"}
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
     await asyncio.gather(*map(asyncio.wrap_future, router.generate(call, engine, generations)))
-    choices = [
-        _choice(envelope, index, one.text, one.finish_reason)
-        for index, one in enumerate(generations)
-    ]
+    choices = [_choice(kind, at, one.text, one.finish_reason) for at, one in enumerate(generations)]
     return as_json(envelope.model_copy(update={"choices": choices, "usage": _usage(generations)}))
 
 
@@ -246,29 +246,30 @@ async def _events(
         await stepped.wait()
         stepped.clear()
         if any(future.done() and future.exception() for future in futures):
-            yield f"data: {json.dumps(ApiError(500, 'Generation failed').for_openai())}\n\n"
+            yield f"data: {json.dumps(openai_error(ApiError(500, 'Generation failed')))}\n\n"
             return
         events = []
         for index in list(sent):
             reason, text = generations[index].finish_reason, generations[index].stable_text
-            if reason or text[sent[index] :]:
-                events.append(
-                    event(choices=[_choice(envelope, index, text[sent[index] :], reason)])
-                )
+            if (new := text[sent[index] :]) or reason:
+                events.append(event(choices=[_choice(envelope.object, index, new, reason)]))
                 sent[index] = len(text)
             if reason:
                 del sent[index]
         if events:
             yield "".join(events)
             await asyncio.sleep(SECONDS_BETWEEN_EVENTS if sent else 0)
-    yield event(usage=_usage(generations)) * with_usage + "data: [DONE]\n\n"
+    usage = event(usage=_usage(generations)) if with_usage else ""
+    yield f"{usage}data: [DONE]\n\n"
 
 
-def _choice(envelope: GenerationResponse, index: int, text: str, reason: FinishReason) -> Choice:
-    if envelope.object == "text_completion":
+def _choice(kind: ResponseKind, index: int, text: str, reason: FinishReason) -> Choice:
+    if kind == "text_completion":
         return TextChoice(index=index, text=text, finish_reason=reason)
-    if envelope.object == "chat.completion":
-        return MessageChoice(index=index, message=Said(content=text), finish_reason=reason)
+    if kind == "chat.completion":
+        return MessageChoice(
+            index=index, message=AssistantMessage(content=text), finish_reason=reason
+        )
     return DeltaChoice(index=index, delta={"content": text}, finish_reason=reason)
 
 
