@@ -64,3 +64,14 @@ def test_a_precision_that_harms_or_cannot_be_tried_is_not_served(job, judged, mo
     report = version.report(1)
     assert (report.passed, report.trials[0].approved) == (True, False)
     assert "int8" not in (served_in(store), gptclf.load("toy", store=store).precision)
+
+
+@pytest.mark.skipif(backend_for(CPU).has_bf16, reason="training would use bf16 itself")
+def test_a_precision_is_checked_on_validation_rows_if_there_are_enough(job, judged, monkeypatch):
+    monkeypatch.setattr("gptclf.stages.gate.native_precisions", lambda *_: ["bf16", "fp32"])
+    (few,) = run_here(job)[1].report(1).trials
+    assert (few.precision, few.rows, few.approved, few.loss) == ("bf16", 18, False, None)
+    store, version = run_here(judged)
+    (check,) = version.report(1).trials
+    assert (check.rows, check.approved, check.shift > 0) == (120, True, True)
+    assert gate_version(store, version).trials == [check]  # with the rows gone

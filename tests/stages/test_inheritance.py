@@ -169,7 +169,12 @@ def test_inherited_mix_data_that_has_gone_is_never_left_out(first, attempt, tmp_
 def test_inherited_pinned_rows_and_minimums_can_be_dropped(first, again, tmp_path):
     pinned = save_rows(tmp_path / "pinned.csv", [row_of("free prize", "offer")])
     live = first("--pinned", pinned, "--minimum=accuracy=0.5")
-    edit_plan(live, lambda plan: plan | {"settings": plan["settings"] | {"pinned": None}})
+
+    def as_format_1(plan):  # which named no file for pinned rows that were inherited
+        config = plan.pop("settings") | {"pinned": None}
+        return plan | {"format": 1, "config": config}
+
+    edit_plan(live, as_format_1)
     plan = again("--reset=minimum", "--minimum=f1=0.1")[0].plan()
     assert (plan.pinned, plan.minimums) == (live.plan().pinned, {"f1": 0.1})
     plan = again("--reset=pinned")[0].plan()
@@ -249,6 +254,8 @@ def test_a_damaged_live_plan_names_the_way_out(first, attempt, job, damage):
 
 def test_a_version_that_an_earlier_release_wrote_is_inherited_from(gptclf, tmp_path):
     shutil.copytree(ROOT / "tests/store/released/format-1-0.2.0", tmp_path / "store")
+    for plan in tmp_path.rglob("plan.json"):  # whatever this machine has at the paths of that run
+        plan.write_text(plan.read_text().replace("/tmp/work", str(tmp_path / "gone")))
     assert gptclf("prepare", "store/rows.csv", "--name=readout", "--store=store")[0] == 0
     new, old = (Store.open("store").version("readout", number).plan() for number in (3, 2))
     assert (new.base, new.suite, new.pinned) == (old.base, old.suite, old.pinned)
