@@ -73,5 +73,6 @@ def test_a_precision_is_checked_on_validation_rows_if_there_are_enough(job, judg
     assert (few.precision, few.rows, few.approved, few.loss) == ("bf16", 18, False, None)
     store, version = run_here(judged)
     (check,) = version.report(1).trials
-    assert (check.rows, check.approved, check.shift > 0) == (120, True, True)
+    assert check.rows == 116  # the other 4 validation rows also occur in training
+    assert (check.approved, check.shift > 0) == (True, True)
     assert gate_version(store, version).trials == [check]  # with the rows gone
