@@ -66,7 +66,7 @@ def main(base_id: str) -> None:
     suite, engine = load_suite(), Engine(load_base(locate_base(base_id)), CPU)
     baseline = baseline_for(engine, base_id, suite, [])
     examiner, started = Examiner(engine, suite, baseline), time.perf_counter()
-    examiner.is_it_still_the_base(None, keep_odds=True)
+    examiner.is_it_still_the_base(None, for_drift=True)
     print(f"The base's own pass, once in a run: {time.perf_counter() - started:.1f} s")
     for name, noise in MODELS.items():
         torch.manual_seed(0)

@@ -67,7 +67,7 @@ class Examiner:
             return Decision(passed=False, reasons=["the baseline is stale: it is of other cases"])
         tuned = candidate if isinstance(candidate, Base) else tuned_base(base, candidate)
         beside = None if isinstance(candidate, Base) else candidate
-        serving = self.is_it_still_the_base(beside, keep_odds=tuned.hash != base.hash)
+        serving = self.is_it_still_the_base(beside, for_drift=tuned.hash != base.hash)
         forgetting = self.did_it_forget(tuned)
         reasons = list(_reasons(forgetting, serving, on_forgetting))
         if beside and probes and not reproduces(self.engine, beside, probes):
@@ -118,7 +118,7 @@ class Examiner:
         return result
 
     def is_it_still_the_base(
-        self, beside: Classifier | None, keep_odds: bool = False
+        self, beside: Classifier | None, for_drift: bool = False
     ) -> SuiteResult:
         """Answer question 2 by running the suite as served, with a classification at each step."""
         engine, cases = self.engine, self.suite.cases
@@ -130,7 +130,7 @@ class Examiner:
             engine.step(running)
 
         replies = self.replies_as_served()
-        self._run_base(replies, interleaved, "Suite: base as served", keep_odds)
+        self._run_base(replies, interleaved, "Suite: base as served", for_drift)
         return self.judge_as_served(replies)
 
     def replies_as_served(self) -> list[Reply]:

@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gptclf.errors import InputError, RefusedError
-from gptclf.records.gate import Answer
+from gptclf.records.gate import SuiteResult
 from gptclf.records.version import Job, Stage
 from gptclf.store.live import live
 from gptclf.store.store import Store, Version
@@ -110,7 +110,7 @@ def live_samples(store: Store, name: str) -> Iterator[Sample]:
         yield from _scores(store.version(name, pointer.version), "live")
 
 
-def _categories(question: str, answer: Answer) -> Iterator[Sample]:
+def _categories(question: str, answer: SuiteResult) -> Iterator[Sample]:
     for name, counts in answer.verdicts.items():
         for verdict, count in counts.items():
             yield Sample("gate_cases", count, (question, name, verdict))

@@ -215,4 +215,3 @@ class CheckpointReport(Report):
 
 
 AnyReport = GateReport | CheckpointReport
-Answer = SuiteResult
