@@ -2,11 +2,10 @@
 
 python benchmarks/all.py DATA [--parts PART ...] [--bases BASE ...] [options of inference]
 
-DATA holds sms-spam/SMSSpamCollection, and a train.csv and a test.csv in each of banking77, sst2 and
-bbc-news. The parts are `inference` (Python and the command), `serving` (HTTP and generation),
-`gate`, `methods` (those that tune the body) and `training` (whole runs of `readout` and `linear`).
-Only the gate and inference on banking77 are timed on further bases, and only the latter at each
-length. Other options are passed on to benchmarks/inference.
+DATA holds sms-spam/SMSSpamCollection, banking77/train.csv and banking77/test.csv. The parts are
+`inference` (Python and the command), `serving` (HTTP and generation), `gate`, `methods` (those that
+tune the body) and `training` (whole runs of `readout` and `linear`). Only the gate is timed on each
+of the bases, and the rest on GPT-2. Other options are passed on to benchmarks/inference.
 """
 
 import argparse
@@ -22,11 +21,9 @@ from gptclf.store.store import Store
 HERE = Path(__file__).parent
 PARTS = ["inference", "serving", "gate", "methods", "training"]
 BASES = ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-SETS = ["banking77", "sst2", "bbc-news"]
-LENGTHS = ["mixed", "short", "long"]
 TRAIN, TEST, SMS = "banking77/train.csv", "banking77/test.csv", "sms-spam/SMSSpamCollection"
 NEEDS = {
-    "inference": [f"{data}/{split}.csv" for data in SETS for split in ("train", "test")],
+    "inference": [TRAIN, TEST],
     "serving": [SMS],
     "methods": [TRAIN],
     "training": [TRAIN, TEST],
@@ -37,16 +34,11 @@ PEER_LR = 2e-4
 def steps(part: str, given: argparse.Namespace, options: list[str]) -> Iterator[list[object]]:
     train, test = given.data / TRAIN, given.data / TEST
     if part == "inference":
-        runs = [(SETS[0], base, lengths) for base in given.bases for lengths in given.lengths]
-        runs += [(data, given.bases[0], "mixed") for data in SETS[1:]]
-        store = given.output / "store"
-        for data, base, lengths in runs:
-            name, folder = f"{data}-{Path(base).name.lower()}", given.data / data
-            if not (store.exists() and live(Store.of(store), name)):
-                job = ["--base", base, "--name", name, "--store", store]
-                yield ["-m", "gptclf", "run", folder / "train.csv", *job]
-            saved = ["--lengths", lengths, "--json", given.output / f"{name}-{lengths}.json"]
-            yield [HERE / "inference", store, name, folder / "test.csv", *saved, *options]
+        store, name = given.output / "store", "banking77"
+        if not (store.exists() and live(Store.of(store), name)):
+            yield ["-m", "gptclf", "run", train, "--name", name, "--store", store]
+        saved = given.output / "inference.json"
+        yield [HERE / "inference", store, name, test, "--json", saved, *options]
     elif part == "serving":
         yield [HERE / "serving/speed.py", given.data / SMS]
     elif part == "gate":
@@ -68,7 +60,6 @@ def main() -> None:
     add("data", type=Path)
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
     add("--bases", nargs="+", default=BASES)
-    add("--lengths", nargs="+", choices=LENGTHS, default=LENGTHS)
     add(
         "--output",
         type=Path,

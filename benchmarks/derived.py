@@ -14,7 +14,7 @@ from pathlib import Path
 from commands import gptclf_run
 
 from gptclf.data.reader import read_labelled
-from gptclf.data.splits import split
+from gptclf.data.splits import assign_splits
 from gptclf.records.data import Row
 
 OPENINGS = ["Hi", "Hello", "Hey", "Well", "So", "Okay", "Sorry", "Please", "Right", "Also"]
@@ -27,7 +27,7 @@ def save(path: Path, rows: Iterable[Row]) -> Path:
 
 
 def larger(folder: Path, train: str, test: str, times: str) -> None:
-    """Each copy opens with another word, so that copies share no frozen work."""
+    """Each copy opens with another word, so that copies share no cached activations."""
     rows = read_labelled(Path(train)).rows
     copies = [Row(f"{word} {r.text}", r.labels) for word in OPENINGS[: int(times)] for r in rows]
     gptclf_run(f"{len(copies):,} rows", save(folder / "rows.csv", copies), "--test", test)
@@ -35,7 +35,7 @@ def larger(folder: Path, train: str, test: str, times: str) -> None:
 
 def rarer(folder: Path, data: str, label: str, share: str) -> None:
     """Two tenths of the rows are the test, unthinned, so that recall has enough rows to go by."""
-    splits = split(read_labelled(Path(data)).rows, ["validation", "test"], {}, seed=0)
+    splits = assign_splits(read_labelled(Path(data)).rows, ["validation", "test"], {}, seed=0)
     rare = [row for row in splits["train"] if label in row.labels]
     common = [row for row in splits["train"] if label not in row.labels]
     count = min(len(rare), round(len(common) * float(share) / (1 - float(share))))

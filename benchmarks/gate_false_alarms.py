@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gptclf.model.freeze import with_weights
 from torch import Tensor
 
 from gptclf.backends import CPU
-from gptclf.gate import replies
-from gptclf.gate.baseline import baseline_for
+from gptclf.gate import baseline
+from gptclf.gate.baseline import Reply, baseline_for
 from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import load_suite
 from gptclf.inference.engine import Engine
@@ -63,13 +62,12 @@ VARIATIONS: list[tuple[str, str, dict[str, Any]]] = [
 def decide(base_id: str, how: dict[str, Any], scratch: str) -> Decision:
     torch.set_num_threads(how.get("threads", torch.get_num_threads()))
     if "running" in how:
-        replies.MAX_RUNNING, replies.TOKENS_PER_STEP = how["running"], 256 * how["running"]
+        baseline.MAX_RUNNING, baseline.TOKENS_PER_STEP = how["running"], 256 * how["running"]
     if "seed" in how:
-        store, version, dataset, _ = prepare(
-            RunConfig(base=base_id, seed=how["seed"], store=scratch)
-        )
-        finetune_version(store, version, dataset)
-        return gate_version(store, version, None, dataset)
+        config = RunConfig(base=base_id, seed=how["seed"], store=scratch)
+        store, version, dataset, base = prepare(config)
+        finetune_version(store, version, dataset, base=base)
+        return gate_version(store, version, None, dataset, base=base)
     suite = load_suite()
     if "resave" in how:
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -80,29 +78,29 @@ def decide(base_id: str, how: dict[str, Any], scratch: str) -> Decision:
         return gate_checkpoint(Path(scratch), base_id, suite)
     engine = Engine(load_base(locate_base(base_id)), CPU)
     weight = engine.base.model.final_norm.get_parameter("weight")
-    nudged = with_weights(engine.base.model, {"final_norm.weight": weight.nextafter(weight + 1)})
+    nudged = engine.base.model.with_weights({"final_norm.weight": weight.nextafter(weight + 1)})
     tuned = replace(engine.base, model=nudged, weights_hash=hash_weights(nudged))
     return Examiner(engine, suite, baseline_for(engine, base_id, suite, [])).decide(tuned)
 
 
 def one(index: int) -> None:
-    """Prints the decision, and how far each of the baseline's tokens leads the next best."""
-    leads: dict[str, float] = {}
-    choose = replies.Reply.choose
+    """Print the decision, and the margin of each of the baseline's tokens over the next best."""
+    margins: dict[str, float] = {}
+    choose = Reply.choose
 
-    def watched(reply: replies.Reply, logits: Tensor) -> int:
+    def watched(reply: Reply, logits: Tensor) -> int:
         if reply.on_course:
             token = torch.tensor(reply.expected[len(reply.tokens)])
-            lead = logits[token] - logits.index_fill(0, token, -torch.inf).max()
-            leads[f"{reply.case.id} {len(reply.tokens)}"] = lead.item()
+            margin = logits[token] - logits.index_fill(0, token, -torch.inf).max()
+            margins[f"{reply.case.id} {len(reply.tokens)}"] = margin.item()
         return choose(reply, logits)
 
-    replies.Reply.choose = watched  # type: ignore[method-assign,assignment]
+    Reply.choose = watched  # type: ignore[method-assign,assignment]
     base, _, how = VARIATIONS[index]
     with tempfile.TemporaryDirectory() as scratch:
         decision = decide(base, how, scratch)
     ties = sum(answer.near_ties for answer in (decision.forgetting, decision.serving) if answer)
-    print(json.dumps([decision.reasons, ties, leads]))
+    print(json.dumps([decision.reasons, ties, margins]))
 
 
 def main() -> None:
@@ -111,13 +109,14 @@ def main() -> None:
     for index, (base, name, how) in enumerate(VARIATIONS):
         command = [sys.executable, __file__, str(index)]
         output = subprocess.check_output(command, env=os.environ | how.get("env", {}))
-        reasons, ties, leads = json.loads(output)
-        usual = first.setdefault(base, leads)
-        moved = max(abs(lead - usual[key]) for key, lead in leads.items())
+        reasons, ties, margins = json.loads(output)
+        usual = first.setdefault(base, margins)
+        moved = max(abs(margin - usual[key]) for key, margin in margins.items())
+        outcome = reasons or "passed"
         alarms, most = alarms + bool(reasons), max(most, moved)
-        print(f"{base}, {name}: {reasons or 'passed'}; {ties} near-ties; a lead moved {moved:.1e}")
-    for base, leads in first.items():
-        print(f"The smallest of {len(leads)} leads in {base}: {min(leads.values()):.4f}")
+        print(f"{base}, {name}: {outcome}; {ties} near-ties; margins moved {moved:.1e}")
+    for base, margins in first.items():
+        print(f"The smallest of {len(margins)} margins in {base}: {min(margins.values()):.4f}")
     print(f"{alarms} false alarms in {len(VARIATIONS)}; margin needed {most:.1e}")
 
 

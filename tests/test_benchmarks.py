@@ -1,6 +1,5 @@
 import json
 from importlib import import_module
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ import torch
 import transformers
 
 from gptclf.backends import CPU
-from tests.support import METHODS, ROOT, toy_rows
+from tests.support import ROOT, random_classifier, toy_rows, with_exits
 
 
 @pytest.fixture
@@ -30,17 +29,15 @@ def results(script):
         engine("onnx-fp32", "fp32", 0.91, 50),
         engine("onnx-int8", "int8", 0.8, 500),
     ]
-    run = {"base": "a<b", "method": "readout", "data": "rows.csv", "lengths": "mixed", "texts": 9}
+    run = {"base": "gpt2", "method": "readout", "data": "rows.csv", "texts": 9}
     run |= {"single_texts": 3, "mean_tokens": 5, "threads": 2, "peaks": {}, "versions": {}}
     saved = json.dumps(run | {"engines": engines})
     return script("inference.results").Results.model_validate_json(saved)
 
 
 def test_gpu_script_runs_on_the_cpu(script, capsys):
-    assert script("gpu").main(["--device", "cpu", "--tiny", "--peers", "eager"]) == 0
-    printed = capsys.readouterr().out
-    assert all(f"{method}: trained on the device" in printed for method in METHODS)
-    assert printed.count("; eager ") == 5
+    script("gpu").main(["--device", "cpu", "--shape", "tiny", "--rows", "40"])
+    assert sum("; eager " in line for line in capsys.readouterr().out.splitlines()) == 7
 
 
 def test_a_peers_sorted_batches_agree_with_plain_transformers(script, family_folder):
@@ -54,15 +51,31 @@ def test_a_peers_sorted_batches_agree_with_plain_transformers(script, family_fol
     assert np.allclose(peer.features(texts), alone.numpy(), atol=1e-4)  # the order of sums
 
 
-def test_a_speed_counts_only_at_equal_accuracy(results):
-    printed = "\n".join(results.lines())
-    assert "2.50x openvino-bf16 in bulk, 1.00x alone: 2x met, 1.5x MISSED" in printed
-    assert "5.00x onnx-fp32 in bulk, 1.00x alone: does NOT count" in printed
-    assert "0.50x onnx-int8 in bulk, 1.00x alone: no target" in printed
+def test_a_ratio_says_when_the_accuracies_differ(results):
+    lines = list(results.lines())
+    assert "  2.50x openvino-bf16 in bulk, 1.00x alone" in lines
+    assert "  5.00x onnx-fp32 in bulk, 1.00x alone, but this peer is more accurate" in lines
+    assert "  0.50x onnx-int8 in bulk, 1.00x alone, but this peer loses accuracy" in lines
 
 
-def test_bars_are_in_proportion_and_mark_lost_accuracy(script, results):
-    shapes = ElementTree.fromstring(script("chart").draw(results)).findall("{*}rect")
-    fastest, ours = shapes[1:3]
-    assert (fastest.get("class"), ours.get("class")) == ("peer lossy", "ours")
-    assert float(fastest.get("width")) == 2 * float(ours.get("width"))
+def test_exits_script_counts_answers_lost_gained_and_confident(script):
+    exits = script("exits")
+    served = torch.tensor([[0.95, 0.05], [0.05, 0.95], [0.4, 0.6], [0.99, 0.01], [0.7, 0.3]])
+    whole = torch.tensor([[0.95, 0.05], [0.6, 0.4], [0.8, 0.2], [0.3, 0.7], [0.7, 0.3]])
+    probs = exits.Probabilities(served, whole)
+    assert exits.describe_accuracy(probs, torch.zeros(5)) == (
+        "  accuracy 60.00% with exits, 80.00% without; "
+        "exits turn 2 from right to wrong and 1 from wrong to right"
+    )
+    assert exits.describe_confidence(probs).endswith("0.9: 60.0% with exits, 20.0% without")
+
+
+def test_exits_script_compares_a_classifier_with_its_twin_without_exits(script, engine):
+    texts = [row.text for row in toy_rows(each=15)]
+    plain = random_classifier(engine.base, "readout")
+    exiting = with_exits(engine, random_classifier(engine.base, "readout"))
+    tokens = [engine.encode(plain, text).tokens for text in texts]
+    probs = script("exits").classify(engine, exiting, texts)
+    assert torch.allclose(probs.with_exits, engine.classify(exiting, tokens), atol=1e-4)
+    assert torch.allclose(probs.without_exits, engine.classify(plain, tokens), atol=1e-4)
+    assert not torch.allclose(probs.with_exits, probs.without_exits, atol=1e-2)

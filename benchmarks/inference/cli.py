@@ -1,7 +1,6 @@
 """Times classification beside its peers, on the CPU. It needs the `peers` extra, and Linux.
 
 python benchmarks/inference STORE NAME FILE [options]
-python benchmarks/inference --convert BASE [--cache DIR]
 
 Each engine has its own process and the same distinct texts, and its time includes tokenizing.
 Peers run the classifier's base with a head on the last token, in sorted batches of the size that
@@ -14,9 +13,7 @@ import sys
 from pathlib import Path
 
 from gptclf.errors import GptclfError
-from gptclf.model.checkpoint import locate_base
 from inference.compare import compare
-from inference.convert import Converted
 from inference.engines import PEERS
 
 
@@ -25,32 +22,22 @@ def main() -> None:
         "inference", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, engines = parser.add_argument, ["gptclf", "command", *PEERS]
-    add("store", nargs="?")
-    add("name", nargs="?")
-    add("file", nargs="?", type=Path, help="Labelled rows that the classifier was not trained on.")
+    add("store")
+    add("name")
+    add("file", type=Path, help="Labelled rows that the classifier was not trained on.")
     add("--version", type=int, help="By default, the live one.")
     add("--engines", nargs="+", choices=engines, default=engines)
     add("--precision", nargs="+", choices=["auto", "int8", "bf16", "fp32"], default=["auto"])
-    add("--lengths", choices=["mixed", "short", "long"], default="mixed", help="All, or a third.")
     add("--texts", type=int, default=10_000, help="The most to time in bulk.")
     add("--seconds", type=float, default=20, help="About the most that an engine gets in bulk.")
     add("--turns", type=int, default=2, help="The calls that the bulk texts are split into.")
     add("--threads", type=int, help="For every engine. By default, as many as torch takes.")
-    add("--peer-model", type=Path, help="From `gptclf export --merged`. Else a head is fitted.")
     add("--cache", type=Path, default=Path.home() / ".cache/gptclf-peers", help="Of conversions.")
     add("--json", type=Path, help="A file for the results.")
-    add("--convert", metavar="BASE", help="Only fill the cache, for an id or a folder.")
     given = parser.parse_args()
-    if not (given.convert or given.file):
-        parser.error("give STORE, NAME and FILE, or --convert")
     if min(given.texts, given.seconds, given.turns) <= 0:
         parser.error("--texts, --seconds and --turns must be positive")
     try:
-        if given.convert:
-            model = Converted(locate_base(given.convert), given.cache)
-            for name in given.engines:
-                model.folder(PEERS[name].form if name in PEERS else "tokenizer")
-            return
         results = compare(given)
     except GptclfError as error:
         sys.exit(str(error))

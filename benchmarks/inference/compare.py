@@ -19,7 +19,7 @@ from gptclf.records.data import Row
 from gptclf.store.store import Store
 from inference.convert import Converted
 from inference.engines import PEERS, Contender, Ours, Theirs
-from inference.heads import exported_head, fitted_head
+from inference.heads import fitted_head
 from inference.peak import measured_peaks
 from inference.results import Figures, Results
 from inference.turns import take_turns, time_command
@@ -46,11 +46,13 @@ def compare(given: Namespace) -> Results:
     length = {row.text: len(spec.encoding.encode(base.tokenizer, row.text).tokens) for row in rows}
     fitted = min(int(HEAD_TOKENS / statistics.mean(length.values())), len(rows) // 3)
     # Set aside even with no peer to fit, so that every run times the same texts.
-    for_head, rows = rows[:fitted], _third(rows[fitted:], length, given.lengths)[: given.texts]
+    for_head, rows = rows[:fitted], rows[fitted:][: given.texts]
     texts = [row.text for row in rows]
     engines = _engines(given, base.files[0].parent, for_head, spec.encoding.max_tokens, threads)
     # Of the whole network, so early exits can pass 100% of the peak.
-    per_token = 2 * sum(p.numel() for p in base.model.blocks.parameters() if p.dim() == 2)
+    per_token = 2 * sum(
+        p.numel() for block in base.model.blocks for p in block.parameters() if p.dim() == 2
+    )
     del base
 
     peaks = measured_peaks()
@@ -88,7 +90,6 @@ def compare(given: Namespace) -> Results:
         base=manifest.base.id,
         method=spec.method,
         data="/".join(given.file.parts[-2:]),
-        lengths=given.lengths,
         texts=count,
         single_texts=len(next(iter(alone.values())).labels),
         mean_tokens=mean_tokens,
@@ -101,15 +102,6 @@ def compare(given: Namespace) -> Results:
     )
 
 
-def _third(rows: list[Row], length: dict[str, int], which: str) -> list[Row]:
-    """Still in random order."""
-    if which == "mixed":
-        return rows
-    ranked = sorted(rows, key=lambda row: length[row.text], reverse=which == "long")
-    chosen = set(ranked[: max(len(rows) // 3, 1)])
-    return [row for row in rows if row in chosen]
-
-
 def _engines(
     given: Namespace, base: Path, for_head: Sequence[Row], most_tokens: int, threads: int
 ) -> dict[str, Contender]:
@@ -119,11 +111,8 @@ def _engines(
             name = "gptclf" if wanted == "auto" else f"gptclf-{wanted}"
             engines[name] = Ours(given.store, given.name, given.version, wanted)
     if peers := {name: kind for name, kind in PEERS.items() if name in given.engines}:
-        model = Converted(given.peer_model or base, given.cache)
-        if given.peer_model:
-            head, tokenizer = exported_head(given.peer_model), given.peer_model
-        else:
-            head, tokenizer = fitted_head(model, for_head, most_tokens), model.folder("tokenizer")
+        model = Converted(base, given.cache)
+        head, tokenizer = fitted_head(model, for_head, most_tokens), model.folder("tokenizer")
         for name, kind in peers.items():
             folder = model.folder(kind.form)
             engines[name] = Theirs(kind, folder, tokenizer, most_tokens, head, threads)

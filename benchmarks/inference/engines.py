@@ -25,7 +25,7 @@ PEERS = {
     "openvino-int8-static": Kind("openvino-static", "int8"),
     "openvino-int8-dynamic": Kind("openvino-dynamic", "int8"),
 }
-# Which precision is best around the int8 products depends on the CPU.
+# Which precision is best around the int8 matmuls depends on the CPU.
 _AROUND_INT8 = [{}, {"INFERENCE_PRECISION_HINT": "f32"}]
 _OPENVINO_SETTINGS: dict[str, list[dict[str, str]]] = {
     "openvino": [{}],

@@ -1,16 +1,12 @@
 """A real head for the peers, so that what int8 costs them in accuracy can be seen."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
-from gptclf.model.device import fastest_precision
-from safetensors import safe_open
 from torch.nn.functional import cross_entropy
 
-from gptclf.backends import CPU
-from gptclf.model.checkpoint import read_json
+from gptclf.backends import CPU, DTYPES, backend_for
 from gptclf.records import hash_json
 from gptclf.records.data import Row
 from inference.body import Transformers
@@ -21,19 +17,11 @@ from inference.peers import Head, Peer, load_tokenizer
 PENALTY = 1e-3
 
 
-def exported_head(folder: Path) -> Head:
-    names = read_json(folder / "config.json")["id2label"]
-    with safe_open(folder / "model.safetensors", "np") as tensors:
-        weight = tensors.get_tensor("score.weight")
-    labels = [names[str(at)] for at in range(len(weight))]
-    return Head(labels, weight, np.zeros(len(weight), np.float32))
-
-
 def fitted_head(model: Converted, rows: Sequence[Row], most_tokens: int) -> Head:
     """Logistic regression on the last token's features."""
     file = model.root / f"features-{hash_json([most_tokens, *(r.text for r in rows)])[:16]}.npy"
     if not file.exists():
-        runtime = Transformers(model.source, fastest_precision(CPU), CPU)
+        runtime = Transformers(model.source, DTYPES[backend_for(CPU).training_precision], CPU)
         peer = Peer(runtime, load_tokenizer(model.folder("tokenizer"), most_tokens), BUDGETS)
         np.save(file, peer.features([row.text for row in rows]))
     features = torch.from_numpy(np.load(file))

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from gptclf.model.device import fastest_precision
 
-from gptclf.backends import CPU
+from gptclf.backends import CPU, backend_for
 from gptclf.backends.cpu import has_onednn
 
 ROWS, INPUTS, OUTPUTS = 1024, 768, 3072
@@ -15,9 +14,9 @@ SECONDS = 0.3  # for each kernel
 
 
 def measured_peaks() -> dict[str, float]:
-    """Operations a second: the best single product of torch's plain and prepacked kernels."""
+    """Operations a second: the best single matmul of torch's plain and prepacked kernels."""
     floats = {"fp32": torch.float32}
-    if fastest_precision(CPU) == torch.bfloat16:
+    if backend_for(CPU).has_bf16:
         floats["bf16"] = torch.bfloat16
     kernels = {name: _float_kernels(dtype) for name, dtype in floats.items()}
     kernels["int8"] = _int8_kernels()

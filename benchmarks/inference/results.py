@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-REFERENCE = "openvino-bf16"
-BULK_TARGET, SINGLE_TARGET = 2.0, 1.5
 ACCURACY_MARGIN = 0.005
 MIN_TEXTS = 1000  # at which the margin is five texts
 
@@ -24,7 +22,7 @@ class Figures(BaseModel):
     accuracy: float
     agreement: float  # with the most precise engine that has the same head
     bulk: float  # texts a second
-    single: float  # texts a second, at the mean latency: early exits would flatter the median
+    single: float  # texts a second, at the mean latency
     share_of_peak: float | None
     cold_start: float
     memory: int
@@ -36,7 +34,6 @@ class Results(BaseModel):
     base: str
     method: str
     data: str
-    lengths: str
     texts: int
     single_texts: int
     mean_tokens: float
@@ -52,7 +49,7 @@ class Results(BaseModel):
 
     def lines(self) -> Iterator[str]:
         yield (
-            f"{self.base}, {self.method}, on {self.data} ({self.lengths}): {self.texts:,} texts of "
+            f"{self.base}, {self.method}, on {self.data}: {self.texts:,} texts of "
             f"{self.mean_tokens:.1f} tokens, {self.single_texts} alone; {self.threads} threads"
         )
         peaks = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in self.peaks.items())
@@ -84,18 +81,9 @@ class Results(BaseModel):
             )
         for peer in (e for e in self.engines if not e.ours):
             bulk, single = ours.bulk / peer.bulk, ours.single / peer.single
-            verdict = ""
+            line = f"  {bulk:.2f}x {peer.name} in bulk, {single:.2f}x alone"
             if not self.keeps_accuracy(peer):
-                verdict = "no target, as this peer loses accuracy"
+                line += ", but this peer loses accuracy"
             elif ours.accuracy < peer.accuracy - ACCURACY_MARGIN:
-                verdict = "does NOT count, as the peer is more accurate"
-            elif peer.name == REFERENCE:
-                verdict = f"{_against(bulk, BULK_TARGET)}, {_against(single, SINGLE_TARGET)}"
-            elif peer.precision == "int8":
-                verdict = _against(bulk, 1)
-            ratios = f"  {bulk:.2f}x {peer.name} in bulk, {single:.2f}x alone"
-            yield f"{ratios}: {verdict}" if verdict else ratios
-
-
-def _against(ratio: float, target: float) -> str:
-    return f"{target:g}x {'met' if ratio >= target else 'MISSED'}"
+                line += ", but this peer is more accurate"
+            yield line

@@ -2,7 +2,7 @@
 
 python benchmarks/serving/peer.py PORT
 
-It gets the same embedded Ray as gptclf. POST /tune sets how it batches.
+It gets the same private Ray as gptclf. POST /tune sets how it batches.
 """
 
 import asyncio

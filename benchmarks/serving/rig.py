@@ -30,9 +30,10 @@ def sms_texts(file: str) -> list[str]:
 
 def add_version(store: str, name: str, **options: Any) -> None:
     """By default on the built-in sample, and live whatever it scores: only its cost matters."""
-    opened, version, dataset, _ = prepare(RunConfig(store=store, name=name, epochs=3, **options))
-    finetune_version(opened, version, dataset)
-    gate_version(opened, version, "route", dataset)
+    config = RunConfig(store=store, name=name, epochs=3, **options)
+    opened, version, dataset, base = prepare(config)
+    finetune_version(opened, version, dataset, base=base)
+    gate_version(opened, version, "route", dataset, base=base)
     promote(opened, version, "for a benchmark")
 
 

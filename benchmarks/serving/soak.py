@@ -18,7 +18,7 @@ from rig import Running, add_version, running, session, sms_texts
 from gptclf.backends import CPU
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
-from gptclf.inference.load import stored_base
+from gptclf.inference.load import load_for_inference, stored_base
 from gptclf.store.live import promote, roll_back
 from gptclf.store.store import Store
 
@@ -37,7 +37,7 @@ class Soak:
         engine = Engine(stored_base(store, store.version("readout").plan().base), CPU)
         self.probs, self.replies, tokenizer = {}, {}, engine.base.tokenizer
         for version in (version for name in METHODS for version in store.versions(name)):
-            head = version.classifier(version.manifest(), engine.base).settle(CPU, engine.precision)
+            head = load_for_inference(version, version.manifest(), engine)
             for text in texts:
                 found = engine.classify(head, [engine.encode(head, text).tokens])
                 self.probs[version.name, version.number, text] = found[0, 0].item()  # of ham

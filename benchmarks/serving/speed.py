@@ -2,8 +2,8 @@
 
 python benchmarks/serving/speed.py SMSSpamCollection
 
-Figures are taken after a warm-up on other texts. Neither server caches answers. Except in the last
-lines, the classifier has no early exit, so every text passes every block.
+Figures are taken after a warm-up on other texts. Neither server caches answers. The classifier has
+no early exit, so every text passes every block.
 """
 
 import asyncio
@@ -20,9 +20,6 @@ from typing import Any
 import aiohttp
 from rig import Running, Timed, add_version, load, running, session, sms_texts
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from gptclf.records.data import row_hash
-from gptclf.store.store import Store
 
 NEW_TOKENS = 128
 BASE_BYTES = 124_439_808 * 4  # GPT-2's weights in fp32
@@ -99,19 +96,6 @@ async def time_sharing(server: Running, store: str, texts: Sequence[str]) -> Non
             )
 
 
-async def time_early_exits(server: Running, store: str, file: str) -> None:
-    """On texts that it was not trained on, since those that it was would leave more readily."""
-    add_version(store, "usual", data=file)
-    trained = set(Store.of(store).version("usual").assignments().rows["train"])
-    texts = [text for text in sms_texts(file) if row_hash(text) not in trained]
-    while "usual" not in server.health()["classifiers"]:
-        await asyncio.sleep(0.5)
-    async with session(server) as client:
-        for connections in (1, 32):
-            timed = await load(partial(post, client, model="usual"), texts, connections)
-            print(f"With early exits, {connections} connections: {timed}")
-
-
 async def time_generating(server: Running, texts: Sequence[str]) -> None:
     tokenizer = AutoTokenizer.from_pretrained(
         "gpt2", pad_token="<|endoftext|>", padding_side="left"
@@ -146,7 +130,6 @@ async def main(file: str) -> None:
             await time_generating(server, texts)
             await time_beside_peer(server, texts)
             await time_sharing(server, store, texts)
-            await time_early_exits(server, store, file)
 
 
 if __name__ == "__main__":
