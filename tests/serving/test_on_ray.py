@@ -93,7 +93,7 @@ def test_replicas_serve_through_promotions_disconnects_and_a_kill(job, tmp_path,
 
         server.running()
         replicas = [p for p in server.left_behind() if "ServeReplica" in " ".join(p.cmdline())]
-        logs = Path(replicas[0].environ()[reaper.TAG]).glob("session_latest/logs/**/*.*")
+        logs = Path(replicas[0].environ()[reaper.TAG]).glob("ray/session_latest/logs/**/*.*")
         written = b"".join(file.read_bytes() for file in logs if file.is_file())
         assert (b"Serving on" in written, b"private text" in written, KEY.encode() in written) == (
             True,
