@@ -1,5 +1,6 @@
 """Where the model runs, and in which precision. `choose_device` picks CUDA, or else the CPU."""
 
+import gc
 from collections.abc import Collection, Sequence
 from functools import cache
 
@@ -67,4 +68,6 @@ def upload(values: Tensor | Sequence[object], device: torch.device) -> Tensor:
 def return_free_memory() -> None:
     """Give unused memory back to the system and the GPU, where other processes may need it."""
     return_freed_memory()
-    torch.cuda.empty_cache()  # which does nothing if CUDA is not in use
+    if torch.cuda.is_initialized():
+        gc.collect()  # a cycle of references could otherwise hold a whole model
+        torch.cuda.empty_cache()

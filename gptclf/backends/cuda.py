@@ -3,13 +3,14 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gptclf.backends.base import Backend, Function, next_power_of_two
@@ -17,6 +18,7 @@ from gptclf.backends.base import Backend, Function, next_power_of_two
 PLAIN_CALLS = 2  # with a shape, before it is captured. They also let the libraries set up
 MAX_GRAPHS = 64
 _MAX_COUNTED_SHAPES = 4096
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CAPTURING = threading.Lock()  # torch allows one capture at a time
 
 
@@ -47,22 +49,19 @@ class CudaBackend(Backend):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
     ) -> Tensor:
-        """Steer torch to its memory-efficient kernel, by fp32 and as many keys as queries.
+        """Keep torch to its flash and memory-efficient kernels.
 
-        In bf16 it would choose cuDNN, which plans each new shape for up to half a second. With
-        grouped keys it would choose plain matmuls, some of which need a C compiler.
+        In bf16 it would prefer cuDNN, which plans each new shape for up to half a second. With
+        grouped keys in fp32 it would fall back to plain matmuls, some of which need a C compiler.
         """
-        (texts, heads, queries, head_size), kv_heads = q.shape, k.shape[1]
+        shape, kv_heads = q.shape, k.shape[1]
+        texts, heads, queries, head_size = shape
         if queries == 1 and mask is None:  # one token's heads can share their keys uncopied
-            grouped = q.reshape(texts, kv_heads, -1, head_size)
-            attended = F.scaled_dot_product_attention(grouped.float(), k.float(), v.float())
-            return attended.reshape(q.shape).to(q.dtype)
-        if heads != kv_heads:
+            q, causal = q.reshape(texts, kv_heads, -1, head_size), False
+        elif heads != kv_heads:
             k, v = (part.repeat_interleave(heads // kv_heads, 1) for part in (k, v))
-        attended = F.scaled_dot_product_attention(
-            q.float(), k.float(), v.float(), mask, is_causal=causal
-        )
-        return attended.to(q.dtype)
+        with sdpa_kernel(_NOT_CUDNN) if q.dtype == torch.bfloat16 else nullcontext():
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal).reshape(shape)
 
     def causal_attention(
         self, q: Tensor, kv: Tensor, starts: Tensor, groups: Sequence[tuple[int, int]]

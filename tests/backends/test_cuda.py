@@ -3,6 +3,7 @@
 import copy
 import random
 import warnings
+import weakref
 from contextlib import ExitStack
 
 import pytest
@@ -14,9 +15,11 @@ from torch.utils._pytree import tree_leaves
 from gptclf.backends import CPU, backend_for, cuda, return_free_memory
 from gptclf.backends.base import Backend
 from gptclf.classifiers.base import Classifier
+from gptclf.inference import engine as engine_module
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.load import load_for_inference, stored_base
+from gptclf.job import run_prepare
 from gptclf.progress import SILENT
 from gptclf.records.config import RunConfig
 from gptclf.stages.prepare import prepare
@@ -240,3 +243,47 @@ def test_computing_gradients_never_reads_from_the_device(tiny, method):
         assert loop._accumulate_gradients(rows).is_meta
         with pytest.raises(AssertionError):
             rows.to(meta)
+
+
+@pytest.mark.parametrize("queries", [1, 7])
+@pytest.mark.parametrize("how", ["causal", "masked", "whole"])
+def test_cudas_way_of_calling_attention_gives_the_plain_result_without_cudnn(
+    queries, how, monkeypatch
+):
+    torch.manual_seed(0)
+    keys = queries if how == "causal" else 9
+    q, k, v = torch.randn(2, 4, queries, 8), *torch.randn(2, 2, 2, keys, 8)
+    mask = torch.ones(queries, keys, dtype=torch.bool).tril(2) if how == "masked" else None
+    expected = Backend(CPU).attention(q, k, v, mask, how == "causal")
+    attention = cuda.CudaBackend(CPU).attention
+    torch.testing.assert_close(attention(q, k, v, mask, how == "causal"), expected)
+
+    real, cudnn = cuda.F.scaled_dot_product_attention, []
+    monkeypatch.setattr(
+        cuda.F,
+        "scaled_dot_product_attention",
+        lambda *a, **k: cudnn.append(torch.backends.cuda.cudnn_sdp_enabled()) or real(*a, **k),
+    )
+    attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), mask, how == "causal")
+    assert (cudnn, torch.backends.cuda.cudnn_sdp_enabled()) == ([False], True)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_no_step_has_the_matmul_for_which_cuda_needs_a_c_compiler(family, method):
+    rows = torch.arange(8)
+    with OuterProducts() as outer:
+        new_loop(family, method, rows)._step(rows)
+        assert outer.count == 0
+        torch.ones(2, 3, 1) @ torch.ones(2, 1, 3)
+    assert outer.count == 1
+
+
+def test_the_model_that_recorded_a_baseline_is_gone_before_memory_is_returned(job, monkeypatch):
+    models, alive, real = [], [], engine_module.inference_copy
+    monkeypatch.setattr(
+        engine_module, "inference_copy", lambda *a: models.append(weakref.ref(m := real(*a))) or m
+    )
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: alive.append([m() for m in models]))
+    run_prepare(RunConfig(**job))
+    assert alive[-1] == [None]
