@@ -37,49 +37,14 @@ class Frame(Protocol):
     def columns(self) -> Any: ...
 
 
+FilePath = str | PathLike[str]
 # A path or URI, a DataFrame, columns by name, records, (text, label) pairs, or texts beside labels.
-Data = str | PathLike[str] | Frame | Mapping[str, Iterable[Any]] | Iterable[Any]
+Data = FilePath | Frame | Mapping[str, Iterable[Any]] | Iterable[Any]
+# One text: a string, or its fields by name or in the order of `text_columns`.
+OneText = str | Mapping[str, Any] | tuple[Any, ...]
+ManyTexts = Iterable[OneText | list[Any] | None] | Frame
 
-
-def rows_or_location(
-    data: Data,
-    labels: Iterable[Any] | None,
-    reading: Reading,
-    source: str,
-    likely: Reading = INFERRED,
-) -> str | Labelled:
-    """The location of a file that is still to be read, or else the rows themselves."""
-    if isinstance(data, str | PathLike):
-        if labels is not None:
-            raise InputError("labels go with a list of texts. A file has its own: see label_column")
-        return fspath(data)
-    given: Any = data
-    read = partial(labelled_records, source=source, likely=likely)
-    pairs = reading.model_copy(update={"text_column": ["text"], "label_column": "label"})
-    if labels is not None:
-        if hasattr(given, "columns"):
-            raise InputError("with labels, give one column of texts, and not a whole DataFrame")
-        given, reading = {"text": given, "label": labels}, pairs
-    if hasattr(given, "itertuples"):
-        return read(given.columns, given.itertuples(index=False), reading)
-    if hasattr(given, "iter_rows"):
-        return read(given.columns, given.iter_rows(), reading)
-    if isinstance(given, Mapping):
-        columns = {name: list(column) for name, column in given.items()}
-        if len(set(map(len, columns.values()))) > 1:
-            sizes = ", ".join(f"{len(column):,} for {name}" for name, column in columns.items())
-            raise InputError(f"{source} has columns of different lengths: {sizes}")
-        return read(columns, zip(*columns.values(), strict=True), reading)
-    rows = list(given)
-    if all(isinstance(row, Mapping) for row in rows):
-        names = list(dict.fromkeys(name for row in rows for name in row))
-        return read(names, (map(row.get, names) for row in rows), reading)
-    if not all(isinstance(row, tuple | list) and len(row) == 2 for row in rows):
-        raise InputError(f"{source} has no labels: give them too, or give (text, label) pairs")
-    return read(["text", "label"], rows, pairs)
-
-
-File = str | PathLike[str]
+_FILE_WITH_LABELS = "labels go with a list of texts. A file has its own: see label_column"
 
 
 def train(
@@ -88,7 +53,7 @@ def train(
     *,
     validation: Data | None = None,
     test: Data | None = None,
-    config: File | RunConfig | None = None,
+    config: FilePath | RunConfig | None = None,
     address: str | None = None,
     progress: bool | Reporter = True,
     **settings: object,
@@ -100,7 +65,7 @@ def train(
     if labels is not None and data is None:
         raise InputError("there are labels but no texts")
     if labels is not None and isinstance(data, str | PathLike):
-        raise InputError("labels go with a list of texts. A file has its own: see label_column")
+        raise InputError(_FILE_WITH_LABELS)
     values = {k: fspath(v) if isinstance(v, PathLike) else v for k, v in settings.items()}
     in_memory: dict[Split, Data] = {}
     for split, rows in zip(SPLITS, (data, validation, test), strict=True):
@@ -117,8 +82,7 @@ def train(
     given: dict[Split, Labelled] = {}
     for split, rows in in_memory.items():
         own_labels = labels if split == "train" else None
-        found = rows_or_location(rows, own_labels, reading, f"the {split} data", likely)
-        assert isinstance(found, Labelled)
+        found = read_rows(rows, own_labels, reading, f"the {split} data", likely)
         given[split] = noting_absent(found, likely)
     return job.run(wanted, address, reporter, given)
 
@@ -128,7 +92,7 @@ def run_gate(
     version: int | None = None,
     *,
     on_forgetting: OnForgetting | None = None,
-    store: File | Store | None = None,
+    store: FilePath | Store | None = None,
     address: str | None = None,
     progress: bool | Reporter = True,
 ) -> "GateReport":
@@ -139,13 +103,36 @@ def run_gate(
     return job.run_gate(opened, found, on_forgetting, address, reporter_for(progress))
 
 
-# One text: a string, or its fields by name or in the order of `text_columns`.
-Text = str | Mapping[str, Any] | tuple[Any, ...]
-Texts = Iterable[Text | list[Any] | None] | Frame
+def load(
+    name: str,
+    version: int | None = None,
+    *,
+    store: FilePath | Store | None = None,
+    device: Device = "auto",
+    precision: Precision = "int8",
+) -> "Predictor":
+    """Load the live version, or any trained one that is named, whatever the gate said of it.
+
+    It runs in the fastest precision that the gate approved, down to `precision`.
+    """
+    RunConfig.checked({"device": device}, "load")
+    if precision not in get_args(Precision):
+        raise InputError(f"the precision must be one of {', '.join(get_args(Precision))}")
+    opened = Store.of(store)
+    found = opened.version(name, version)
+    if version is not None:
+        manifest, report = found.manifest(found.artifact_hash()), found.latest_report()
+    elif pointer := live(opened, name):
+        found = opened.version(name, pointer.version)
+        manifest, report = approved(found, pointer)
+    else:
+        raise InputError(f"{name} has no live version: promote one, or name a version")
+    usable = report.precisions if report else [manifest.training.precision]
+    return Predictor(Scorer(opened, found, manifest, device, usable, precision))
 
 
 class Predictor:
-    """From `load`. The base is loaded on first use."""
+    """A stored classifier, as `load` returns it. Its base is loaded on first use."""
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
@@ -164,7 +151,7 @@ class Predictor:
 
     @property
     def precision(self) -> Precision:
-        """The one that it runs in here."""
+        """The precision that it runs in on this machine."""
         return self._scorer.precision
 
     @overload
@@ -172,57 +159,60 @@ class Predictor:
     @overload
     def predict(self, texts: tuple[Any, ...]) -> Any: ...
     @overload
-    def predict(self, texts: Texts) -> list[Label]: ...
-    def predict(self, texts: Text | Texts) -> Label | list[Label]:
-        """A label, or a list if multi-label. None on abstaining, and for an empty text."""
+    def predict(self, texts: ManyTexts) -> list[Label]: ...
+    def predict(self, texts: OneText | ManyTexts) -> Label | list[Label]:
+        """Return each text's label, or a list if multi-label. None means abstained or empty."""
         labels = [answer.label for answer in self.answers(texts)]
         return labels[0] if self._is_one(texts) else labels
 
-    def answers(self, texts: Text | Texts) -> list[Answer]:
-        """Each text's label and confidence."""
+    def answers(self, texts: OneText | ManyTexts) -> list[Answer]:
+        """Return each text's label and confidence."""
         chunks = in_chunks(self._texts(texts))
         return [one for chunk in chunks for one in self._scorer.answers(chunk)]
 
-    def predict_proba(self, texts: Text | Texts) -> "NDArray[np.float32]":
-        """[texts, classes], or [classes] for one text. An empty text gets NaN."""
+    def predict_proba(self, texts: OneText | ManyTexts) -> "NDArray[np.float32]":
+        """Return [texts, classes], or [classes] for one text. An empty text gets NaN."""
         probs = self._scorer.probs(self._texts(texts)).numpy()
         return probs[0] if self._is_one(texts) else probs
 
     def predict_file(
         self,
-        source: File,
-        output: File | None = None,
+        source: FilePath,
+        output: FilePath | None = None,
         *,
         address: str | None = None,
         workers: int | None = None,
         progress: bool | Reporter = False,
-        **reading: object,
+        **options: object,
     ) -> int:
-        """Write the rows with a label and a confidence added, and give their number.
+        """Write the rows with a label and a confidence added, and return how many there were.
 
         With an `address`, the work is done by Ray Data on that cluster.
         """
         if workers and not address:
             raise InputError("workers are a cluster's: give its address too")
         reporter, scorer = reporter_for(progress), self._scorer
-        how, likely = Reading.checked(reading, "options"), self._columns.text_column or ()
+        reading = self._with_text_columns(Reading.checked(options, "options"))
+        likely = self._training_columns.text_column or ()
         added = {"label": list if self.multi_label else str, "confidence": float}
         with ExitStack() as stack:
-            texts = stack.enter_context(open_texts(fspath(source), how, likely))
+            texts = stack.enter_context(open_texts(fspath(source), reading, likely))
             write = stack.enter_context(writing(fspath(output or "-"), texts, added))
             reporter.say(texts.summary)
             answer: Callable[[Sequence[str]], list[Answer]] = scorer.answers
             chunks = in_chunks(texts)
             if address:
-                from gptclf.cluster import batch_predict as bulk
+                from gptclf.cluster import batch_predict
 
-                answer = stack.enter_context(bulk.on_cluster(scorer, address, workers, reporter))
-                chunks = in_chunks(texts, bulk.ROWS_AT_ONCE)
+                on_cluster = batch_predict.on_cluster(scorer, address, workers, reporter)
+                answer = stack.enter_context(on_cluster)
+                chunks = in_chunks(texts, batch_predict.ROWS_AT_ONCE)
             done = empty = 0
             for chunk in chunks:
-                for (text, cells), found in zip(chunk, answer([t for t, _ in chunk]), strict=True):
-                    write([*cells, *found])
-                    empty += not text
+                strings = [text for text, _ in chunk]
+                for (_, cells), found in zip(chunk, answer(strings), strict=True):
+                    write([*cells, found.label, found.confidence])
+                empty += strings.count("")
                 done += len(chunk)
                 reporter.progress("Classifying", done, texts.count)
         if empty:
@@ -235,23 +225,33 @@ class Predictor:
         labels: Iterable[Any] | None = None,
         *,
         progress: bool | Reporter = False,
-        **reading: object,
+        **options: object,
     ) -> Scores:
-        """The metrics that a run gives for its test rows."""
-        usual = {"label_separator": self._columns.label_separator}
-        how = Reading.checked(
-            usual | {k: v for k, v in reading.items() if v is not None}, "options"
-        )
-        found = rows_or_location(data, labels, how, "the data", self._columns)
-        rows = found if isinstance(found, Labelled) else read_labelled(found, how, self._columns)
+        """Return the metrics that a run gives for its test rows."""
+        if options.get("label_separator") is None:
+            options["label_separator"] = self._training_columns.label_separator
+        reading = Reading.checked(options, "options")
+        if labels is None:
+            reading = self._with_text_columns(reading)
+        rows = read_rows(data, labels, reading, "the data", self._training_columns)
         reporter = reporter_for(progress)
         reporter.say(rows.summary)
         return self._scorer.scores(rows.rows, reporter)
 
     @cached_property
-    def _columns(self) -> Reading:
-        """How the training file was read."""
+    def _training_columns(self) -> Reading:
         return self._scorer.version.plan().columns or Reading()
+
+    def _with_text_columns(self, reading: Reading) -> Reading:
+        """One text column may be guessed, but a guess cannot stand in for several."""
+        if reading.text_column or len(self.text_columns) == 1:
+            return reading
+        if any(column.isdecimal() for column in self.text_columns):
+            raise InputError(
+                f"{self._scorer.version} reads {len(self.text_columns)} text columns, which it "
+                "knows only by position. Give --text-column for each"
+            )
+        return reading.model_copy(update={"text_column": list(self.text_columns)})
 
     def _is_one(self, given: object) -> bool:
         """A flat tuple is one text's fields if the classifier reads several, else many texts."""
@@ -278,29 +278,38 @@ class Predictor:
         return join_fields([spelled(plain(cell), "text") for cell in cells])
 
 
-def load(
-    name: str,
-    version: int | None = None,
-    *,
-    store: File | Store | None = None,
-    device: Device = "auto",
-    precision: Precision = "int8",
-) -> Predictor:
-    """The live version, or any trained one that is named, whatever the gate said of it.
-
-    It runs in the fastest precision that the gate approved, down to `precision`.
-    """
-    RunConfig.checked({"device": device}, "load")
-    if precision not in get_args(Precision):
-        raise InputError(f"the precision must be one of {', '.join(get_args(Precision))}")
-    opened = Store.of(store)
-    found = opened.version(name, version)
-    if version is not None:
-        manifest, report = found.manifest(found.artifact_hash()), found.latest_report()
-    elif pointer := live(opened, name):
-        found = opened.version(name, pointer.version)
-        manifest, report = approved(found, pointer)
-    else:
-        raise InputError(f"{name} has no live version: promote one, or name a version")
-    usable = report.precisions if report else [manifest.training.precision]
-    return Predictor(Scorer(opened, found, manifest, device, usable, precision))
+def read_rows(
+    data: Any,
+    labels: Iterable[Any] | None,
+    reading: Reading,
+    source: str,
+    likely: Reading = INFERRED,
+) -> Labelled:
+    """Read any kind of `Data`. Messages call rows in memory by the name `source`."""
+    if isinstance(data, str | PathLike):
+        if labels is not None:
+            raise InputError(_FILE_WITH_LABELS)
+        return read_labelled(fspath(data), reading, likely)
+    read = partial(labelled_records, source=source, likely=likely)
+    pairs = reading.model_copy(update={"text_column": ["text"], "label_column": "label"})
+    if labels is not None:
+        if hasattr(data, "columns"):
+            raise InputError("with labels, give one column of texts, and not a whole DataFrame")
+        data, reading = {"text": data, "label": labels}, pairs
+    if hasattr(data, "itertuples"):  # pandas
+        return read(data.columns, data.itertuples(index=False), reading)
+    if hasattr(data, "iter_rows"):  # Polars
+        return read(data.columns, data.iter_rows(), reading)
+    if isinstance(data, Mapping):
+        columns = {name: list(column) for name, column in data.items()}
+        if len(set(map(len, columns.values()))) > 1:
+            sizes = ", ".join(f"{len(column):,} for {name}" for name, column in columns.items())
+            raise InputError(f"{source} has columns of different lengths: {sizes}")
+        return read(columns, zip(*columns.values(), strict=True), reading)
+    rows = list(data)
+    if all(isinstance(row, Mapping) for row in rows):
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        return read(names, (map(row.get, names) for row in rows), reading)
+    if not all(isinstance(row, tuple | list) and len(row) == 2 for row in rows):
+        raise InputError(f"{source} has no labels: give them too, or give (text, label) pairs")
+    return read(["text", "label"], rows, pairs)

@@ -5,7 +5,7 @@ import json
 import pandas as pd
 import pytest
 
-import gptclf
+from gptclf import load
 from gptclf.errors import InputError
 from tests.serving.harness import classify, start
 from tests.support import run_here, toy_rows
@@ -43,7 +43,7 @@ def test_training_and_the_gate_read_the_second_field(trained):
 
 def test_python_takes_fields_by_name_or_in_order(trained, tmp_path):
     store, _, job = trained
-    toy = gptclf.load("toy", store=store, precision="fp32")
+    toy = load("toy", store=store, precision="fp32")
     assert toy.text_columns == ("story", "claim")
     for many in PAIRS, tuple(PAIRS), map(list, PAIRS), NAMED, pd.DataFrame(NAMED):
         assert toy.predict(many) == LABELS
@@ -64,6 +64,32 @@ def test_python_takes_fields_by_name_or_in_order(trained, tmp_path):
     ]:
         with pytest.raises(InputError, match=words):
             toy.predict(wrong)
+
+
+def test_a_file_that_lacks_the_trained_columns_is_refused_unless_others_are_given(
+    trained, gptclf, tmp_path
+):
+    frame = pd.DataFrame(PAIRS, columns=["text", "note"]).assign(label=LABELS)
+    frame.to_csv(tmp_path / "renamed.csv", index=False)
+    frame.rename(columns={"text": "story"}).to_csv(tmp_path / "half.csv", index=False)
+    (tmp_path / "lines.txt").write_text("claim free cash\nhome tonight\n")
+    store, columns = f"--store={trained[0]}", ["--text-column=text", "--text-column=note"]
+    for command in "predict", "evaluate":
+        for file in "renamed.csv", "half.csv", "lines.txt":
+            code, output, shown = gptclf(command, "toy", file, store)
+            assert (code, output, "--text-column" in shown) == (2, "", True), shown
+    assert gptclf("predict", "toy", "renamed.csv", store, *columns, "--output=out.csv")[0] == 0
+    assert list(pd.read_csv(tmp_path / "out.csv").predicted_label) == LABELS
+    scores = json.loads(gptclf("evaluate", "toy", "renamed.csv", store, *columns, "--json")[1])
+    assert scores["accuracy"] == 1
+    assert gptclf("predict", "toy", "lines.txt", store, "--text-column=0")[0] == 0
+
+    toy, whole = load("toy", store=trained[0]), ["a\nclaim free cash", "a\nhome tonight"]
+    with pytest.raises(InputError, match="no column is 'story'"):
+        toy.evaluate(frame)
+    assert (
+        toy.evaluate(whole, LABELS).rows == toy.evaluate(zip(whole, LABELS, strict=True)).rows == 2
+    )
 
 
 def test_every_route_takes_fields_by_name_or_in_order(trained):
@@ -102,9 +128,14 @@ def test_columns_with_no_names_go_by_position_and_one_column_takes_a_tuple_as_ma
     store, _ = run_here(job)
     columns = {"text_column": [0, 1], "label_column": 2, "header": False}
     run_here(job, name="bare", data=tmp_path / "bare.csv", **columns)
-    bare, toy = (gptclf.load(name, store=store) for name in ("bare", "toy"))
+    bare, toy = (load(name, store=store) for name in ("bare", "toy"))
     assert (bare.text_columns, bare.predict(("a note", "claim free cash"))) == (("0", "1"), "offer")
     assert toy.predict(("claim free cash", "home tonight")) == LABELS
+    for read in bare.predict_file, bare.evaluate:
+        with pytest.raises(InputError, match="--text-column"):
+            read(job["data"])
+    assert bare.evaluate(tmp_path / "bare.csv", **columns).accuracy > 0.9
+    assert bare.evaluate(["a note\nclaim free cash"], ["offer"]).rows == 1
     client, row = start(store), {"0": "a note", "1": "home tonight", "text": "claim free cash"}
     answers = classify(client, row, model=["toy", "bare"]).json()["data"]
     assert [answer["label"] for answer in answers] == LABELS

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import gptclf
-from gptclf.api import rows_or_location
+from gptclf.api import read_rows
 from gptclf.errors import DamagedError, InputError
 from gptclf.inference.engine import Engine
 from gptclf.records.config import Reading
@@ -132,7 +132,7 @@ TEXTS, LABELS = ["one text here", "NA", "a third text", "the last one"], [1, 0, 
 )
 def test_every_way_of_holding_rows_gives_the_same_rows(data, labels):
     expected = [row_of(text, str(n)) for text, n in zip(TEXTS, LABELS, strict=True)]
-    assert rows_or_location(data, labels, Reading(), "it").rows == expected
+    assert read_rows(data, labels, Reading(), "it").rows == expected
 
 
 @pytest.mark.parametrize(
