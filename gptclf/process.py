@@ -39,19 +39,6 @@ def configure_worker(cpus: int) -> None:
     _keep_freed_memory()
 
 
-def _physical_cores() -> int:
-    import psutil
-
-    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
-
-
-def _keep_freed_memory() -> None:
-    """glibc would hand back each pass's tensors, and faulting them in again costs a tenth."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for setting, size in _MALLOC.items():
-            mallopt(setting, size)
-
-
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Turn Ctrl-C and SIGTERM into a KeyboardInterrupt that cannot get lost on its way up.
@@ -63,7 +50,7 @@ def interruptible() -> Iterator[None]:
 
     def discarded(unraisable: Any) -> None:
         if issubclass(unraisable.exc_type, KeyboardInterrupt):
-            _later()
+            _interrupt_later()
         else:
             report(unraisable)
 
@@ -78,14 +65,27 @@ def interruptible() -> Iterator[None]:
         yield
 
 
+def _physical_cores() -> int:
+    import psutil
+
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand back each pass's tensors, and faulting them in again costs a tenth."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for setting, size in _MALLOC.items():
+            mallopt(setting, size)
+
+
 def _interrupt(number: int, frame: FrameType | None) -> None:
     """A second signal does not wait, in case the import is stuck."""
     second, _ = signal.setitimer(signal.ITIMER_REAL, 0)
     modules = {one.f_globals.get("__name__") for one, _ in traceback.walk_stack(frame)}
     if second or modules.isdisjoint({"importlib._bootstrap", "_frozen_importlib"}):
         raise KeyboardInterrupt
-    _later()
+    _interrupt_later()
 
 
-def _later() -> None:
+def _interrupt_later() -> None:
     signal.setitimer(signal.ITIMER_REAL, _SECONDS_LATER)

@@ -10,28 +10,17 @@ if TYPE_CHECKING:
 
 
 class Reporter:
-    """Discards everything. The terminal and Ray workers have subclasses."""
+    """This one discards everything. The terminal and Ray workers have subclasses."""
 
     def say(self, message: str) -> None:
-        """A fact worth a line of its own."""
+        """Show a message on a line of its own."""
 
     def progress(self, task: str, done: int, total: int) -> None:
         """Move the bar named `task`."""
 
 
-SILENT = Reporter()
-
-
-def reporter_for(progress: bool | Reporter) -> Reporter:
-    """True shows it on standard error, as the commands do."""
-    if isinstance(progress, Reporter):
-        return progress
-
-    return Terminal() if progress else SILENT
-
-
 class Terminal(Reporter):
-    """One bar at a time. Where there is no terminal, a bar is printed once, when it is full."""
+    """Shows one bar at a time. With no terminal, a bar is printed once, when it is full."""
 
     def __init__(self) -> None:
         self._bar: Progress | None = None
@@ -63,6 +52,22 @@ class Terminal(Reporter):
             print(json.dumps(values))
 
 
+SILENT = Reporter()
+terminal = Terminal()
+
+
+def reporter_for(progress: bool | Reporter) -> Reporter:
+    """True shows the progress on standard error, as the commands do."""
+    if isinstance(progress, Reporter):
+        return progress
+    return Terminal() if progress else SILENT
+
+
+def printable(line: str) -> str:
+    """Labels and replies are text, and must not act as the terminal's control codes."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
 def _new_bar() -> "Progress":
     from rich import console, progress
 
@@ -74,11 +79,3 @@ def _new_bar() -> "Progress":
         console=console.Console(stderr=True),
         redirect_stdout=False,
     )
-
-
-def printable(line: str) -> str:
-    """Labels and replies are text, and must not act as the terminal's control codes."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
-
-
-terminal = Terminal()

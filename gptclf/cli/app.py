@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gptclf import __version__
-from gptclf.cli import gate, job, manage, rows, serve
+from gptclf.cli import job, manage, predict, serve
 from gptclf.cli.options import Action, WithSettings
 from gptclf.errors import GptclfError
 from gptclf.process import configure_command, interruptible
@@ -17,9 +17,9 @@ from gptclf.progress import terminal
 
 COMMANDS: tuple[tuple[str, Action | WithSettings, str], ...] = (
     ("run", job.run, "tickets.xlsx --name tickets"),
-    ("inspect", rows.inspect, "tickets.xlsx"),
-    ("predict", rows.predict, "tickets new.csv --output scored.xlsx"),
-    ("evaluate", rows.evaluate, "tickets checked.csv"),
+    ("inspect", predict.inspect, "tickets.xlsx"),
+    ("predict", predict.predict, "tickets new.csv --output scored.xlsx"),
+    ("evaluate", predict.evaluate, "tickets checked.csv"),
     ("serve", serve.serve, "--port 8000"),
     ("list", manage.list_versions, "--store s3://bucket/store"),
     ("promote", manage.promote, "tickets 3"),
@@ -29,27 +29,31 @@ COMMANDS: tuple[tuple[str, Action | WithSettings, str], ...] = (
     ("export", manage.export, "tickets --output tickets-lora"),
     ("prepare", job.prepare, "tickets.xlsx --name tickets"),
     ("finetune", job.finetune, "tickets"),
-    ("gate", gate.gate, "--checkpoint my-fine-tune --base gpt2"),
-    ("baseline", gate.baseline, "--base gpt2-medium"),
-    ("scaffold", gate.scaffold, "tickets.xlsx"),
+    ("gate", job.gate, "--checkpoint my-fine-tune --base gpt2"),
+    ("baseline", job.baseline, "--base gpt2-medium"),
+    ("scaffold", job.scaffold, "tickets.xlsx"),
     ("submit", job.submit, "tickets.xlsx --address http://ray:8265 --store s3://bucket/store"),
     ("attach", job.attach, "gptclf-tickets-1a2b3c4d --address http://ray:8265"),
     ("exporter", serve.exporter, "--port 9108"),
 )
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"gptclf {__version__}")
-        raise typer.Exit
-
-
-def _top_options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """Turn a pretrained GPT into text classifiers, and prove that the GPT still works."""
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit with 0 if done, 2 for bad input, 3 if the gate refused, 130 if stopped, or else 1."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not fail a finished run
+        sys.stdout.reconfigure(errors="backslashreplace")
+    configure_command()
+    try:
+        with interruptible():
+            _app(arguments)(arguments, prog_name="gptclf")
+    except (GptclfError, OSError) as error:
+        terminal.say(f"gptclf: {error}")
+        if "--json" in arguments:
+            print(json.dumps({"error": str(error)}))
+        sys.exit(getattr(error, "exit_code", 1))
+    finally:
+        terminal.close()
 
 
 def _app(arguments: Sequence[str]) -> typer.Typer:
@@ -74,19 +78,15 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
     return app
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 0 if done, 2 for bad input, 3 if the gate refused, 130 if stopped, or else 1."""
-    arguments = sys.argv[1:] if arguments is None else arguments
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not fail a finished run
-        sys.stdout.reconfigure(errors="backslashreplace")
-    configure_command()
-    try:
-        with interruptible():
-            _app(arguments)(arguments, prog_name="gptclf")
-    except (GptclfError, OSError) as error:
-        terminal.say(f"gptclf: {error}")
-        if "--json" in arguments:
-            print(json.dumps({"error": str(error)}))
-        sys.exit(getattr(error, "exit_code", 1))
-    finally:
-        terminal.close()
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gptclf {__version__}")
+        raise typer.Exit
+
+
+def _top_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Turn a pretrained GPT into text classifiers, and prove that the GPT still works."""

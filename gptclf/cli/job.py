@@ -1,23 +1,28 @@
-"""The main job's commands: whole, stage by stage, and submitted to a cluster."""
+"""The main job's commands: whole, stage by stage, on a cluster, and those that set up its gate."""
 
+import json
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from gptclf.choices import DEFAULT_BASE
 from gptclf.cli import options
-from gptclf.cli.options import configured
-from gptclf.errors import RefusedError
+from gptclf.cli.options import next_command, open_store, with_config, with_reading
+from gptclf.errors import InputError, RefusedError
 from gptclf.progress import terminal
 
 if TYPE_CHECKING:
     from gptclf.cluster.submit import Cluster
     from gptclf.records.config import RunConfig
-    from gptclf.store.store import Store
+
+DEFAULT_REPORT = Path("gptclf-report")
+Url = Annotated[str, Option(metavar="URL", help="Ray's API, such as http://HOST:8265.")]
 
 
-@configured
+@with_config
 def run(
     config: "RunConfig", address: options.Address = None, as_json: options.Json = False
 ) -> None:
@@ -58,7 +63,7 @@ def run(
         raise typer.Exit(RefusedError.exit_code)
 
 
-@configured
+@with_config
 def prepare(
     config: "RunConfig",
     address: Annotated[str | None, Option(hidden=True)] = None,  # it needs no Ray
@@ -97,20 +102,76 @@ def finetune(
     terminal.result(lines, values, as_json)
 
 
-def open_store(given: str | None, *, create: bool = False) -> "Store":
-    from gptclf.store.store import Store
+def gate(
+    name: Annotated[str | None, Argument(metavar="NAME", help="The classifier.")] = None,
+    number: options.Number = None,
+    on_forgetting: options.Forgetting = None,
+    checkpoint: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="In place of NAME: a Hugging Face model or PEFT LoRA adapter."),
+    ] = None,
+    base: Annotated[
+        str | None, Option(metavar="ID|DIR", help="What the checkpoint was tuned from.")
+    ] = None,
+    suite: options.Suite = None,
+    cases: options.Cases = None,
+    device: options.WantedDevice = None,
+    output: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Gets junit.xml, report.json and report.html. "
+            f"For a checkpoint, by default ./{DEFAULT_REPORT}.",
+        ),
+    ] = None,
+    store: options.Store = None,
+    address: options.Address = None,
+    as_json: options.Json = False,
+) -> None:
+    """Judge a trained version, or anyone's fine-tune. Exits with 3 if the gate refuses."""
+    if checkpoint and (name or on_forgetting or address or not base):
+        raise InputError("--checkpoint needs --base, and no NAME, --on-forgetting or --address")
+    if not checkpoint and (not name or base or suite or cases or device):
+        raise InputError(
+            "give a NAME, or --checkpoint DIR --base ID. A NAME keeps the base, cases and device "
+            "that it was prepared with"
+        )
+    from gptclf.gate.report import clear_report, write_report
+    from gptclf.gate.report.page import as_page
+    from gptclf.gate.report.words import gate_lines
+    from gptclf.gate.suite import load_suite
+    from gptclf.job import run_gate
+    from gptclf.records.config import store_location
+    from gptclf.records.gate import AnyReport
+    from gptclf.store.files import MARKER, files_at
 
-    return Store.of(given, create=create)
+    output = output or (DEFAULT_REPORT if checkpoint else None)
+    if output:
+        clear_report(output)
+    report: AnyReport
+    if checkpoint and base:
+        from gptclf.stages.gate import gate_checkpoint
+
+        has_store = store or files_at(store_location(store)).exists(MARKER)
+        stored = open_store(store).baselines() if has_store else []
+        chosen = load_suite(suite, cases or [])
+        report = gate_checkpoint(checkpoint, base, chosen, stored, device or "auto", terminal)
+        page, after = as_page(report), []
+    else:
+        assert name
+        opened = open_store(store)
+        version = opened.version(name, number)
+        report = run_gate(opened, version, on_forgetting, address, terminal)
+        path, page = version.latest_page(), version.page(version.reports()[-1]).decode()
+        after = [next_command(f"promote {name} {report.version}", store)] if report.passed else []
+    if output:
+        path = str(write_report(output, report, page))
+    terminal.result([*gate_lines(report, path), *after], report.model_dump(mode="json"), as_json)
+    if not report.passed:
+        raise typer.Exit(RefusedError.exit_code)
 
 
-def next_command(command: str, store: str | None, lead: str = "Next") -> str:
-    return f"{lead}: gptclf {command}" + (f" --store {shlex.quote(store)}" if store else "")
-
-
-Url = Annotated[str, Option(metavar="URL", help="Ray's API, such as http://HOST:8265.")]
-
-
-@configured
+@with_config
 def submit(
     config: "RunConfig",
     address: Url,
@@ -147,6 +208,66 @@ def attach(
     from gptclf.cluster.submit import Cluster
 
     _follow(Cluster(address, terminal), job, as_json)
+
+
+def baseline(
+    base: options.Base = None,
+    suite: options.Suite = None,
+    cases: options.Cases = None,
+    output: Annotated[Path | None, Option(help="Write a file in place of the store.")] = None,
+    device: options.WantedDevice = None,
+    store: options.Store = None,
+    as_json: options.Json = False,
+) -> None:
+    """Record a base's greedy replies to the suite. Later runs are compared with these."""
+    from gptclf.backends import choose_device
+    from gptclf.gate.baseline import record_baseline
+    from gptclf.gate.suite import load_suite
+    from gptclf.inference.engine import Engine
+    from gptclf.model.checkpoint import load_base, locate_base
+
+    base, chosen = base or DEFAULT_BASE, load_suite(suite, cases or [])
+    engine = Engine(load_base(locate_base(base)), choose_device(device or "auto", strict=True))
+    recorded = record_baseline(engine, base, chosen, terminal)
+    if output:
+        output.write_bytes(recorded.to_bytes())
+    else:
+        open_store(store, create=True).add_baseline(recorded)
+    lines, passes = [], {}
+    for category in dict.fromkeys(chosen.categories.values()):
+        own = [o for key, o in recorded.outputs.items() if chosen.categories[key] == category]
+        passes[category] = sum(o.passed for o in own)
+        hinted = sum(o.passed and o.hinted for o in own)
+        share = f"{passes[category]} of {len(own)}"
+        lines.append(f"{category}: {base} passes {share}, {hinted} by hints")
+    values = {"base": recorded.base.model_dump(), "suite": recorded.suite, "passes": passes}
+    terminal.result(lines, values, as_json)
+
+
+@with_reading
+def scaffold(
+    reading: dict[str, Any],
+    data: options.Data,
+    output: Annotated[Path, Option(help="Its name is the category.")] = Path("own-task.jsonl"),
+    count: Annotated[int, Option(min=1, max=1000)] = 20,
+    as_json: options.Json = False,
+) -> None:
+    """Write adjacent cases from your own texts, to edit and then give to --cases."""
+    from gptclf.data.reader import read_labelled
+    from gptclf.gate.suite import scaffold
+    from gptclf.records.config import Reading
+
+    written = list(scaffold(read_labelled(data, Reading.checked(reading, "options")).rows, count))
+    try:
+        with output.open("x", encoding="utf-8") as file:
+            file.writelines(json.dumps(case, ensure_ascii=False) + "\n" for case in written)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    lines = [
+        f"Wrote {len(written)} cases to {output}. They quote your texts, and a run stores them.",
+        f"Edit them, add your own, and give `gptclf run` the option --cases {output}",
+    ]
+    terminal.result(lines, {"cases": len(written), "output": str(output)}, as_json)
 
 
 def _follow(cluster: "Cluster", job: str, as_json: bool) -> None:

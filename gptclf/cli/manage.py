@@ -1,4 +1,4 @@
-"""Commands that look after a store."""
+"""The commands that look after a store."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from gptclf.cli import options
-from gptclf.cli.job import open_store
+from gptclf.cli.options import open_store
 from gptclf.errors import GptclfError
 from gptclf.progress import terminal
 
@@ -64,11 +64,10 @@ def list_versions(store: options.Store = None, as_json: options.Json = False) ->
     lines, rows = [f"{'NAME':<20} VERSION  {'METHOD':<10}  ACCURACY  STATE"], []
     for name in opened.names():
         log = read_log(opened, name)
-        pointer = log.recent[-1] if log.recent else None
         accepted = {entry.version: entry.accepted for entry in log.entries}
         for version in opened.versions(name):
             method, state, accuracy = _describe(version)
-            is_live = pointer is not None and pointer.version == version.number
+            is_live = bool(log.recent) and log.recent[-1].version == version.number
             held = is_live and log.recent[-1].action == "rollback"
             reason = accepted.get(version.number)
             rows.append(
@@ -89,22 +88,6 @@ def list_versions(store: options.Store = None, as_json: options.Json = False) ->
             line += ", live" if is_live else ""
             lines.append(line + (", held by a rollback" if held else ""))
     terminal.result(lines, {"versions": rows, "skipped": opened.folder.skipped}, as_json)
-
-
-def _describe(version: "Version") -> tuple[str | None, str, float | None]:
-    """Return a version's method, state and accuracy, as far as its records can be read."""
-    files, method, accuracy = version.folder, None, None
-    skipped = len(files.skipped)
-    state = "trained" if version.trained else "prepared"
-    with files.skipping():
-        method = version.plan().spec.method
-    with files.skipping():
-        if state == "trained" and (test := version.manifest().evaluation.test):
-            accuracy = test.accuracy
-    with files.skipping():
-        if report := version.latest_report():
-            state = "passed" if report.passed else "refused"
-    return method, "damaged" if len(files.skipped) > skipped else state, accuracy
 
 
 def prune(
@@ -156,3 +139,19 @@ def export(
     kind = export(opened, version, output, merged=merged)
     values = {"name": name, "version": version.number, "format": kind, "output": str(output)}
     terminal.result([f"Wrote {version} to {output}, for {kind}."], values, as_json)
+
+
+def _describe(version: "Version") -> tuple[str | None, str, float | None]:
+    """Return a version's method, state and accuracy, as far as its records can be read."""
+    files, method, accuracy = version.folder, None, None
+    skipped = len(files.skipped)
+    state = "trained" if version.trained else "prepared"
+    with files.skipping():
+        method = version.plan().spec.method
+    with files.skipping():
+        if state == "trained" and (test := version.manifest().evaluation.test):
+            accuracy = test.accuracy
+    with files.skipping():
+        if report := version.latest_report():
+            state = "passed" if report.passed else "refused"
+    return method, "damaged" if len(files.skipped) > skipped else state, accuracy

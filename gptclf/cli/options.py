@@ -1,7 +1,8 @@
-"""The options that commands share. Those of a run are made from the fields of RunConfig."""
+"""What the commands share. The options of a run are made from the fields of RunConfig."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import UnionType
@@ -9,12 +10,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 
 from typer import Argument, Option
 
-from gptclf.choices import DEFAULT_BASE, DEFAULT_STORE, Device, OnForgetting, Precision
+from gptclf.choices import DEFAULT_BASE, DEFAULT_STORE, FORMATS, Device, OnForgetting, Precision
 
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
 
+    from gptclf.store import store
+
 Name = Annotated[str, Argument(metavar="NAME", help="The classifier.")]
+Data = Annotated[str, Argument(metavar="DATA", help=FORMATS)]
 Number = Annotated[int | None, Argument(metavar="VERSION", help="By default, the newest.")]
 Store = Annotated[
     str | None,
@@ -46,10 +50,9 @@ Address = Annotated[
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
-
+_JobFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML file of these settings.")]
 
 Action = Callable[..., None]
-_JobFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML file of these settings.")]
 
 
 @dataclass(frozen=True)
@@ -78,11 +81,17 @@ class WithSettings:
         options = {key: _option(key, fields[key]) for key in keys}
         if not self.only_reading:
             options["config"] = _JobFile
-        _declare(command, self.action, options)
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        _, *own = inspect.signature(self.action).parameters.values()
+        parameters = [parameter.replace(kind=keyword) for parameter in own]
+        for key, annotation in options.items():
+            parameters.append(inspect.Parameter(key, keyword, default=None, annotation=annotation))
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
 
 
-def configured(action: Action) -> WithSettings:
+def with_config(action: Action) -> WithSettings:
     """The action gets a RunConfig, from the options of a run and from `--config`."""
     return WithSettings(action, only_reading=False)
 
@@ -92,14 +101,14 @@ def with_reading(action: Action) -> WithSettings:
     return WithSettings(action, only_reading=True)
 
 
-def _declare(command: Any, action: Action, options: Mapping[str, object]) -> None:
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    _, *own = inspect.signature(action).parameters.values()
-    parameters = [parameter.replace(kind=keyword) for parameter in own]
-    for key, annotation in options.items():
-        parameters.append(inspect.Parameter(key, keyword, default=None, annotation=annotation))
-    command.__signature__ = inspect.Signature(parameters)
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+def open_store(given: str | None, *, create: bool = False) -> "store.Store":
+    from gptclf.store import store
+
+    return store.Store.of(given, create=create)
+
+
+def next_command(command: str, store: str | None, lead: str = "Next") -> str:
+    return f"{lead}: gptclf {command}" + (f" --store {shlex.quote(store)}" if store else "")
 
 
 def _option(key: str, field: "FieldInfo") -> object:
@@ -122,6 +131,5 @@ def _typed_as(annotation: Any) -> Any:
         annotation = get_args(annotation)[0]
     if get_origin(annotation) in (list, dict):
         return list[str]
-    return (
-        annotation if annotation in (bool, int, float) or get_origin(annotation) is Literal else str
-    )
+    is_parsed = annotation in (bool, int, float) or get_origin(annotation) is Literal
+    return annotation if is_parsed else str

@@ -1,6 +1,5 @@
 """The commands that run until they are stopped: the server and the exporter."""
 
-import re
 import time
 from contextlib import suppress
 from typing import Annotated
@@ -8,8 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from gptclf.cli import options
-from gptclf.cli.job import open_store
-from gptclf.errors import InputError
+from gptclf.cli.options import open_store
 from gptclf.progress import terminal
 
 
@@ -72,22 +70,7 @@ def exporter(
     store: options.Store = None,
 ) -> None:
     """Give Prometheus the gate's results and the jobs' state from the store, until Ctrl-C."""
-    import uvicorn
+    from gptclf.monitoring.exporter import run_exporter
 
-    from gptclf.access import Access, is_loopback, listen
-    from gptclf.monitoring.exporter import build_exporter
-    from gptclf.records.config import store_location
-    from gptclf.store.files import files_at
-
-    # No user name or password, because the open metrics show it.
-    if url and not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?(/[^\s@?#]*)?", url):
-        raise InputError("--url must be of the form http(s)://HOST[:PORT][/PATH]")
-    location, access = str(files_at(store_location(store))), Access.of([], no_auth=False)
-    named = "localhost" if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    own = f"http://{named}:{port}"
-    with listen(host, port) as socket, suppress(KeyboardInterrupt):
-        public = not is_loopback(socket.getsockname()[0])
-        api = build_exporter(location, access, (url or own).rstrip("/"), public=public)
-        terminal.say(f"Exporting {location} on {own}/metrics")
-        config = uvicorn.Config(api, log_level="warning", ws="none", timeout_graceful_shutdown=3)
-        uvicorn.Server(config).run([socket])
+    with suppress(KeyboardInterrupt):
+        run_exporter(store, host, port, url, terminal)

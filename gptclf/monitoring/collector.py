@@ -22,6 +22,11 @@ from gptclf.store.bucket import Bucket
 from gptclf.store.files import MissingError, Stat
 from gptclf.store.store import Store, is_name
 
+SECONDS_TO_WAIT = 0.4  # for a fresh survey, before the previous one is given
+SECONDS_UNTIL_HUNG = 120  # a mount that hangs raises no error
+SECONDS_COSTLY = 0.1  # of CPU time
+_REST_FACTOR = 50  # a sparing collector rests this many times the cost
+_MAX_REST_SECONDS = 60
 MAX_CHECKS = 500  # of records in one survey. The next survey goes on with the rest
 _S3_READERS = 8  # who mostly wait for the network
 
@@ -36,8 +41,44 @@ _RECORDS: dict[str, type[Schema]] = {
     _ROWS: Assignments,
 }
 _ANY_RECORD = re.compile("|".join(_RECORDS))
+_UNREADABLE = as_text([Sample("store_readable", 0)])
 
 logger = logging.getLogger(__name__)
+
+
+class StoreCollector:
+    """A scrape starts a survey, unless one is under way. The text is kept, being slow to make."""
+
+    def __init__(self, location: str, *, sparing: bool = False) -> None:
+        """A `sparing` collector rests after a costly survey, so that requests get the GIL."""
+        self._sparing = sparing
+        self._survey = Survey(location)
+        self._info = as_text([Sample("store_info", 1, (location,))])
+        self._text = _UNREADABLE
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._began = self._rested = 0.0
+
+    def start_survey(self) -> threading.Thread:
+        with self._starting:
+            if not self._thread or not (self._thread.is_alive() or time.monotonic() < self._rested):
+                self._began = time.monotonic()
+                self._thread = threading.Thread(target=self._take, daemon=True)
+                self._thread.start()
+            return self._thread
+
+    def scrape(self) -> bytes:
+        thread = self.start_survey()
+        thread.join(SECONDS_TO_WAIT)
+        hung = thread.is_alive() and time.monotonic() - self._began > SECONDS_UNTIL_HUNG
+        return self._info + (_UNREADABLE if hung else self._text)
+
+    def _take(self) -> None:
+        before = time.thread_time()
+        samples, readable = self._survey.take()
+        self._text = as_text([*samples, Sample("store_readable", readable)])
+        if self._sparing and (cost := time.thread_time() - before) > SECONDS_COSTLY:
+            self._rested = time.monotonic() + min(cost * _REST_FACTOR, _MAX_REST_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -56,39 +97,22 @@ def list_store(location: str, name: str = "") -> Listing:
     return Listing(Store(_ListedBucket(location, files)) if is_uri(location) else store, files)
 
 
-class _ListedBucket(Bucket):
-    """A request lists 1,000 keys, where asking each version if it was gated would take two."""
-
-    def __init__(self, uri: str, files: dict[str, Stat]) -> None:
-        super().__init__(uri, patient=False)
-        self._files = files
-        self._children: dict[str, set[str]] = defaultdict(set)
-        for key in files:
-            while "/" in key:
-                key, _, name = key.rpartition("/")
-                self._children[key].add(name)
-
-    def exists(self, key: str) -> bool:
-        return key in self._files
-
-    def names(self, key: str) -> list[str]:
-        return sorted(name for name in self._children.get(key, ()) if name[:1] not in ("", "."))
-
-
 @dataclass
-class _Reading:
+class _Exported:
     """What is exported of one classifier."""
 
-    stamp: int
+    stamp: int  # changes when any of its files does
     samples: list[Sample] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     running: bool = False  # a job that is killed changes no file
 
 
 class Survey:
+    """Reads a store again and again, but only what has changed since the last time."""
+
     def __init__(self, location: str) -> None:
         self.location = location
-        self._readings: dict[str, _Reading] = {}
+        self._exported: dict[str, _Exported] = {}
         self._sound: dict[str, Stat] = {}  # the records that have been checked, as they then were
         self._damaged: dict[str, str] = {}  # what is wrong, by key
         self._faults: set[str] = set()
@@ -105,16 +129,16 @@ class Survey:
         except Exception as error:
             self._report({_describe(error)})
             return [], False
-        faults = {fault for one in self._readings.values() for fault in one.faults}
+        faults = {fault for one in self._exported.values() for fault in one.faults}
         old = {why for why in self._damaged.values() if not any(why in fault for fault in faults)}
         self._report(faults | old)
         damaged = Counter(map(_owner, self._damaged))
         samples = [Sample("store_read_timestamp_seconds", now.timestamp())]
         samples.append(Sample("damaged_records", damaged[""]).of(""))
-        for name, reading in sorted(self._readings.items()):
-            if reading.samples or reading.faults or damaged[name]:
-                samples += [sample.of(name) for sample in reading.samples]
-                samples.append(Sample("classifier_readable", not reading.faults).of(name))
+        for name, exported in sorted(self._exported.items()):
+            if exported.samples or exported.faults or damaged[name]:
+                samples += [sample.of(name) for sample in exported.samples]
+                samples.append(Sample("classifier_readable", not exported.faults).of(name))
                 samples.append(Sample("damaged_records", damaged[name]).of(name))
         return samples, not self._faults
 
@@ -128,25 +152,25 @@ class Survey:
         stamps = {name: hash(frozenset(files[name])) for name in names}
 
         def refresh(name: str) -> None:
-            self._readings[name] = self._read(listing.store, name, stamps[name], now)
+            self._exported[name] = self._read(listing.store, name, stamps[name], now)
 
-        self._readings = {
+        self._exported = {
             name: known
-            for name, known in self._readings.items()
+            for name, known in self._exported.items()
             if known.stamp == stamps.get(name) and not (known.faults or known.running)
         }
-        list(readers.map(refresh, [name for name in stamps if name not in self._readings]))
+        list(readers.map(refresh, [name for name in stamps if name not in self._exported]))
 
-    def _read(self, store: Store, name: str, stamp: int, now: datetime) -> _Reading:
-        reading = _Reading(stamp)
+    def _read(self, store: Store, name: str, stamp: int, now: datetime) -> _Exported:
+        exported = _Exported(stamp)
         for samples in gate_samples, live_samples:
-            with self._noting(reading.faults):  # `extend` keeps what came before a damaged record
-                reading.samples.extend(samples(store, name))
-        with self._noting(reading.faults):
+            with self._noting(exported.faults):  # `extend` keeps what came before a damaged record
+                exported.samples.extend(samples(store, name))
+        with self._noting(exported.faults):
             jobs = list(store.jobs(name))
-            reading.samples.extend(job_samples(jobs, now))
-            reading.running = any(job.alive(now) for job in jobs)
-        return reading
+            exported.samples.extend(job_samples(jobs, now))
+            exported.running = any(job.alive(now) for job in jobs)
+        return exported
 
     def _check_records(self, listing: Listing, readers: ThreadPoolExecutor) -> None:
         """Read each record once, however old it is, and again only if it changes or is damaged."""
@@ -191,6 +215,25 @@ class Survey:
         self._faults = faults
 
 
+class _ListedBucket(Bucket):
+    """A request lists 1,000 keys, where asking each version if it was gated would take two."""
+
+    def __init__(self, uri: str, files: dict[str, Stat]) -> None:
+        super().__init__(uri, patient=False)
+        self._files = files
+        self._children: dict[str, set[str]] = defaultdict(set)
+        for key in files:
+            while "/" in key:
+                key, _, name = key.rpartition("/")
+                self._children[key].add(name)
+
+    def exists(self, key: str) -> bool:
+        return key in self._files
+
+    def names(self, key: str) -> list[str]:
+        return sorted(name for name in self._children.get(key, ()) if name[:1] not in ("", "."))
+
+
 def _records(listing: Listing) -> dict[str, Stat]:
     """Choose the files to check. Lists of rows are large, and a run reads only the newest."""
     keys, rows = [], defaultdict(list)
@@ -212,46 +255,3 @@ def _owner(key: str) -> str:
 def _describe(error: Exception) -> str:
     """An unforeseen error's message could quote a record."""
     return str(error) if isinstance(error, GptclfError | OSError) else type(error).__name__
-
-
-SECONDS_TO_WAIT = 0.4  # for a fresh survey, before the previous one is given
-SECONDS_UNTIL_HUNG = 120  # a mount that hangs raises no error
-SECONDS_COSTLY = 0.1  # of CPU time
-_REST_FACTOR, _LONGEST_REST = 50, 60
-
-_UNREADABLE = as_text([Sample("store_readable", 0)])
-
-
-class StoreCollector:
-    """A scrape starts a survey, unless one is under way. It gives text, which is slow to make."""
-
-    def __init__(self, location: str, *, sparing: bool = False) -> None:
-        """A `sparing` one rests after a costly survey, which keeps the GIL from requests."""
-        self._sparing = sparing
-        self._survey = Survey(location)
-        self._info = as_text([Sample("store_info", 1, (location,))])
-        self._text = _UNREADABLE
-        self._starting = threading.Lock()
-        self._thread: threading.Thread | None = None
-        self._began = self._rested = 0.0
-
-    def start_survey(self) -> threading.Thread:
-        with self._starting:
-            if not self._thread or not (self._thread.is_alive() or time.monotonic() < self._rested):
-                self._began = time.monotonic()
-                self._thread = threading.Thread(target=self._take, daemon=True)
-                self._thread.start()
-            return self._thread
-
-    def scrape(self) -> bytes:
-        thread = self.start_survey()
-        thread.join(SECONDS_TO_WAIT)
-        hung = thread.is_alive() and time.monotonic() - self._began > SECONDS_UNTIL_HUNG
-        return self._info + (_UNREADABLE if hung else self._text)
-
-    def _take(self) -> None:
-        before = time.thread_time()
-        samples, readable = self._survey.take()
-        self._text = as_text([*samples, Sample("store_readable", readable)])
-        if self._sparing and (cost := time.thread_time() - before) > SECONDS_COSTLY:
-            self._rested = time.monotonic() + min(cost * _REST_FACTOR, _LONGEST_REST)

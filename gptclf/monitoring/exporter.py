@@ -1,18 +1,22 @@
-"""The exporter's routes: the store's metrics for anyone, and its reports for those with a key."""
+"""The exporter serves a store's metrics to anyone, and its reports to those with a key."""
 
+import re
 from functools import partial
 from html import escape
 from urllib.parse import quote, urlsplit
 
+import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gptclf.access import KEYS_VARIABLE, Access, ApiError, Guard
+from gptclf.access import KEYS_VARIABLE, Access, ApiError, Guard, is_loopback, listen
 from gptclf.errors import DamagedError, GptclfError, InputError
 from gptclf.monitoring.collector import StoreCollector, list_store
 from gptclf.monitoring.series import Sample, as_text, newest_gated
-from gptclf.records.config import check_name
+from gptclf.progress import Reporter
+from gptclf.records.config import check_name, store_location
+from gptclf.store.files import files_at
 from gptclf.store.store import Store
 
 # Whoever wrote a page to the store, it runs no script here, and no cache keeps its texts.
@@ -22,6 +26,24 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="gptclf"'}
+# It has no user name or password, because the open metrics show it.
+_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?(/[^\s@?#]*)?")
+
+
+def run_exporter(
+    store: str | None, host: str, port: int, url: str | None, reporter: Reporter
+) -> None:
+    if url and not _URL.fullmatch(url):
+        raise InputError("--url must be of the form http(s)://HOST[:PORT][/PATH]")
+    location, access = str(files_at(store_location(store))), Access.of([], no_auth=False)
+    name = "localhost" if host in ("", "0.0.0.0", "::") else host
+    own_url = f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+    with listen(host, port) as socket:
+        public = not is_loopback(socket.getsockname()[0])
+        api = build_exporter(location, access, (url or own_url).rstrip("/"), public=public)
+        reporter.say(f"Exporting {location} on {own_url}/metrics")
+        config = uvicorn.Config(api, log_level="warning", ws="none", timeout_graceful_shutdown=3)
+        uvicorn.Server(config).run([socket])
 
 
 def build_exporter(location: str, access: Access, url: str, *, public: bool = False) -> FastAPI:
@@ -56,7 +78,7 @@ def build_exporter(location: str, access: Access, url: str, *, public: bool = Fa
 
     @api.get("/health")
     async def health() -> dict[str, str]:
-        """Whatever the store's state, which a restart would not mend."""
+        """It ignores the store's state, which a restart would not mend."""
         return {"status": "ok"}
 
     @api.get("/metrics")
@@ -69,10 +91,6 @@ def build_exporter(location: str, access: Access, url: str, *, public: bool = Fa
 
     @api.get("/reports/{name}", dependencies=[Depends(admit)])
     def report(name: str) -> Response:
-        try:
-            check_name(name)
-        except InputError as error:
-            raise ApiError(404, str(error)) from None
         return HTMLResponse(_report_page(location, name), headers=_HEADERS)
 
     return api
@@ -87,6 +105,10 @@ def _index_page(location: str) -> bytes:
 
 def _report_page(location: str, name: str) -> bytes:
     """Return the page of the report that the gate's metrics come from."""
+    try:
+        check_name(name)
+    except InputError as error:
+        raise ApiError(404, str(error)) from None
     version = newest_gated(list_store(location, name).store, name)
     if version is None:
         raise ApiError(404, f"No version of {name} has reached the gate in {location}")

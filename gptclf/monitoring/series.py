@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gptclf.errors import InputError, RefusedError
-from gptclf.records.gate import Answer
+from gptclf.records.gate import GateReport
 from gptclf.records.version import Job, Stage
 from gptclf.store.live import live
 from gptclf.store.store import Store, Version
@@ -19,7 +19,7 @@ _REASONS = {None: "killed", InputError.exit_code: "input", 130: "stopped"}
 _OTHERWISE = "error"
 _BY_CATEGORY = "classifier question category"
 
-# Each one's labels and help.
+# Each gauge's labels and help text.
 GAUGES = {
     "gate_passed": ("classifier", "1 if the gate passed the newest gated version, 0 if refused."),
     "gate_regressions": ("classifier", "Cases that the base passes and that version fails."),
@@ -63,24 +63,8 @@ class Sample(NamedTuple):
 
 
 def as_text(samples: Iterable[Sample]) -> bytes:
-    """Only the gauges that have samples, so that texts of different gauges can be joined."""
+    """Write only the gauges that have samples, so that the texts of others can be appended."""
     return generate_latest(_Families(samples))
-
-
-class _Families(Collector):
-    def __init__(self, samples: Iterable[Sample]) -> None:
-        self.samples = samples
-
-    def collect(self) -> Iterable[Metric]:
-        found: dict[str, GaugeMetricFamily] = {}
-        for gauge, value, values in self.samples:
-            if gauge not in found:
-                labels, text = GAUGES[gauge]
-                found[gauge] = GaugeMetricFamily(f"gptclf_{gauge}", text, labels=labels.split())
-            # A path can hold a lone surrogate.
-            encodable = [one.encode(errors="backslashreplace").decode() for one in values]
-            found[gauge].add_metric(encodable, value)
-        return found.values()
 
 
 def newest_gated(store: Store, name: str) -> Version | None:
@@ -98,9 +82,7 @@ def gate_samples(store: Store, name: str) -> Iterator[Sample]:
     yield Sample("gate_timestamp_seconds", report.created.timestamp())
     if report.fitness:
         yield Sample("gate_fit", report.fitness.status == "passed")
-    for question, answer in ("forgetting", report.forgetting), ("serving", report.serving):
-        if answer:
-            yield from _categories(question, answer)
+    yield from _categories(report)
     yield from _scores(version, "gated")
 
 
@@ -108,27 +90,6 @@ def live_samples(store: Store, name: str) -> Iterator[Sample]:
     if pointer := live(store, name):
         yield Sample("live_version", pointer.version)
         yield from _scores(store.version(name, pointer.version), "live")
-
-
-def _categories(question: str, answer: Answer) -> Iterator[Sample]:
-    for name, counts in answer.verdicts.items():
-        for verdict, count in counts.items():
-            yield Sample("gate_cases", count, (question, name, verdict))
-    for name, category in answer.categories.items():
-        cases = len(category.guarded) + len(category.unguarded)
-        yield Sample("gate_coverage_ratio", len(category.guarded) / cases, (question, name))
-        if category.drift is not None:
-            yield Sample("gate_drift_nats", category.drift, (question, name))
-
-
-def _scores(version: Version, role: str) -> Iterator[Sample]:
-    if test := version.manifest().evaluation.test:
-        yield Sample("test_accuracy", test.accuracy, (role,))
-        yield Sample("test_macro_f1", test.macro_f1, (role,))
-        yield Sample("test_calibration_error", test.calibration_error, (role,))
-        yield Sample("test_rows", test.rows, (role,))
-        if recalls := [scores.recall for scores in test.classes.values() if scores.rows]:
-            yield Sample("test_lowest_recall", min(recalls), (role,))
 
 
 def job_samples(jobs: Sequence[Job], now: datetime) -> Iterator[Sample]:
@@ -153,13 +114,52 @@ def job_samples(jobs: Sequence[Job], now: datetime) -> Iterator[Sample]:
     for job in running:
         idle[job.stage] = max(idle.get(job.stage, 0), (now - job.progressed).total_seconds())
     durations = {stage: seconds for job in reversed(jobs) for stage, seconds in job.seconds.items()}
-    for gauge, values in ("job_idle_seconds", idle), ("job_stage_seconds", durations):
-        for stage, seconds in values.items():
-            yield Sample(gauge, seconds, (stage,))
+    yield from (Sample("job_idle_seconds", idle[stage], (stage,)) for stage in idle)
+    yield from (Sample("job_stage_seconds", durations[stage], (stage,)) for stage in durations)
 
     if trained := next((job for job in jobs if job.device), None):
         yield Sample("job_device", 1, (str(trained.device),))
         yield Sample("job_cpu_fallback", trained.fallback)
+
+
+class _Families(Collector):
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        self.samples = samples
+
+    def collect(self) -> Iterable[Metric]:
+        found: dict[str, GaugeMetricFamily] = {}
+        for gauge, value, values in self.samples:
+            if gauge not in found:
+                labels, text = GAUGES[gauge]
+                found[gauge] = GaugeMetricFamily(f"gptclf_{gauge}", text, labels=labels.split())
+            # A path can hold a lone surrogate.
+            encodable = [one.encode(errors="backslashreplace").decode() for one in values]
+            found[gauge].add_metric(encodable, value)
+        return found.values()
+
+
+def _categories(report: GateReport) -> Iterator[Sample]:
+    for question, result in ("forgetting", report.forgetting), ("serving", report.serving):
+        if result is None:
+            continue
+        for name, counts in result.verdicts.items():
+            for verdict, count in counts.items():
+                yield Sample("gate_cases", count, (question, name, verdict))
+        for name, category in result.categories.items():
+            cases = len(category.guarded) + len(category.unguarded)
+            yield Sample("gate_coverage_ratio", len(category.guarded) / cases, (question, name))
+            if category.drift is not None:
+                yield Sample("gate_drift_nats", category.drift, (question, name))
+
+
+def _scores(version: Version, role: str) -> Iterator[Sample]:
+    if test := version.manifest().evaluation.test:
+        yield Sample("test_accuracy", test.accuracy, (role,))
+        yield Sample("test_macro_f1", test.macro_f1, (role,))
+        yield Sample("test_calibration_error", test.calibration_error, (role,))
+        yield Sample("test_rows", test.rows, (role,))
+        if recalls := [scores.recall for scores in test.classes.values() if scores.rows]:
+            yield Sample("test_lowest_recall", min(recalls), (role,))
 
 
 def _finished(job: Job) -> bool:
@@ -169,6 +169,6 @@ def _finished(job: Job) -> bool:
 
 
 def _makes_up_for(failed: Job, later: Job) -> bool:
-    """One that ended before the failure, or only prepared, does not show that the cause is gone."""
+    """A job that ended before the failure, or only prepared, does not show that all is well."""
     worked = later.stage not in ("prepare", "wait")
     return _finished(later) and worked and later.heartbeat >= failed.heartbeat

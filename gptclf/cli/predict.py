@@ -1,56 +1,51 @@
-"""Commands that look at a file, or score it, without training."""
+"""The commands that inspect a file, or score it, without training."""
 
 import os
 import re
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import asdict
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from gptclf.choices import DEFAULT_BASE, FORMATS, MethodName
 from gptclf.cli import options
 from gptclf.cli.options import with_reading
-from gptclf.errors import InputError
+from gptclf.errors import InputError, UnreachableError
 from gptclf.progress import terminal
 
-if TYPE_CHECKING:
-    from gptclf.stages.inspection import Cost
-
-Numbered = Annotated[int | None, Option("--version", help="By default, the live one.")]
+LiveNumber = Annotated[int | None, Option("--version", help="By default, the live one.")]
 _MAX_CLASSES = 20
 
 
 @with_reading
 def inspect(
     reading: dict[str, Any],
-    data: Annotated[str, Argument(metavar="DATA", help=FORMATS)],
+    data: options.Data,
     base: options.Base = None,
     method: Annotated[MethodName | None, Option(help="To estimate. By default, readout.")] = None,
     max_tokens: Annotated[int | None, Option(help="Longer texts keep their start.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show how a file will be read, what it holds, and about how long training would take."""
-    from dataclasses import asdict
-
     from gptclf.data.profile import profile
     from gptclf.data.reader import read_labelled
     from gptclf.records.config import load_config
 
     config = load_config(None, reading | {"base": base, "method": method, "max_tokens": max_tokens})
     found = read_labelled(data, config)
-    held, rows = profile(found), len(found.rows)
+    facts, rows = profile(found), len(found.rows)
     lines = [found.summary, f"Columns: {', '.join(map(repr, found.columns))}"]
-    lines.append(f"{len(held.labels):,} classes{', multi-label' * held.multi_label}:")
-    for label, count in list(held.labels.items())[:_MAX_CLASSES]:
+    lines.append(f"{len(facts.labels):,} classes{', multi-label' if facts.multi_label else ''}:")
+    for label, count in list(facts.labels.items())[:_MAX_CLASSES]:
         lines.append(f"  {count:>9,} {count / rows:>6.1%}  {label}")
-    if len(held.labels) > _MAX_CLASSES:
-        lines.append(f"  and so on, down to {min(held.labels.values()):,} (--json has them all)")
-    lines += [
-        f"The label {typed!r} is read as {usual!r}" for typed, usual in held.respelled.items()
-    ]
+    if len(facts.labels) > _MAX_CLASSES:
+        lines.append(f"  and so on, down to {min(facts.labels.values()):,} (--json has them all)")
+    for typed, usual in facts.respelled.items():
+        lines.append(f"The label {typed!r} is read as {usual!r}")
     lines.append(
-        f"{held.repeats:,} rows repeat an earlier text; "
-        f"{held.conflicts:,} texts recur with different labels"
+        f"{facts.repeats:,} rows repeat an earlier text; "
+        f"{facts.conflicts:,} texts recur with different labels"
     )
     values = {
         "rows": found.records,
@@ -59,29 +54,25 @@ def inspect(
         "columns": found.columns,
         "text_column": found.text_columns if found.text_columns[1:] else found.text_columns[0],
         "label_column": found.label_column,
-        **asdict(held),
+        **asdict(facts),
     }
 
-    from gptclf.errors import UnreachableError
-    from gptclf.stages.inspection import estimate
+    from gptclf.stages.inspection import estimate  # only now, because it imports torch
 
     try:
         cost = estimate(found.rows, config)
-        lines += _cost_lines(cost, config.method, base or DEFAULT_BASE)
-        values |= asdict(cost)
     except UnreachableError as error:
         lines.append(f"Lengths and time are unknown: {error}")
+    else:
+        seconds = cost.seconds
+        time = f"{round(seconds, -1)} s" if seconds < 120 else f"{seconds / 60:,.0f} minutes"
+        lines += [
+            f"Tokens in a text: median {cost.median_tokens:,}, longest {cost.longest_tokens:,}; "
+            f"{cost.cut_share:.1%} would be cut to {cost.max_tokens}",
+            f"Training {config.method} on {base or DEFAULT_BASE}: roughly {time} on {cost.device}",
+        ]
+        values |= asdict(cost)
     terminal.result(lines, values, as_json)
-
-
-def _cost_lines(cost: "Cost", method: str, base: str) -> list[str]:
-    seconds = cost.seconds
-    time = f"{round(seconds, -1)} s" if seconds < 120 else f"{seconds / 60:,.0f} minutes"
-    return [
-        f"Tokens in a text: median {cost.median_tokens:,}, longest {cost.longest_tokens:,}; "
-        f"{cost.cut_share:.1%} would be cut to {cost.max_tokens}",
-        f"Training {method} on {base}: roughly {time} on {cost.device}",
-    ]
 
 
 @with_reading
@@ -96,7 +87,7 @@ def predict(
         str | None,
         Option(metavar="FILE", help="Its extension names the format. By default, CSV is printed."),
     ] = None,
-    number: Numbered = None,
+    number: LiveNumber = None,
     device: options.WantedDevice = None,
     precision: options.Lowest = "int8",
     store: options.Store = None,
@@ -128,15 +119,12 @@ def predict(
         lines = [f"{_shown(label)} ({sure})" if sure else _shown(label) for label, sure in answers]
         terminal.result(lines, values | {"answers": [one._asdict() for one in answers]}, as_json)
         return
-    how = {"address": address, "workers": workers, "progress": terminal, **reading}
-    rows = predictor.predict_file(file or "-", output, **how)
+    rows = predictor.predict_file(
+        file or "-", output, address=address, workers=workers, progress=terminal, **reading
+    )
     if output not in (None, "-"):
         line = f"Wrote {rows:,} rows to {output}, scored by {name} version {predictor.version}."
         terminal.result([line], values | {"rows": rows, "output": output}, as_json)
-
-
-def _shown(label: str | list[str] | None) -> str:
-    return (", ".join(label) if isinstance(label, list) else label) or "no label"
 
 
 @with_reading
@@ -144,7 +132,7 @@ def evaluate(
     reading: dict[str, Any],
     name: options.Name,
     file: Annotated[str, Argument(metavar="FILE", help=FORMATS)],
-    number: Numbered = None,
+    number: LiveNumber = None,
     device: options.WantedDevice = None,
     precision: options.Lowest = "int8",
     store: options.Store = None,
@@ -159,3 +147,7 @@ def evaluate(
     subject = f"{name} version {predictor.version}"
     values = {"name": name, "version": predictor.version, **scores.model_dump()}
     terminal.result(list(score_lines(subject, scores, predictor.multi_label)), values, as_json)
+
+
+def _shown(label: str | list[str] | None) -> str:
+    return (", ".join(label) if isinstance(label, list) else label) or "no label"
