@@ -14,7 +14,7 @@ import torch
 from gptclf.backends import choose_precision, return_free_memory
 from gptclf.choices import Precision
 from gptclf.classifiers.base import Classifier
-from gptclf.errors import GptclfError, InputError, UnreachableError
+from gptclf.errors import DamagedError, GptclfError, InputError, UnreachableError
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.load import load_for_inference, stored_base
@@ -45,7 +45,7 @@ class Served:
     engine: Engine  # that of the classifier's precision
     precision: Precision
     classifier: Classifier
-    columns: tuple[str, ...]  # the fields of a text
+    columns: tuple[str, ...]  # the fields of a text, or none if the plan is damaged
 
 
 class Catalog:
@@ -134,7 +134,9 @@ class Catalog:
         precision = choose_precision(self.precision, report.precisions, self.device, method)
         own = engine.at(precision)
         classifier = load_for_inference(version, manifest, own)
-        columns = text_columns(version.plan())
+        columns: tuple[str, ...] = ()
+        with suppress(DamagedError):  # the gate passed the classifier, whatever became of its plan
+            columns = text_columns(version.plan())
         return Served(name, pointer, manifest.base, engine, own, precision, classifier, columns)
 
     def _start(self, base: Base) -> Engine:

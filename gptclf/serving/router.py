@@ -162,6 +162,8 @@ def _join(at: int, text: TextOrFields, columns: Sequence[str], any_pair: bool) -
     fields: Sequence[str | None]
     if isinstance(text, str):
         fields = [text]
+    elif not columns:
+        raise ApiError(400, f"The text {at} must be a string: the classifier's plan is damaged")
     elif any_pair and isinstance(text, list) and (len(text), len(columns)) == (2, 1):
         fields = text
     else:

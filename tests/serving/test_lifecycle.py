@@ -142,6 +142,15 @@ def test_a_base_that_is_not_the_one_trained_on_is_refused(job, client, tmp_path)
     assert classify(client).json()["version"] == 1
 
 
+def test_a_version_whose_plan_is_damaged_takes_strings_but_no_fields(job):
+    store, version = run_here(job)
+    store.folder.path(f"{version.key}/plan.json").write_text("{")
+    client = start(store)
+    assert classify(client).json()["data"][0]["label"] == "offer"
+    refused = classify(client, {"text": "claim free cash"})
+    assert (refused.status_code, "plan is damaged" in refused.text) == (400, True)
+
+
 def test_a_loaded_base_does_not_change_with_its_file(job, client):
     before = complete(client).json()["choices"]
     (file,) = client.catalog.store.folder.root.glob("bases/*/model.safetensors")
