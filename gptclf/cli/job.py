@@ -136,11 +136,11 @@ def gate(
             "give a NAME, or --checkpoint DIR --base ID. A NAME keeps the base, cases and device "
             "that it was prepared with"
         )
+    from gptclf.api import run_gate
     from gptclf.gate.report import clear_report, write_report
     from gptclf.gate.report.page import as_page
     from gptclf.gate.report.words import gate_lines
     from gptclf.gate.suite import load_suite
-    from gptclf.job import run_gate
     from gptclf.records.config import store_location
     from gptclf.records.gate import AnyReport
     from gptclf.store.files import MARKER, files_at
@@ -161,7 +161,14 @@ def gate(
         assert name
         opened = open_store(store)
         version = opened.version(name, number)
-        report = run_gate(opened, version, on_forgetting, address, terminal)
+        report = run_gate(
+            name,
+            version.number,
+            on_forgetting=on_forgetting,
+            store=opened,
+            address=address,
+            progress=terminal,
+        )
         path, page = version.latest_page(), version.page(version.reports()[-1]).decode()
         after = [next_command(f"promote {name} {report.version}", store)] if report.passed else []
     if output:

@@ -32,7 +32,7 @@ def test_rows_in_memory_inherit_their_columns_and_a_given_default_wins(job, monk
     assert (config.target_precision, config.seed) == (None, 0)
 
 
-def test_the_documented_session_runs_and_starts_ray_twice(job, tmp_path):
+def test_the_documented_session_runs(job, tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
     tiny = {key: str(job[key]) for key in ("base", "suite")} | {"epochs": 2}
     code = code.replace('name="tickets"', f'name="tickets", **{tiny}')

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import sync_playwright
 from starlette.requests import Request
-from tests.reports.test_page import QUIET
 
 from gptclf.access import Access, hash_keys
 from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
 from gptclf.inference.scheduler import Limits
 from gptclf.serving.local import replica_resources
+from tests.gate.test_page import QUIET
 from tests.monitoring.harness import listening
 from tests.serving.harness import SharedDict, classify, complete, metrics, start
 from tests.serving.test_protocols import BODIES
