@@ -7,6 +7,7 @@ import torch
 
 from gptclf.errors import InputError
 from gptclf.records.classifier import Tokenization
+from gptclf.serving.endpoint import InFlight
 from gptclf.store.live import roll_back
 from gptclf.store.store import Store
 from tests.serving.harness import classify, complete, metrics, start
@@ -181,3 +182,12 @@ def test_a_base_with_no_baseline_has_no_replay_result(job):
     client = start(Store.open(job["store"], create=True), job["base"])
     client.server.replay.run_due()
     assert client.get("/health").json()["replayed"] == {}
+
+
+def test_a_draining_replica_refuses_new_requests_in_their_protocols_shape(client):
+    in_flight = InFlight()
+    client.app.add_middleware(in_flight.middleware)
+    assert in_flight.drain()
+    tei, openai = client.post("/predict", json={"inputs": "a"}), complete(client)
+    assert (tei.status_code, tei.json()["error"]) == (503, "The server is stopping")
+    assert (openai.json()["error"]["code"], openai.headers["retry-after"]) == (503, "1")
