@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gptclf.cluster import reaper
-from gptclf.errors import GptclfError
+from gptclf.errors import GptclfError, first_line
 from gptclf.progress import SILENT, Reporter
 
 LOCAL = "local"  # the address of a private Ray
@@ -61,7 +61,7 @@ def _attached(address: str) -> Iterator[None]:
         with patches.keeping_sigterm_handler():
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise GptclfError(f"cannot connect to Ray at {address}: {cause}") from None
     try:
         yield

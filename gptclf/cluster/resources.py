@@ -13,7 +13,7 @@ import ray
 from gptclf.choices import Device
 from gptclf.cluster import patches
 from gptclf.cluster.connect import PRIVATE_LABEL
-from gptclf.errors import GptclfError, InputError, LostWorkerError
+from gptclf.errors import GptclfError, InputError, LostWorkerError, first_line
 from gptclf.progress import SILENT, Reporter
 
 Result = TypeVar("Result")
@@ -145,5 +145,5 @@ def with_restarts(attempt: Callable[[], Result], what: str, reporter: Reporter) 
 
 
 def worker_died(error: BaseException) -> LostWorkerError:
-    cause = str(error).strip().partition("\n")[0]
+    cause = first_line(error)
     return LostWorkerError(f"a worker died, perhaps for lack of memory ({cause})")

@@ -38,7 +38,7 @@ from gptclf.choices import Device, OnForgetting
 from gptclf.cluster import patches, reaper
 from gptclf.cluster.resources import PerWorker, find_resources, with_restarts, worker_died
 from gptclf.data.dataset import Dataset
-from gptclf.errors import GptclfError, LostWorkerError, UnreachableError
+from gptclf.errors import GptclfError, LostWorkerError, UnreachableError, first_line
 from gptclf.process import configure_worker
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.gate import GateReport
@@ -135,7 +135,7 @@ class RayRunner:
             except ControllerError as error:
                 if patches.is_train_startup_failure(error.controller_failure):
                     # Another job may have taken the resources first.
-                    cause = str(error.controller_failure).strip().partition("\n")[0]
+                    cause = first_line(error.controller_failure)
                     raise LostWorkerError(f"the workers did not start ({cause})") from None
                 raise
 
