@@ -16,7 +16,7 @@ from uuid import uuid4
 import yaml
 
 from gptclf.cluster.connect import environment
-from gptclf.errors import GptclfError, InputError, UnreachableError
+from gptclf.errors import GptclfError, InputError, UnreachableError, first_line
 from gptclf.progress import Reporter
 from gptclf.records.config import STANDARD_INPUT, RunConfig, is_uri
 from gptclf.stages.inputs import name_of
@@ -101,7 +101,7 @@ class Cluster:
             with environment(self.settings):
                 yield
         except (AuthenticationError, OSError, RuntimeError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             if isinstance(error, AuthenticationError) or cause.startswith("Authentication"):
                 raise InputError(
                     f"Ray at {self.address} wants its token: set RAY_AUTH_TOKEN to the cluster's"
@@ -168,6 +168,6 @@ def _exit_code(job: str, info: Any) -> int:
         raise GptclfError(f"the job {job} was stopped before it finished")
     if (code := info.driver_exit_code) in (1, 2, 3):
         return int(code)
-    cause = (info.message or "").strip().partition("\n")[0]
+    cause = first_line(info.message or "")
     hint = ". Is gptclf installed on the cluster?" if code == 127 else ""
     raise GptclfError(f"the job {job} crashed: {cause}{hint}")

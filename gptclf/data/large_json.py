@@ -8,7 +8,7 @@ import ijson
 
 from gptclf.data.decoding import Document
 from gptclf.data.table import Part
-from gptclf.errors import InputError
+from gptclf.errors import InputError, first_line
 
 
 def arrays(document: Document) -> dict[str, Part]:
@@ -35,5 +35,5 @@ def _parsed(document: Document, parse: Any, *arguments: str) -> Iterator[Any]:
     try:
         yield from parse(file, *arguments, use_float=True)
     except (ijson.JSONError, UnicodeError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise InputError(f"{document.name}: not JSON, or truncated ({cause})") from None

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from gptclf.data.source import BLOCK, Source, check_size
 from gptclf.data.table import Record, Table
-from gptclf.errors import InputError
+from gptclf.errors import InputError, first_line
 
 
 def parquet_table(source: Source) -> Table:
@@ -40,5 +40,5 @@ def _reading(source: Source) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise InputError(f"{source.name} is truncated, damaged or not Parquet ({cause})") from None

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gptclf.errors import InputError, UnreachableError
+from gptclf.errors import InputError, UnreachableError, first_line
 from gptclf.model.config import ModelConfig, parse_config
 from gptclf.model.gpt import GPT
 from gptclf.model.tokenizer import OPTIONAL_FILES, Tokenizer, load_tokenizer, tokenizer_files
@@ -67,7 +67,7 @@ def _download(base: str, files: list[str]) -> Path:
     except RepositoryNotFoundError:
         raise InputError(f"the base {base!r} is neither a folder nor on Hugging Face") from None
     except Exception as error:  # the hub's client has no common class for network failures
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UnreachableError(f"could not download the base {base!r}: {cause}") from None
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from gptclf.cli.job import submit
+from gptclf.cluster import submit
 from gptclf.errors import GptclfError, InputError, UnreachableError
 from gptclf.progress import SILENT
 from gptclf.records.config import RunConfig, load_config
