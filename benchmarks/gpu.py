@@ -11,6 +11,7 @@ This file cannot be called cuda.py: torch imports a package of that name.
 """
 
 import argparse
+import os
 import random
 import statistics
 import sys
@@ -90,7 +91,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def without_graphs() -> Any:
-    return mock.patch.multiple(CudaBackend, graphed=lambda *_: None, max_graphed_rows=0)
+    return mock.patch.object(CudaBackend, "graphed", lambda *_: None)
 
 
 @dataclass
@@ -117,11 +118,8 @@ class Bench:
             return engine.classify(classifier, [engine.encode(classifier, t).tokens for t in part])
 
         def ours_without_graphs(part: Sequence[str]) -> object:
-            engine.backend.max_graphed_rows = 0
-            try:
+            with mock.patch.object(engine.backend, "max_graphed_rows", 0):
                 return ours(part)
-            finally:
-                del engine.backend.max_graphed_rows
 
         ways: dict[str, Callable[[Sequence[str]], object]] = {"gptclf": ours}
         for name in self.peers:
@@ -206,6 +204,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--peers", nargs="+", choices=["eager", "compiled"], default=["eager"])
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     given = parser.parse_args(arguments)
+    os.environ["GPTCLF_TUNED_CUDA"] = "1"  # each part is also timed without graphs
     device = choose_device(given.device, strict=True)
     print(describe_device(device))
     transformers.logging.set_verbosity_error()

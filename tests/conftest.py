@@ -47,6 +47,14 @@ def family(family_folder):
     return Engine(load_base(family_folder), CPU, torch.float32)
 
 
+@pytest.fixture
+def hasty_host():
+    """The host program has let fp32 matmuls run in TF32 on a GPU, and in bf16 on a CPU."""
+    torch.set_float32_matmul_precision("medium")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
 def downloaded(base):
     try:
         return locate_base(base)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gptclf.backends.base import Backend
-from gptclf.backends.cpu import CpuBackend, return_freed_memory
+from gptclf.backends.cpu import CpuBackend, trim_heap
 from gptclf.backends.cuda import CudaBackend
 from gptclf.choices import Precision
 from gptclf.errors import InputError
@@ -67,7 +67,7 @@ def upload(values: Tensor | Sequence[object], device: torch.device) -> Tensor:
 
 def return_free_memory() -> None:
     """Give unused memory back to the system and the GPU, where other processes may need it."""
-    return_freed_memory()
+    trim_heap()
     if torch.cuda.is_initialized():
         gc.collect()  # a cycle of references could otherwise hold a whole model
         torch.cuda.empty_cache()

@@ -1,7 +1,7 @@
 """What a backend provides, in plain PyTorch. cpu.py and cuda.py override what they do faster."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -67,6 +67,7 @@ class Backend:
     tokens_per_bulk_batch = 1024  # of a multi-head pass, whose activations are fp32 even in int8
     tokens_per_served_batch = 512  # smaller still, because requests are waiting for it
     max_graphed_rows = 0  # in a served batch that is worth replaying as a graph
+    matmul_flags: Any = torch.backends.mkldnn.matmul  # where torch keeps their precision
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -171,9 +172,20 @@ class Backend:
         """Return the function as replayed graphs, if the backend has them. See `CudaGraphs`."""
         return None
 
-    def full_precision(self) -> AbstractContextManager[None]:
-        """Within this, fp32 matmuls are really fp32, whatever the host program has chosen."""
-        return nullcontext()
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
+        """Within this, fp32 matmuls are really fp32, even if the host program chose TF32 or bf16.
+
+        Those would move the logits by more than the gate's near-tie margin.
+        """
+        chosen = self.matmul_flags.fp32_precision
+        if reduced := chosen not in ("none", "ieee"):
+            self.matmul_flags.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            if reduced:
+                self.matmul_flags.fp32_precision = chosen
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         """Run independent batches, side by side where that is faster."""

@@ -27,6 +27,7 @@ from gptclf.backends.base import (
 _TYPICAL_ROWS = 64  # picks the packed layout. This one is also the quickest for 1 and 1,024 rows
 _INT8_TRAILER = 8  # bytes after each quantized row: its scale and its offset, in fp32
 _QUERY_BLOCK = 32
+_MAX_UNFUSED_LENGTH = 1024  # of a text whose attention scores are all held at once
 _FEW_LORA_ROWS = 4  # up to which a call to oneDNN costs more than the sums
 _MAX_STREAMS = 4  # they take turns at Python
 
@@ -67,10 +68,11 @@ class CpuBackend(Backend):
     def square_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         texts, heads, length, head_size = q.shape
         in_blocks = length > 2 * _QUERY_BLOCK and not q.requires_grad
-        if q.dtype != torch.bfloat16 and not in_blocks:
+        unfused = q.dtype == torch.bfloat16 and length <= _MAX_UNFUSED_LENGTH
+        if not (unfused or in_blocks):
             return super().square_attention(q, k, v)
         future = q.new_full((length, length), -torch.inf).triu(1)
-        if q.dtype == torch.bfloat16:  # plain matmuls are twice as quick as the fused kernel
+        if unfused:  # plain matmuls are twice as quick as the fused kernel
             grouped = q.reshape(texts * k.shape[1], -1, head_size)
             mask = future.repeat(heads // k.shape[1], 1)
             scores = torch.baddbmm(mask, grouped, k.flatten(0, 1).mT, alpha=head_size**-0.5)
@@ -143,7 +145,8 @@ class PackedLinear(FrozenLinear):
     def forward(self, x: Tensor, adapter: Adapter | None = None) -> Tensor:
         """oneDNN applies a GELU to each tile as it is finished, at a sixth of the usual cost.
 
-        An adapter must act before the GELU. If it has only the last few rows, those are redone.
+        An adapter must act before the GELU. A `BatchedLora` has only the last `rows`, so only
+        those are redone.
         """
         adapted = getattr(adapter, "rows", len(x)) if adapter else 0
         too_few_others = adapted and len(x) < adapted + _TYPICAL_ROWS
@@ -268,6 +271,6 @@ def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 
 
-def return_freed_memory() -> None:
+def trim_heap() -> None:
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)

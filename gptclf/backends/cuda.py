@@ -1,9 +1,13 @@
-"""All that is particular to CUDA: flash attention, CUDA graphs, and uploads that do not wait."""
+"""All that is particular to CUDA: flash attention, CUDA graphs, and uploads that do not wait.
 
+The first two have not run on a GPU yet, so they are off unless GPTCLF_TUNED_CUDA is 1.
+"""
+
+import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, cast
 
@@ -17,6 +21,7 @@ from gptclf.backends.base import Backend, Function, next_power_of_two
 
 PLAIN_CALLS = 2  # with a shape, before it is captured. They also let the libraries set up
 MAX_GRAPHS = 64
+_MAX_GRAPHED_ROWS = 256
 _MAX_COUNTED_SHAPES = 4096
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CAPTURING = threading.Lock()  # torch allows one capture at a time
@@ -25,7 +30,12 @@ _CAPTURING = threading.Lock()  # torch allows one capture at a time
 class CudaBackend(Backend):
     tokens_per_batch = tokens_per_bulk_batch = 16384
     tokens_per_served_batch = 4096
-    max_graphed_rows = 256
+    matmul_flags = torch.backends.cuda.matmul
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.fast_kernels = os.environ.get("GPTCLF_TUNED_CUDA") == "1"
+        self.max_graphed_rows = _MAX_GRAPHED_ROWS if self.fast_kernels else 0
 
     @cached_property
     def has_bf16(self) -> bool:
@@ -67,7 +77,7 @@ class CudaBackend(Backend):
         self, q: Tensor, kv: Tensor, starts: Tensor, groups: Sequence[tuple[int, int]]
     ) -> Tensor:
         """Flash attention takes texts of every length in one call."""
-        if q.dtype != torch.bfloat16 or q.shape[-1] % 8:
+        if not self.fast_kernels or q.dtype != torch.bfloat16 or q.shape[-1] % 8:
             return super().causal_attention(q, kv, starts, groups)
         (k, v), longest = kv.unbind(1), groups[-1][1]
         flash = torch.ops.aten._flash_attention_forward.default
@@ -76,18 +86,8 @@ class CudaBackend(Backend):
     def padded_rows(self, rows: int) -> int:
         return max(16, next_power_of_two(rows)) if rows <= self.max_graphed_rows else rows
 
-    def graphed(self, function: Function) -> Function:
-        return cast(Function, CudaGraphs(function))
-
-    @contextmanager
-    def full_precision(self) -> Iterator[None]:
-        """TF32 would move the logits by more than the gate's near-tie margin."""
-        matmul = torch.backends.cuda.matmul
-        chosen, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-        try:
-            yield
-        finally:
-            matmul.fp32_precision = chosen
+    def graphed(self, function: Function) -> Function | None:
+        return cast(Function, CudaGraphs(function)) if self.fast_kernels else None
 
 
 class CudaGraphs:

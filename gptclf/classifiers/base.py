@@ -79,7 +79,8 @@ class Classifier(nn.Module):
 class FrozenBody(Classifier):
     """No token of a text meets anything that it trains. So it cannot forget, and can share a pass.
 
-    That pass is `MultiHeadPass`, which computes the same `Features` as `features` does here.
+    Training calls `forward` and `features`. Serving calls neither: `MultiHeadPass` computes the
+    same `Features` for all classifiers at once, and gives them to `final_logits`.
     """
 
     def __init__(self, base: GPT, spec: ClassifierSpec) -> None:

@@ -2,6 +2,7 @@
 
 Attention is causal, so that token changes nothing before it. Training therefore sends each text
 through the frozen base once, keeps its keys and values, and then needs one token for each row.
+Serving runs the text and that token together, in inference/multi_head.py.
 """
 
 from collections.abc import Sequence

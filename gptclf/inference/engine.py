@@ -79,13 +79,13 @@ class Engine:
     def logits(self, texts: Sequence[tuple[Classifier, Tokens]]) -> list[Tensor]:
         """Classify one batch, in which each text has its own classifier. The server calls this."""
         queries = [Query(classifier, tokens) for classifier, tokens in texts]
-        self._run_blocks(self._past_first_exits(queries))
+        self._answer(queries)
         return _logits_of(queries)
 
     def trace(self, classifier: Classifier, texts: Sequence[Tokens]) -> list[Query[Classifier]]:
         """Send one batch through every block and every exit, without letting a text leave."""
         queries = [Query(classifier, tokens, may_exit=False) for tokens in texts]
-        self._run_blocks(self._past_first_exits(queries))
+        self._answer(queries)
         return queries
 
     def classify(
@@ -95,16 +95,21 @@ class Engine:
         if not texts:
             return torch.empty(0, len(classifier.spec.labels))
         queries = [Query(classifier, tokens) for tokens in texts]
-        unanswered = self._past_first_exits(queries)
         size = self.backend.tokens_per_bulk_batch
         if classifier.method.tunes_body:
             size = self.backend.tokens_per_batch
-        batches, done = _batched(unanswered, size), len(queries) - len(unanswered)
         self.backbone  # noqa: B018 (it is made now, while every core is free for that)
-        for batch, _ in zip(batches, self.backend.map(self._run_blocks, batches), strict=True):
-            done += len(batch)
-            reporter.progress("Classifying", done, len(texts))
+        with self.backend.full_precision():
+            unanswered = self._past_first_exits(queries)
+            batches, done = _batched(unanswered, size), len(queries) - len(unanswered)
+            for batch, _ in zip(batches, self.backend.map(self._run_blocks, batches), strict=True):
+                done += len(batch)
+                reporter.progress("Classifying", done, len(texts))
         return classifier.task.activate(torch.stack(_logits_of(queries)))
+
+    def _answer(self, queries: Sequence[Query[Any]]) -> None:
+        with self.backend.full_precision():
+            self._run_blocks(self._past_first_exits(queries))
 
     @torch.inference_mode()
     def _past_first_exits(self, queries: Sequence[Query[Any]]) -> list[Query[Any]]:

@@ -121,6 +121,15 @@ class SampledGeneration(Generation):
         return int(torch.multinomial(probs, 1, generator=self.random))
 
 
+def kv_cache(model: GPT, generation: Generation) -> Tensor:
+    """Return its cache, which the first call allocates for the longest reply."""
+    if generation.cache is None:
+        config, capacity = model.config, len(generation.prompt) + generation.max_tokens
+        size = (config.layers, 2, config.kv_heads, capacity, config.head_size)
+        generation.cache = torch.empty(size, dtype=torch.float32, device=model.device)
+    return generation.cache
+
+
 @torch.inference_mode()
 def step(
     model: GPT,
@@ -132,7 +141,7 @@ def step(
 
     Prompts are read in order up to `max_prompt_tokens`, and the rest is left for later steps.
     """
-    config, room = model.config, max_prompt_tokens
+    room = max_prompt_tokens
     tokens: list[int] = []
     positions: list[int] = []
     paths, caches, offsets, choosing = [], [], [], []
@@ -150,11 +159,7 @@ def step(
         if has_read_prompt:
             choosing.append(one)
             choosing_rows += paths[-1][-1 - len(one.draft) :]
-        if one.cache is None:
-            capacity = len(one.prompt) + one.max_tokens
-            size = (config.layers, 2, config.kv_heads, capacity, config.head_size)
-            one.cache = torch.empty(size, dtype=torch.float32, device=model.device)
-        caches.append(one.cache)
+        caches.append(kv_cache(model, one))
         offsets.append(one.cached)
         one.cached += len(new)
     batch = Batch.of(tokens, positions, paths, model.device)

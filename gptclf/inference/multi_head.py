@@ -6,9 +6,10 @@ pass pauses at each early exit, and only the texts that are still unanswered go 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Generic, NamedTuple, TypeVar, cast
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, proxy
 
 import torch
 from torch import Tensor
@@ -109,7 +110,8 @@ class MultiHeadPass:
         self.places = WeakKeyDictionary({one: place for place, one in enumerate(readouts)})
         blocks = zip(*(one.adapters for one in readouts), strict=True)
         self.stacks = [_stacked(loras, adapter_dtype(dtype)) for loras in blocks]
-        self._graphed_run = self.backend.graphed(self._run)
+        # A cycle of references would keep a replaced version's adapters and graphs on the device.
+        self._graphed_run = self.backend.graphed(partial(MultiHeadPass._run, proxy(self)))
 
     def __call__(self, queries: Sequence[Query[FrozenBody]]) -> None:
         """Answer the queries."""

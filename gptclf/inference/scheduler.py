@@ -15,7 +15,7 @@ from torch import Tensor
 from gptclf.classifiers.base import Classifier
 from gptclf.errors import OverloadedError
 from gptclf.inference.engine import Engine
-from gptclf.inference.generation import Generation
+from gptclf.inference.generation import Generation, kv_cache
 from gptclf.model.batch import Tokens
 
 MAX_RUNNING = 16  # generations at once, which bounds the memory in KV caches; the others wait
@@ -242,16 +242,32 @@ def _classify(texts: Sequence[tuple[_Request, int, Ask]]) -> None:
 
 
 def _step(jobs: Sequence[_Prompt], pause: Callable[[], None]) -> None:
+    if not (jobs := [job for job in jobs if _has_room(job)]):
+        return
     failure = None
     try:
         jobs[0].engine.step([job.generation for job in jobs], PROMPT_TOKENS_PER_STEP, pause)
     except Exception as error:
         failure = error
     for job in jobs:
-        with suppress(InvalidStateError):
-            if failure:
-                job.future.set_exception(failure)
-            elif job.generation.done:
-                job.future.set_result(job.generation)
-        with suppress(RuntimeError):  # the caller's event loop has closed
-            job.on_step()
+        _report(job, failure)
+
+
+def _has_room(job: _Prompt) -> bool:
+    """A generation whose cache does not fit in memory fails alone."""
+    try:
+        kv_cache(job.engine.generator, job.generation)
+    except Exception as error:
+        _report(job, error)
+        return False
+    return True
+
+
+def _report(job: _Prompt, failure: Exception | None) -> None:
+    with suppress(InvalidStateError):
+        if failure:
+            job.future.set_exception(failure)
+        elif job.generation.done:
+            job.future.set_result(job.generation)
+    with suppress(RuntimeError):  # the caller's event loop has closed
+        job.on_step()

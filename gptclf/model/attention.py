@@ -1,7 +1,8 @@
 """The three ways in which a batch attends. No text sees another's tokens.
 
 `Causal` is for whole texts, `OneToken` for a token that follows a text whose keys and values are
-known, and `Cached` for generation. The backend supplies the kernels.
+known, and `Cached` for generation. The backend supplies the kernels. The multi-head pass adds
+its readout tokens to a `Causal`: see `ReadoutAttention` in inference/multi_head.py.
 """
 
 from collections import Counter

@@ -49,12 +49,15 @@ def locate_base(base: str, *, weights: bool = True) -> Path:
         return Path(base)
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", base):
         raise InputError(f"the base {base!r} is neither a folder nor a Hugging Face id")
-    files = [name for name in _FILES if weights or "safetensors" not in name]
+    small_files = [name for name in _FILES if "safetensors" not in name]
+    files = _FILES if weights else small_files
     try:
         folder = Path(snapshot_download(base, allow_patterns=files, local_files_only=True))
         (checkpoint_files if weights else tokenizer_files)(folder)
     except (OSError, ValueError):  # not cached, or only in part
-        read_config(_download(base, ["config.json"]))  # refuse before fetching gigabytes
+        folder = _download(base, small_files)
+        read_config(folder)  # these two refuse a base before its gigabytes are fetched
+        load_tokenizer(folder)
         folder = _download(base, files)
     return folder
 

@@ -1,7 +1,9 @@
 """What the decoder can be, and how each model family's config.json and tensors map onto it.
 
 A family is a row of FAMILIES. If it needs arithmetic that the decoder lacks, give ModelConfig a
-field whose default is today's behaviour, and read that field in gpt.py.
+field whose default is today's behaviour, and read that field in gpt.py. A new mask, such as a
+sliding window, belongs in attention.py, `ReadoutAttention` and the backends' kernels. A family's
+tokenizer must be byte-level BPE, or tokenizer.py has to learn its kind too.
 """
 
 import math

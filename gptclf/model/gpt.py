@@ -27,7 +27,10 @@ Adapters = Mapping[str, Adapter]  # of one block, by the projection's name
 
 
 class Projection(nn.Linear):
-    """A linear layer, then any adapter, then any activation. A backend may replace it."""
+    """A linear layer, then any adapter, then any activation.
+
+    This is the plain form. Every `Engine` has `Backend.freeze` replace it with a quicker one.
+    """
 
     def __init__(
         self, inputs: int, outputs: int, bias: bool, activation: nn.Module | None = None

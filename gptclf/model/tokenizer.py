@@ -119,31 +119,31 @@ class Tokenizer:
         return self.bpe.encode(text)
 
     def encode_start(
-        self, text: str, most: int, normalize: Callable[[str], str] = str
+        self, text: str, limit: int, normalize: Callable[[str], str] = str
     ) -> tuple[list[int], bool]:
         """Return a text's first tokens, and whether it has more.
 
         Little more of the text is normalized and tokenized than those tokens need.
         """
-        stretches = enough = most + _SPARE_TOKENS
+        stretches = enough = limit + _SPARE_TOKENS
         end = len(text)
         while True:
             end = _end_of_stretches(text, stretches, end)
             tokens = self.encode(normalize(text[:end]))
             if end == len(text) or len(tokens) >= enough:
-                return tokens[:most], len(tokens) > most
+                return tokens[:limit], len(tokens) > limit
             # Both are limits, because the rest of the text may be far denser in tokens.
             growth = min(1.25 * enough / max(len(tokens), 1), 6)
             stretches, end = ceil(stretches * growth), min(ceil(end * growth), len(text))
 
-    def encode_chat(self, messages: Sequence[Message], most: int = sys.maxsize) -> list[int]:
-        """Return the tokens after which the assistant replies, or their first `most`."""
+    def encode_chat(self, messages: Sequence[Message], limit: int = sys.maxsize) -> list[int]:
+        """Return the tokens after which the assistant replies, or their first `limit`."""
         assert self.chat_template
         tokens: list[int] = []
         for part in render_chat(self.chat_template, messages, self.named, self.special):
-            room = most - len(tokens)
+            room = limit - len(tokens)
             tokens += [part] if isinstance(part, int) else self.encode_start(part, room)[0]
-            if len(tokens) >= most:
+            if len(tokens) >= limit:
                 break
         return tokens
 

@@ -177,7 +177,7 @@ class RunConfig(Reading):
         "Let clear texts skip the later blocks. On by default.", default=True
     )
     max_exit_cost: float = _setting(
-        "The share of right answers that early exits may lose.", default=0.001, gt=0, le=0.1
+        "The accuracy that early exits may cost.", default=0.001, gt=0, le=0.1
     )
     seed: int = _setting("For the split and for training.", default=0, ge=0, lt=2**63)
     device: Device = _setting("auto takes CUDA, or else the CPU.", default="auto")

@@ -274,7 +274,7 @@ def _in_words(value: object) -> str:
         return ", ".join(value) or "none"
     if isinstance(value, bool):
         return "on" if value else "off"
-    return "none" if value is None else str(value)
+    return "not set" if value is None else str(value)
 
 
 def _added_cases(plan: Plan, stored: "Suite") -> set[str]:

@@ -32,7 +32,7 @@ FAMILIAR = 0.97  # of the validation rows lie within an exit's limit on distance
 MAX_ROWS_FOR_LATER_EXITS = 4000  # their features take a pass
 
 
-class Rows(NamedTuple):
+class RowRoles(NamedTuple):
     """The part that each training and validation row plays in a run."""
 
     train: Tensor
@@ -80,7 +80,7 @@ class ExitFitter:
         classifier: FrozenBody,
         cache: ActivationCache,
         targets: Tensor,
-        rows: Rows,
+        rows: RowRoles,
         logits: Tensor,
     ) -> None:
         """`targets` is for all the rows of the cache, and `logits` for the choosing rows."""

@@ -29,7 +29,7 @@ from gptclf.records.training import Epoch, Evaluation, Forgetting, Prediction, S
 from gptclf.training.activation_cache import ActivationCache
 from gptclf.training.checkpoints import BestCheckpoint, Checkpoints
 from gptclf.training.distributed import ONE_WORKER, WorkerGroup
-from gptclf.training.exits import ExitFitter, Rows, reserve_rows
+from gptclf.training.exits import ExitFitter, RowRoles, reserve_rows
 from gptclf.training.linear_fits import Examples, fit_linear_head, fold_bias
 from gptclf.training.loop import Loop, Mix
 from gptclf.training.metrics import evaluate
@@ -47,8 +47,8 @@ def make_encoding(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -
     room = model.context - 2  # the start token, and readout's own
     if (config.max_tokens or 0) > room:
         raise InputError(f"max_tokens is {config.max_tokens}, and the base has room for {room}")
-    most = config.max_tokens or min(MAX_TOKENS, room)
-    return Tokenization(start_token=tokenizer.start, max_tokens=most, keep_empty_fields=True)
+    limit = config.max_tokens or min(MAX_TOKENS, room)
+    return Tokenization(start_token=tokenizer.start, max_tokens=limit, keep_empty_fields=True)
 
 
 def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> ClassifierSpec:
@@ -168,7 +168,7 @@ class Trainer:
 
     def _assign_rows(
         self, classifier: Classifier, texts: Sequence[Tokens], targets: Tensor, trained: int
-    ) -> Rows:
+    ) -> RowRoles:
         train, validation = torch.arange(len(texts)).tensor_split([trained])
         reserved, cost = validation[:0], self.settings.max_exit_cost
         can_exit = classifier.task.exclusive and not classifier.method.tunes_body
@@ -178,10 +178,10 @@ class Trainer:
         known = choosing[classifier.task.is_known(targets[choosing]).cpu()]
         fitting, judging = (own[torch.randperm(len(own))[:MAX_POOLED]] for own in (train, known))
         self.workers.broadcast([fitting, judging, *classifier.state_dict().values()])
-        return Rows(train, validation, choosing, reserved, fitting, judging)
+        return RowRoles(train, validation, choosing, reserved, fitting, judging)
 
     def _run_epochs(
-        self, classifier: Classifier, cache: ActivationCache, targets: Tensor, rows: Rows
+        self, classifier: Classifier, cache: ActivationCache, targets: Tensor, rows: RowRoles
     ) -> tuple[BestCheckpoint, int]:
         """Return the best epoch, and the step from which the run resumed."""
         settings, workers, checkpoints = self.settings, self.workers, self.checkpoints
@@ -207,7 +207,7 @@ class Trainer:
                 checkpoints.save({"loop": loop.state(), "best": best.state()})
         return best, resumed_at
 
-    def _fit_pool_head(self, loop: Loop, targets: Tensor, rows: Rows) -> None:
+    def _fit_pool_head(self, loop: Loop, targets: Tensor, rows: RowRoles) -> None:
         if head := loop.classifier.pool_head:
             train = Examples(loop.cache.pooled(rows.fitting), targets[rows.fitting])
             validation = Examples(loop.cache.pooled(rows.judging), targets[rows.judging])
@@ -220,7 +220,7 @@ class Trainer:
         classifier: Classifier,
         cache: ActivationCache,
         targets: Tensor,
-        rows: Rows,
+        rows: RowRoles,
         best: BestCheckpoint,
     ) -> Tensor:
         """Give the classifier its final weights, and return its validation probabilities."""

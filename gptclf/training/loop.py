@@ -184,9 +184,10 @@ class Loop:
                 return loss
             except torch.OutOfMemoryError:
                 if len(micro_batches) == len(batch):
+                    options = "--mix or --max-tokens" if self.mix else "--max-tokens"
                     raise GptclfError(
-                        "the GPU has no memory for even one text: lower --max-tokens, or choose "
-                        "a smaller base or method"
+                        f"the GPU has no memory for even one text: lower {options}, or choose a "
+                        "smaller base or method"
                     ) from None
             self._graphed = None  # whose memory is needed now
             self.optimizer.zero_grad()

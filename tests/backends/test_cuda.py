@@ -1,6 +1,7 @@
 """The CUDA path against the CPU's. The tests marked `gpu` run wherever there is a GPU."""
 
 import copy
+import gc
 import random
 import warnings
 import weakref
@@ -51,7 +52,15 @@ def texts(count, longest):
 
 
 @pytest.fixture
-def captured(monkeypatch):
+def fast_kernels(monkeypatch):
+    monkeypatch.setenv("GPTCLF_TUNED_CUDA", "1")
+    backend_for.cache_clear()
+    yield
+    backend_for.cache_clear()
+
+
+@pytest.fixture
+def captured(monkeypatch, fast_kernels):
     """Gets an entry for each graph that is captured."""
     found, real = [], cuda.CudaGraphs._capture
     monkeypatch.setattr(cuda.CudaGraphs, "_capture", lambda *a: found.append(1) or real(*a))
@@ -87,7 +96,7 @@ def test_every_kind_of_batch_answers_as_the_slow_twin_does(family, captured, dty
 
 
 @gpu
-def test_generation_gives_the_cpus_tokens_even_where_the_host_chose_tf32(family, monkeypatch):
+def test_generation_gives_the_cpus_tokens_even_where_the_host_chose_tf32(family, hasty_host):
     def replies(engine):
         tokenizer = engine.base.tokenizer
         running = [Generation(tokenizer, text, 20 + 9 * n) for n, text in enumerate(texts(5, 99))]
@@ -95,7 +104,6 @@ def test_generation_gives_the_cpus_tokens_even_where_the_host_chose_tf32(family,
             engine.step(unfinished, 64)
         return [one.tokens for one in running]
 
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     assert replies(Engine(family.base, CUDA)) == replies(family)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
@@ -164,7 +172,7 @@ class OuterProducts(TorchDispatchMode):
 
 
 @gpu
-def test_no_kernel_needs_a_c_compiler_or_a_cudnn_plan(family):
+def test_no_kernel_needs_a_c_compiler_or_a_cudnn_plan(family, fast_kernels):
     engine, rows = Engine(family.base, CUDA), torch.arange(8)
     heads = [random_classifier(family.base, "readout", rank=r).to(CUDA) for r in (1, 1)]
     with profile(activities=[ProfilerActivity.CPU]) as seen, OuterProducts() as outer:
@@ -179,7 +187,7 @@ def test_no_kernel_needs_a_c_compiler_or_a_cudnn_plan(family):
 
 @gpu
 @pytest.mark.parametrize("method", METHODS)
-def test_a_step_never_waits_for_the_gpu(tiny, method):
+def test_a_step_never_waits_for_the_gpu(tiny, method, fast_kernels):
     rows = torch.arange(8)
     loop = new_loop(Engine(tiny, CUDA), method, rows)
     loop.cache.fill(ExitStack(), SILENT)
@@ -194,7 +202,7 @@ def test_a_step_never_waits_for_the_gpu(tiny, method):
 
 
 @gpu
-def test_only_so_many_shapes_are_captured_or_counted(monkeypatch):
+def test_only_so_many_shapes_are_captured_or_counted(monkeypatch, fast_kernels):
     monkeypatch.setattr(cuda, "MAX_GRAPHS", 2)
     monkeypatch.setattr(cuda, "_MAX_COUNTED_SHAPES", 3)
     total = backend_for(CUDA).graphed(torch.sum)
@@ -222,6 +230,29 @@ def test_padding_for_a_graph_changes_no_step_and_no_answer(tiny, monkeypatch, me
         torch.testing.assert_close(
             engine.logits([(plain[0], text)])[0], expected, atol=1e-3, rtol=0
         )
+
+
+def test_graphs_and_flash_attention_wait_to_be_asked_for(monkeypatch):
+    q, kv = torch.randn(3, 2, 8).bfloat16(), torch.randn(3, 2, 2, 8).bfloat16()
+    plain = cuda.CudaBackend(CPU)
+    assert (plain.graphed(sum), plain.padded_rows(3)) == (None, 3)
+    assert plain.causal_attention(q, kv, torch.tensor([0, 3]), [(1, 3)]).shape == q.shape
+    monkeypatch.setenv("GPTCLF_TUNED_CUDA", "1")
+    asked = cuda.CudaBackend(CPU)
+    assert (type(asked.graphed(sum)), asked.padded_rows(3)) == (cuda.CudaGraphs, 16)
+
+
+def test_a_classifiers_graphs_go_with_it_without_the_cycle_collector(tiny, monkeypatch):
+    monkeypatch.setattr(Backend, "graphed", lambda self, function: cuda.CudaGraphs(function))
+    engine, head = Engine(tiny, CPU), random_classifier(tiny, "readout")
+    gc.disable()
+    try:
+        graphs = weakref.ref(engine._pass_for({head})._graphed_run)
+        assert graphs()
+        del head
+        assert graphs() is None
+    finally:
+        gc.enable()
 
 
 class NoWaiting(TorchDispatchMode):

@@ -135,3 +135,10 @@ def test_requests_with_many_long_prompts_do_not_starve_a_short_one(held, tiny, r
     assert all(future.result(120).done for future in long)
     assert steps[0] <= requests + 1
     assert max(engine.calls) == module.MAX_RUNNING + 1
+
+
+def test_a_generation_whose_cache_does_not_fit_fails_alone(engine):
+    generations = [Generation(engine.base.tokenizer, [1, 2], most) for most in (3, 2**52)]
+    modest, vast = Scheduler().generate(engine, generations)
+    assert modest.result(30).done
+    assert "alloc" in str(vast.exception(30))

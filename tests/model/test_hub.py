@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -6,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from gptclf.errors import InputError
+from gptclf.model import checkpoint
 from gptclf.model.checkpoint import locate_base
 from tests.support import GPTCLF
 
@@ -41,3 +43,19 @@ def test_the_hubs_refusal_is_explained(tmp_path, status, code, exit_code, messag
         hub.shutdown()
     assert (done.returncode, "Traceback" in done.stderr) == (exit_code, False)
     assert message in done.stderr
+
+
+def test_a_tokenizer_is_refused_before_any_weights_are_fetched(tiny_folder, tmp_path, monkeypatch):
+    fetched = []
+
+    def download(base, allow_patterns, local_files_only=False):
+        if local_files_only:
+            raise FileNotFoundError
+        fetched.extend(allow_patterns)
+        return tmp_path
+
+    shutil.copy(tiny_folder / "config.json", tmp_path)
+    monkeypatch.setattr(checkpoint, "snapshot_download", download)
+    with pytest.raises(InputError, match="has no tokenizer"):
+        locate_base("some/model")
+    assert [name for name in fetched if "safetensors" in name] == []

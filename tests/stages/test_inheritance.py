@@ -103,7 +103,9 @@ def test_a_default_that_is_given_wins_and_one_setting_can_be_dropped(first, agai
     (tmp_path / "job.yaml").write_text("max_tokens: null")
     options = "--seed=0", "--early-exit", "--reset=target-precision", "--config=job.yaml"
     version, said = again(*options)
-    assert "max_tokens none (was 9); target_precision none (was 0.5); early_exit on (was" in said
+    assert (
+        "max_tokens not set (was 9); target_precision not set (was 0.5); early_exit on (was" in said
+    )
     make_live(version)
     for config in version.plan().config, again()[0].plan().config:
         assert (config.seed, config.early_exit, config.rank) == (0, True, 4)
