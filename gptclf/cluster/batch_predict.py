@@ -29,10 +29,10 @@ class _Worker:
         """An expected failure is a result here, or Ray Data would bury it in tracebacks."""
         try:
             self.scorer.version.require_in_sight()
-            found = json.dumps(self.scorer.answers(block["text"].to_pylist()))
+            found = json.dumps(self.scorer.answers(block["texts"][0].as_py()))
         except GptclfError as error:
             found = json.dumps({"error": str(error), "input": isinstance(error, InputError)})
-        return pa.table({"start": block["start"][:1], "answers": [found]})
+        return pa.table({"start": block["start"], "answers": [found]})
 
 
 @contextmanager
@@ -53,13 +53,13 @@ def on_cluster(
         def attempt(texts: Sequence[str]) -> list[Answer]:
             size = min(ROWS_IN_A_CHUNK, math.ceil(len(texts) / count / _BLOCKS_FOR_A_WORKER))
             parts = {start: texts[start : start + size] for start in range(0, len(texts), size)}
-            blocks = [pa.table({"text": p, "start": [at] * len(p)}) for at, p in parts.items()]
+            blocks = [pa.table({"start": [at], "texts": [part]}) for at, part in parts.items()]
             rows = ray.data.from_arrow(blocks)
             rows.context.enable_progress_bars = rows.context.print_on_execution_start = False
             scored = rows.map_batches(
                 _Worker,
                 fn_constructor_args=[sent, each.cpus],
-                batch_size=None,
+                batch_size=1,  # a row is a whole part of the texts
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=count, max_tasks_in_flight_per_actor=2),
                 num_cpus=each.cpus,

@@ -117,7 +117,8 @@ def test_a_killed_run_resumes_when_the_command_is_repeated(job, tmp_path, where)
     assert 10 <= output["training"]["resumed_at"] < 400
 
 
-def test_a_server_whose_base_has_changed_does_not_start(job):
+def test_a_server_whose_base_has_changed_does_not_start(job, tmp_path):
+    job["store"] = str(tmp_path / "store")
     store, _ = run_here(job)
     flip_last_byte(next(store.folder.root.glob("bases/*/model.safetensors")))
     command = [*GPTCLF, "serve", "--port", str(free_port()), "--store", job["store"]]
