@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench tools tools-quick check-cluster lock rules
+.PHONY: install demo test test-quick lint bench tools tools-quick check-cluster lock rules
 
 install: .venv/installed
 
@@ -14,8 +14,13 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 # Two files at a time. Threads that spin while they wait would slow both several times over.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile
+
 test: install
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
+
+test-quick: install
+	$(PYTEST) -m 'not slow and not cluster'
 
 lint: install
 	$(BIN)/ruff check .

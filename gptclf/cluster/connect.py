@@ -94,6 +94,7 @@ def _private(reporter: Reporter) -> Iterator[None]:
 
         from gptclf.cluster import patches
 
+        started = False
         try:
             with patches.keeping_sigterm_handler():
                 patches.init_on_loopback(
@@ -103,12 +104,15 @@ def _private(reporter: Reporter) -> Iterator[None]:
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                 )
+            started = True
             yield
         except Exception as error:
             logs = Path(folder, "ray", "session_latest", "logs")
             if not isinstance(error, GptclfError) and logs.is_dir():
                 reporter.say(f"Ray's logs are in {logs.rename(f'{folder}-logs')}")
-            raise
+            if started:
+                raise
+            raise GptclfError(f"a private Ray did not start: {first_line(error)}") from None
         finally:
             ray.shutdown()
 

@@ -117,6 +117,12 @@ def test_a_killed_run_resumes_when_the_command_is_repeated(job, tmp_path, where)
     assert 10 <= output["training"]["resumed_at"] < 400
 
 
+def test_a_ray_that_cannot_start_is_reported_in_one_line(job, monkeypatch):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1.5}')
+    code, output, _ = gptclf("run", *as_options(job), LOCAL)
+    assert (code, "a private Ray did not start" in output["error"]) == (1, True)
+
+
 def test_a_server_whose_base_has_changed_does_not_start(job, tmp_path):
     job["store"] = str(tmp_path / "store")
     store, _ = run_here(job)
