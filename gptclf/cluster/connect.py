@@ -30,7 +30,10 @@ def connected(address: str | None, reporter: Reporter = SILENT) -> Iterator[None
     connection = _private(reporter) if address is None or address == LOCAL else _attached(address)
     # `ray.init` sets this variable, and `ray.shutdown` does not restore it.
     with environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}), connection:
-        yield
+        from gptclf.cluster import patches
+
+        with patches.keeping_stdout_clean():
+            yield
 
 
 @contextmanager

@@ -50,6 +50,25 @@ def keeping_sigterm_handler() -> Iterator[None]:
             signal.signal(signal.SIGTERM, before)
 
 
+@contextmanager
+def keeping_stdout_clean() -> Iterator[None]:
+    """Ray prints a node's warnings to stdout, among our rows or JSON, whatever `ray.init` is told.
+
+    They go to stderr instead, except the one about a wait for a node, which gptclf reports itself.
+    """
+    printer = worker.print_to_stdstream
+
+    def print_to_stderr(data: dict[str, Any], ignore_prefix: bool) -> None:
+        lines = [line for line in data["lines"] if "infeasible resource requests" not in line]
+        printer(data | {"lines": lines, "is_err": True}, ignore_prefix)
+
+    worker.print_to_stdstream = print_to_stderr
+    try:
+        yield
+    finally:
+        worker.print_to_stdstream = printer
+
+
 def free_resources_per_node() -> list[dict[str, float]]:
     """`ray.available_resources` gives only their sum, and a worker must fit on one node."""
     return list(state.available_resources_per_node().values())

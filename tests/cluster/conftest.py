@@ -15,5 +15,8 @@ def nodes(tmp_path_factory, s3):
 
 
 @pytest.fixture
-def job(job, bucket):
-    return job | {"store": bucket}
+def job(job, request):
+    """Nodes share a store on S3. Other tests keep the folder."""
+    if {"nodes", "autoscaling"}.isdisjoint(request.fixturenames):
+        return job
+    return job | {"store": request.getfixturevalue("bucket")}

@@ -53,7 +53,7 @@ def test_more_workers_than_the_autoscaler_can_add_are_refused(autoscaling, job):
 def test_prediction_gets_a_worker(autoscaling, job, tmp_path, scalable, added):
     run_here(job)
     nodes = autoscaling(scalable)
-    options = f"--output={tmp_path / 'out.csv'}", f"--store={job['store']}", "--json"
+    options = f"--output={tmp_path / 'out.csv'}", f"--store={job['store']}"
     address = f"--address={nodes.address}"
     with nodes.command("predict", "toy", job["data"], address, *options, env=nodes.env) as command:
         code, output, log = ended(command)

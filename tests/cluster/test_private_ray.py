@@ -123,8 +123,7 @@ def test_a_ray_that_cannot_start_is_reported_in_one_line(job, monkeypatch):
     assert (code, "a private Ray did not start" in output["error"]) == (1, True)
 
 
-def test_a_server_whose_base_has_changed_does_not_start(job, tmp_path):
-    job["store"] = str(tmp_path / "store")
+def test_a_server_whose_base_has_changed_does_not_start(job):
     store, _ = run_here(job)
     flip_last_byte(next(store.folder.root.glob("bases/*/model.safetensors")))
     command = [*GPTCLF, "serve", "--port", str(free_port()), "--store", job["store"]]
