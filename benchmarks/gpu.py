@@ -91,7 +91,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def without_graphs() -> Any:
-    return mock.patch.object(CudaBackend, "graphed", lambda *_: None)
+    return mock.patch.object(CudaBackend, "graphed", return_value=None)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 python benchmarks/releases.py OTHER_CHECKOUT TRAIN TEST [METHOD...]
 
-Each checkout trains on the same rows, without early exits, and then classifies with its own version.
+Each checkout trains on the same rows, without early exits, and classifies with its own version.
 """
 
 import csv

@@ -67,7 +67,8 @@ class Backend:
     tokens_per_bulk_batch = 1024  # of a multi-head pass, whose activations are fp32 even in int8
     tokens_per_served_batch = 512  # smaller still, because requests are waiting for it
     max_graphed_rows = 0  # in a served batch that is worth replaying as a graph
-    matmul_flags: Any = torch.backends.mkldnn.matmul  # where torch keeps their precision
+    # Where torch keeps the precision of fp32 matmuls.
+    matmul_flags: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

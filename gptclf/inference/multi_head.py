@@ -111,7 +111,8 @@ class MultiHeadPass:
         blocks = zip(*(one.adapters for one in readouts), strict=True)
         self.stacks = [_stacked(loras, adapter_dtype(dtype)) for loras in blocks]
         # A cycle of references would keep a replaced version's adapters and graphs on the device.
-        self._graphed_run = self.backend.graphed(partial(MultiHeadPass._run, proxy(self)))
+        weak_self = cast(MultiHeadPass, proxy(self))
+        self._graphed_run = self.backend.graphed(partial(MultiHeadPass._run, weak_self))
 
     def __call__(self, queries: Sequence[Query[FrozenBody]]) -> None:
         """Answer the queries."""
