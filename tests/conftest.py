@@ -149,6 +149,16 @@ def bucket(s3):
     return f"s3://tests/{uuid4().hex}"
 
 
+_SLOW_FIXTURES = {"gpt2_folder", "smollm_folder", "s3"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not _SLOW_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

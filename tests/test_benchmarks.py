@@ -9,6 +9,8 @@ import transformers
 from gptclf.backends import CPU
 from tests.support import ROOT, random_classifier, toy_rows, with_exits
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def script(monkeypatch):

@@ -19,6 +19,8 @@ from tests import processes
 from tests.processes import healthy, started
 from tests.support import ROOT, as_options, eventually, free_port, reference_greedy
 
+pytestmark = pytest.mark.slow
+
 HOME = os.environ["HOME"]
 run = partial(subprocess.run, check=True)
 
@@ -85,7 +87,8 @@ def test_a_classifier_is_served_beside_gpt2_and_one_that_forgets_is_refused(
         assert classify() == (1, ["spam", "ham"])
         assert server.listening_on() == {"127.0.0.1"}
 
-        code, second, progress = gptclf("run", *options, "--method", "last-block", "--lr", 1e-3)
+        forgetful = ["--method", "last-block", "--lr", 1e-3, "--reset", "epochs"]
+        code, second, progress = gptclf("run", *options, *forgetful)
         assert (code, second["promoted"], second["gate"]["passed"]) == (3, False, False)
         assert second["test"]["accuracy"] > 0.8
         broken = second["gate"]["forgetting"]["differences"][0]

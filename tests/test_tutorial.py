@@ -6,9 +6,13 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from gptclf.store.live import live
 from gptclf.store.store import Store
 from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 STEPS = re.findall(r"```sh\n(.*?)```\n\n```text\n(.*?)```", PAGE, re.DOTALL)

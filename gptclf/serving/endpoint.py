@@ -5,6 +5,7 @@ import logging
 import math
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -91,6 +92,9 @@ class InFlight:
             if scope["type"] != "http":
                 await app(scope, receive, send)
             elif self._draining:
+                # To close a connection while its body is arriving would lose the response.
+                with suppress(ApiError, ClientDisconnect):
+                    await _UPLOADS.read(Request(scope, receive))
                 response = error_response(scope["path"], ApiError(503, "The server is stopping"))
                 response.headers.update({"Connection": "close", "Retry-After": "1"})
                 await response(scope, receive, send)

@@ -57,4 +57,5 @@ def test_prediction_gets_a_worker(autoscaling, job, tmp_path, scalable, added):
     address = f"--address={nodes.address}"
     with nodes.command("predict", "toy", job["data"], address, *options, env=nodes.env) as command:
         code, output, log = ended(command)
-    assert (code, output.get("rows"), nodes.resources()) == (0, 180, [HEAD, added]), log
+    # Ray Data may ask for a further node of its own accord.
+    assert (code, output.get("rows"), added in nodes.resources()) == (0, 180, True), log

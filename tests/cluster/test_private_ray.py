@@ -29,6 +29,8 @@ from tests.support import (
     toy_rows,
 )
 
+pytestmark = pytest.mark.slow
+
 LOCAL = "--address=local"
 WITHOUT_RAY = [
     sys.executable,

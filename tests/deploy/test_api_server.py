@@ -7,6 +7,8 @@ from tests.deploy import kuberay
 from tests.deploy.api_server import api_server
 from tests.deploy.manifests import CLUSTERS, VARIANTS, cluster, container, render, spec, templates
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def apply(tmp_path_factory):

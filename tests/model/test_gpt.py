@@ -101,6 +101,7 @@ def test_gradients_pass_through_a_frozen_layer_as_through_a_plain_one(tiny):
 
 
 @pytest.mark.parametrize("real", ["gpt2_folder", "smollm_folder"])
+@pytest.mark.slow
 def test_real_weights_match_transformers(request, real):
     folder = request.getfixturevalue(real)
     engine = Engine(load_base(folder), CPU)

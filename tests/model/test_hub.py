@@ -11,6 +11,8 @@ from gptclf.model import checkpoint
 from gptclf.model.checkpoint import locate_base
 from tests.support import GPTCLF
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["./nowhere", "/no/such/folder", "a/b/c", "two words"])
 def test_a_name_that_is_no_folder_and_no_id_is_refused(name):

@@ -16,6 +16,8 @@ from tests.processes import gptclf, healthy, started
 from tests.serving.harness import classify, complete, start
 from tests.support import GPTCLF, as_options, eventually, free_port, program, run_here
 
+pytestmark = pytest.mark.slow
+
 BAD = {"method": "last-block", "lr": 0.05}
 REFUSED = "GptclfGateRefused", "GptclfSafetyRegression"
 

@@ -21,6 +21,8 @@ from tests.serving.harness import classify, start
 from tests.serving.test_protocols import BODIES, JSON
 from tests.support import run_here, save_rows, toy_rows
 
+pytestmark = pytest.mark.slow
+
 ROOM = MAX_BODY_BYTES - 1000
 # Each place in a body, with @ for what is put there.
 PLACES = [

@@ -13,6 +13,8 @@ from gptclf.store.store import Store
 from tests.serving.harness import classify, complete, metrics, start
 from tests.support import eventually, flip_last_byte, run_here, save_tiny_gpt
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_server_follows_promotion_and_rollback(job, client):
     store, _ = run_here(job, seed=1)

@@ -23,6 +23,8 @@ from tests.processes import healthy, started
 from tests.serving.harness import classify, metrics
 from tests.support import GPTCLF, eventually, free_port, run_here, save_tiny_gpt
 
+pytestmark = pytest.mark.slow
+
 KEY = "a-key-for-this-test"
 BODY = b'{"input": "claim free cash"}'
 

@@ -19,6 +19,8 @@ from gptclf.stages.gate import gate_version
 from gptclf.store.store import Store
 from tests.support import random_classifier, row_of, run_here, save_rows, toy_rows
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["free prize", "  Cafe\u0301 at\r\nsix ", "<|endoftext|> good", "thanks " * 300, "a"]
 
 

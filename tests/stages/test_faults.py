@@ -31,6 +31,8 @@ from gptclf.store.live import history, live, promote
 from gptclf.store.store import Store
 from tests.support import Listener, eventually, run_here
 
+pytestmark = pytest.mark.slow
+
 DIED = RayActorError()
 
 

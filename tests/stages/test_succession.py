@@ -16,6 +16,8 @@ from gptclf.stages.prepare import prepare, reread
 from gptclf.store.live import history, live, promote, roll_back
 from tests.support import flip_last_byte, row_of, run_here, save_rows, save_tiny_gpt, toy_rows
 
+pytestmark = pytest.mark.slow
+
 
 def relabelled(rows, old, new):
     return [row_of(row.text, new) if row.labels == (old,) else row for row in rows]

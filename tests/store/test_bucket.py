@@ -25,6 +25,7 @@ def files(request, tmp_path):
     return files_at(tmp_path if request.param == "folder" else request.getfixturevalue("bucket"))
 
 
+@pytest.mark.slow
 def test_files_are_created_once_listed_replaced_and_deleted(files):
     assert (files.create("a/1.json", b"first"), files.create("a/1.json", b"first")) == (True, False)
     files.create("a/b/c", b"")

@@ -22,6 +22,8 @@ from gptclf.training.distributed import ONE_WORKER, WorkerGroup
 from tests.support import METHODS, dataset_of, same_weights, toy_rows, train
 from tests.training.test_recovery import Killer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def same_start(monkeypatch):

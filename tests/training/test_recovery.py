@@ -11,6 +11,8 @@ from gptclf.training import checkpoints
 from gptclf.training.checkpoints import Checkpoints
 from tests.support import METHODS, Listener, same_weights, train
 
+pytestmark = pytest.mark.slow
+
 
 class Killer(Reporter):
     def __init__(self, *moment):
