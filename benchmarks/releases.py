@@ -20,7 +20,7 @@ from typing import Any
 from gptclf.data.reader import read_labelled
 
 CLASSES = 10
-ROWS = {"readout": 1000, "last-block": 1000, "lora": 250, "full": 250}
+ROWS = {"readout": 1000, "last-block": 1000, "lora": 500, "full": 500}
 BULK, ALONE, ROUNDS = 300, 40, 3  # the best round counts
 PREDICT = f"""
 import json, sys, time

@@ -20,7 +20,7 @@ from gptclf.records.data import Row
 from gptclf.training.finetune import make_encoding, make_settings
 
 _SAMPLE = 5000  # texts
-_FIXED_SECONDS = 35.0  # start-up, Ray and the gate
+_FIXED_SECONDS = 17.0  # start-up and the gate
 # What passing a token costs, in bare matmuls with the base's weights. See docs/performance.md.
 _FROZEN_COST = 1.6
 
