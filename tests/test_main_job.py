@@ -43,6 +43,7 @@ def place(tmp_path_factory):
 @pytest.fixture
 def installed(place, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # these tests run last, with every core
     monkeypatch.chdir(tmp_path)
     return [place / "venv/bin/gptclf"]
 
