@@ -8,6 +8,8 @@ from gptclf.errors import UnreachableError
 from gptclf.stages import inspection
 from tests.support import GPTCLF, row_of, run_here, save_rows, toy_rows
 
+pytestmark = pytest.mark.slow
+
 
 def test_inspect_shows_columns_balance_lengths_repeats_and_time(gptclf, job, monkeypatch):
     extra = [("home " * 50, "Plans"), ("home", "plans"), ("HOME", "offer"), ("no label", "")]

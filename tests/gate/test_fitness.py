@@ -13,6 +13,8 @@ from gptclf.records.classifier import ClassifierSpec, Tokenization
 from gptclf.training.metrics import evaluate
 from tests.support import row_of
 
+pytestmark = pytest.mark.slow
+
 
 def judged(truths, answers, labels=None, **more):
     """The inputs of a classifier with these answers. A string is one label, a tuple several."""

@@ -12,6 +12,8 @@ from gptclf.gate.report import as_junit
 from gptclf.gate.report.page import as_page
 from tests.support import row_of, run_here, save_rows, toy_rows
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '"><img src=x onerror="document.title=1"><script>document.title=1</script>{{ 7 }}'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 QUIET += ["--host-resolver-rules=MAP * ~NOTFOUND"]

@@ -20,6 +20,8 @@ from tests.serving.harness import SharedDict, classify, complete, metrics, start
 from tests.serving.test_protocols import BODIES
 from tests.support import Listener, eventually, run_here
 
+pytestmark = pytest.mark.slow
+
 
 def test_with_keys_only_health_and_the_docs_are_open(job, monkeypatch):
     monkeypatch.setenv("GPTCLF_API_KEY", "second, third")

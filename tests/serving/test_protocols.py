@@ -13,6 +13,8 @@ from gptclf.store.store import Store
 from tests.serving.harness import classify, complete, start
 from tests.support import reference_greedy, save_tiny_gpt
 
+pytestmark = pytest.mark.slow
+
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Call me"}]
 BODIES = {
     "/classify": {"input": ["a"], "model": ["toy"]},

@@ -14,6 +14,8 @@ from gptclf.stages.prepare import prepare, reread
 from gptclf.training.finetune import Trainer
 from tests.support import METHODS, flip_last_byte, run_here, save_rows, save_tiny_gpt, toy_rows
 
+pytestmark = pytest.mark.slow
+
 
 def test_prepare_records_a_baseline_before_any_training(job):
     store, version, _, _ = prepare(RunConfig(**job))

@@ -21,6 +21,8 @@ from gptclf.store.store import Store
 from tests.monitoring.harness import job_record
 from tests.support import run_here, save_rows, toy_rows
 
+pytestmark = pytest.mark.slow
+
 TOY = "classifiers/toy"
 
 

@@ -13,6 +13,8 @@ from gptclf.store.live import history, live, promote, roll_back
 from gptclf.store.store import Store
 from tests.support import flip_last_byte, row_of, run_here, save_rows, save_tiny_gpt, toy_rows
 
+pytestmark = pytest.mark.slow
+
 
 def contents(root):
     return {path: path.read_bytes() for path in Path(root).rglob("*") if path.is_file()}

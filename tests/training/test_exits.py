@@ -22,6 +22,8 @@ from tests.support import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 ROWS = toy_rows(each=400)
 
 

@@ -10,6 +10,8 @@ from gptclf.inference.load import load_classifier, stored_base
 from gptclf.records.training import Forgetting
 from tests.support import METHODS, random_classifier, run_here, train
 
+pytestmark = pytest.mark.slow
+
 
 def verdicts(*statuses):
     found = iter(statuses)
