@@ -2,9 +2,9 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -21,6 +21,9 @@ from gptclf.model.checkpoint import Base
 from gptclf.model.gpt import GPT
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import Tokenized
+
+Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 _MAX_STACKED = 16  # classifiers whose adapters are kept in one stack
 
@@ -114,7 +117,7 @@ class Engine:
     @torch.inference_mode()
     def _past_first_exits(self, queries: Sequence[Query[Any]]) -> list[Query[Any]]:
         """Return those that their embeddings alone do not answer."""
-        for classifier, own in _by_classifier(queries).items():
+        for classifier, own in grouped(queries, lambda query: query.classifier).items():
             if "0" in classifier.exits:
                 for batch in _batched(own, self.backend.tokens_per_batch):
                     texts = [query.tokens for query in batch]
@@ -126,7 +129,7 @@ class Engine:
     def _run_blocks(self, queries: Sequence[Query[Any]]) -> None:
         """Each classifier that tuned the body takes a pass of its own. The others share one."""
         sharing: list[Query[FrozenBody]] = []
-        for classifier, own in _by_classifier(queries).items():
+        for classifier, own in grouped(queries, lambda query: query.classifier).items():
             assert not classifier.training
             if classifier.method.tunes_body:
                 texts = [query.tokens for query in own]
@@ -167,11 +170,11 @@ def inference_copy(
     return copy.to(device)
 
 
-def _by_classifier(queries: Sequence[Query[Any]]) -> dict[Classifier, list[Query[Any]]]:
-    grouped = defaultdict(list)
-    for query in queries:
-        grouped[query.classifier].append(query)
-    return grouped
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def _batched(queries: Sequence[Query[Any]], max_tokens: int) -> list[list[Query[Any]]]:

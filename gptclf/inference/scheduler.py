@@ -3,18 +3,18 @@
 import itertools
 import threading
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
 from gptclf.classifiers.base import Classifier
 from gptclf.errors import OverloadedError
-from gptclf.inference.engine import Engine
+from gptclf.inference.engine import Engine, grouped
 from gptclf.inference.generation import Generation, kv_cache
 from gptclf.model.batch import Tokens
 
@@ -29,7 +29,6 @@ SECONDS_OF_GENERATION = 0.008
 SECONDS_OF_LULL, SECONDS_BETWEEN_BACKGROUND_STEPS = 0.05, 1.0
 
 Tag = tuple[str, str]  # a route and a model, for metrics
-Job = TypeVar("Job")
 
 
 class Ask(NamedTuple):
@@ -146,7 +145,7 @@ class Scheduler:
             prompts = self._next_generations()
         if prompts:
             self._on_batch([job.tag for job in prompts])
-            for jobs in _grouped(prompts, lambda job: job.engine):
+            for jobs in grouped(prompts, lambda job: job.engine).values():
                 _step(jobs, self._give_way)
             self._worked = time.monotonic()
         else:
@@ -166,7 +165,7 @@ class Scheduler:
         if texts:
             started = time.monotonic()
             self._on_batch([ask.tag for _, _, ask in texts])
-            for group in _grouped(texts, lambda text: text[2].engine):
+            for group in grouped(texts, lambda text: text[2].engine).values():
                 _classify(group)
             self._worked = now = time.monotonic()
             self._next_pass = now + max(SECONDS_OF_GENERATION, (now - started) / 2)
@@ -215,13 +214,6 @@ class Scheduler:
             if request.waiting:
                 self._requests.append(request)
         return texts
-
-
-def _grouped(jobs: Iterable[Job], key: Callable[[Job], object]) -> Iterable[list[Job]]:
-    groups = defaultdict(list)
-    for job in jobs:
-        groups[key(job)].append(job)
-    return groups.values()
 
 
 def _classify(texts: Sequence[tuple[_Request, int, Ask]]) -> None:
