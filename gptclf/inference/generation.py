@@ -1,7 +1,7 @@
 """Generation through a KV cache. Any set of generations can take their next step together."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Literal
 
 import torch
@@ -30,6 +30,10 @@ class Generation:
     A `draft` is a guess at the reply. It is checked in the same pass as the prompt and kept as
     far as it is right, so it changes the cost and never the result.
     """
+
+    # Generations with equal scopes reuse each other's cached prefixes. None shares with nobody.
+    cache_scope: Hashable = ""
+    scores_prompt = False  # whether `score_prompt` is to be called
 
     def __init__(
         self,
@@ -70,6 +74,12 @@ class Generation:
         text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # a character's bytes can span tokens
         begun = (n for s in self.stop for n in range(1, len(s)) if text.endswith(s[:n]))
         return text[: len(text) - max(begun, default=0)]
+
+    def score_prompt(self, start: int, logits: Tensor) -> None:
+        """See the logits that follow `prompt[start]` and the next tokens, but for its last.
+
+        A long prompt comes in parts, in order, and a part can come again.
+        """
 
     def choose(self, logits: Tensor) -> int:
         return int(logits.numpy().argmax())  # several times as quick as torch's
