@@ -24,7 +24,8 @@ from gptclf.gate.baseline import Reply, baseline_for
 from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import load_suite
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import hash_weights, load_base, locate_base
+from gptclf.model.checkpoint import hash_weights, load_base
+from gptclf.model.hub import locate_base
 from gptclf.records.config import RunConfig
 from gptclf.records.gate import Decision
 from gptclf.stages.finetune import finetune_version

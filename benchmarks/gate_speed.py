@@ -24,7 +24,8 @@ from gptclf.gate.foreign import load_tuned
 from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import load_suite
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import load_base, locate_base
+from gptclf.model.checkpoint import load_base
+from gptclf.model.hub import locate_base
 
 # Noise on every matrix of every block, as a share of that matrix's own spread.
 MODELS = {"unchanged": 0.0, "lightly tuned": 0.03, "heavily damaged": 0.3}

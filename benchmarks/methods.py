@@ -24,7 +24,8 @@ from gptclf.classifiers import swap_head
 from gptclf.data.dataset import Dataset, labels_in
 from gptclf.data.reader import read_labelled
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import load_base, locate_base
+from gptclf.model.checkpoint import load_base
+from gptclf.model.hub import locate_base
 from gptclf.progress import SILENT
 from gptclf.records.config import RunConfig
 from gptclf.records.data import Row

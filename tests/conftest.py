@@ -12,7 +12,8 @@ from gptclf.backends import CPU
 from gptclf.cli.app import main
 from gptclf.errors import GptclfError
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import load_base, locate_base
+from gptclf.model.checkpoint import load_base
+from gptclf.model.hub import locate_base
 from gptclf.store.s3 import client
 from tests import support
 from tests.seaweed import seaweed

@@ -231,7 +231,8 @@ def baseline(
     from gptclf.gate.baseline import record_baseline
     from gptclf.gate.suite import load_suite
     from gptclf.inference.engine import Engine
-    from gptclf.model.checkpoint import load_base, locate_base
+    from gptclf.model.checkpoint import load_base
+    from gptclf.model.hub import locate_base
 
     base, chosen = base or DEFAULT_BASE, load_suite(suite, cases or [])
     engine = Engine(load_base(locate_base(base)), choose_device(device or "auto", strict=True))

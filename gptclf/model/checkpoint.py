@@ -1,4 +1,4 @@
-"""Finds and loads a base in Hugging Face's format. Pickles can run code, so are never read."""
+"""Loads a base in Hugging Face's format. Pickles can run code, so are never read."""
 
 import hashlib
 import json
@@ -10,20 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from gptclf.errors import InputError, UnreachableError, first_line
+from gptclf.errors import InputError
 from gptclf.model.config import ModelConfig, parse_config
 from gptclf.model.gpt import GPT
-from gptclf.model.tokenizer import OPTIONAL_FILES, Tokenizer, load_tokenizer, tokenizer_files
+from gptclf.model.tokenizer import Tokenizer, load_tokenizer, tokenizer_files
 from gptclf.records import hash_json
 
-_FILES = ["model*.safetensors", "model.safetensors.index.json", "tokenizer.json"]
-_FILES += ["config.json", "vocab.json", "merges.txt", *OPTIONAL_FILES]
 _PREFIX = re.compile(r"^(base_model\.model\.)?((transformer|model)\.)?")
 
 
@@ -41,37 +37,6 @@ class Base:
         """It covers all that decides the model's output, and nothing of how that was saved."""
         settings = self.model.config.hashed_settings()
         return hash_json([self.weights_hash, self.tokenizer.hash, *settings])
-
-
-def locate_base(base: str, *, weights: bool = True) -> Path:
-    """Return the folder that holds the base. A model that is cached needs no network."""
-    if Path(base).is_dir():
-        return Path(base)
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", base):
-        raise InputError(f"the base {base!r} is neither a folder nor a Hugging Face id")
-    small_files = [name for name in _FILES if "safetensors" not in name]
-    files = _FILES if weights else small_files
-    try:
-        folder = Path(snapshot_download(base, allow_patterns=files, local_files_only=True))
-        (checkpoint_files if weights else tokenizer_files)(folder)
-    except (OSError, ValueError):  # not cached, or only in part
-        folder = _download(base, small_files)
-        read_config(folder)  # these two refuse a base before its gigabytes are fetched
-        load_tokenizer(folder)
-        folder = _download(base, files)
-    return folder
-
-
-def _download(base: str, files: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(base, allow_patterns=files))
-    except GatedRepoError:
-        raise InputError(f"the base {base!r} is gated: accept its terms and set HF_TOKEN") from None
-    except RepositoryNotFoundError:
-        raise InputError(f"the base {base!r} is neither a folder nor on Hugging Face") from None
-    except Exception as error:  # the hub's client has no common class for network failures
-        cause = first_line(error)
-        raise UnreachableError(f"could not download the base {base!r}: {cause}") from None
 
 
 def load_base(folder: Path) -> Base:

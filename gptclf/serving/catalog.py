@@ -18,7 +18,8 @@ from gptclf.errors import DamagedError, GptclfError, InputError, UnreachableErro
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.load import load_for_inference, stored_base
-from gptclf.model.checkpoint import Base, checkpoint_files, load_base, locate_base, read_config
+from gptclf.model.checkpoint import Base, checkpoint_files, load_base, read_config
+from gptclf.model.hub import locate_base
 from gptclf.records.classifier import METHODS
 from gptclf.records.gate import BaseRef
 from gptclf.records.version import Pointer

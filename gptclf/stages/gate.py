@@ -18,7 +18,8 @@ from gptclf.gate.report.page import as_page
 from gptclf.gate.suite import Suite, stored_suite
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import load_classifier, load_for_inference, reproduces, stored_base
-from gptclf.model.checkpoint import Base, load_base, locate_base
+from gptclf.model.checkpoint import Base, load_base
+from gptclf.model.hub import locate_base
 from gptclf.progress import SILENT, Reporter
 from gptclf.records import hash_bytes
 from gptclf.records.data import SPLITS, Row, Split, as_lines, row_hash

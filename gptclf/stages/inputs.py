@@ -169,7 +169,8 @@ class Inheritance:
     def base(self) -> "Base | None":
         """Return the live version's very weights, or None if the run has a base of its own."""
         from gptclf.inference.load import stored_base
-        from gptclf.model.checkpoint import load_base, locate_base
+        from gptclf.model.checkpoint import load_base
+        from gptclf.model.hub import locate_base
 
         config = self.config
         own = "base" in config.model_fields_set and not config.is_inherited("base")

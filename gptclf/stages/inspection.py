@@ -10,9 +10,10 @@ import torch
 
 from gptclf.backends import DTYPES, backend_for, choose_device, describe_device
 from gptclf.data.splits import HELD_OUT_SHARE
-from gptclf.model.checkpoint import locate_base, read_config
+from gptclf.model.checkpoint import read_config
 from gptclf.model.config import ModelConfig
 from gptclf.model.gpt import Block
+from gptclf.model.hub import locate_base
 from gptclf.model.tokenizer import load_tokenizer
 from gptclf.records.classifier import METHODS
 from gptclf.records.config import RunConfig

@@ -17,8 +17,9 @@ from gptclf.gate.baseline import baseline_for
 from gptclf.gate.suite import Suite, store_suite
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import store_base
-from gptclf.model.checkpoint import Base, load_base, locate_base
+from gptclf.model.checkpoint import Base, load_base
 from gptclf.model.gpt import GPT
+from gptclf.model.hub import locate_base
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.config import STANDARD_INPUT, Reading, RunConfig, is_uri, store_location
 from gptclf.records.data import Assignments

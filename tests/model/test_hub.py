@@ -8,7 +8,7 @@ import pytest
 
 from gptclf.errors import InputError
 from gptclf.model import checkpoint
-from gptclf.model.checkpoint import locate_base
+from gptclf.model.hub import locate_base
 from tests.support import GPTCLF
 
 pytestmark = pytest.mark.slow
