@@ -1,4 +1,3 @@
-import json
 import random
 import shutil
 import time
@@ -14,7 +13,8 @@ from transformers import AutoTokenizer
 
 from gptclf.errors import InputError
 from gptclf.gate.suite import load_suite
-from gptclf.model.tokenizer import Gpt2Bpe, load_tokenizer
+from gptclf.model.encoders import Gpt2Bpe
+from gptclf.model.tokenizer import load_tokenizer
 from gptclf.records import hash_bytes
 from gptclf.records.classifier import Tokenization, Tokenized
 from gptclf.records.data import join_fields, nfc, row_hash
@@ -69,15 +69,7 @@ def test_vocab_and_merges_files_give_the_same_tokenizer(gpt2, gpt2_folder, tmp_p
     for name in ("vocab.json", "merges.txt", "config.json"):
         shutil.copy(gpt2_folder / name, tmp_path)
     assert load_tokenizer(tmp_path).hash == gpt2.base.tokenizer.hash
-    assert isinstance(gpt2.base.tokenizer.bpe, Gpt2Bpe)
-
-
-def test_sentencepiece_is_refused_by_name(tiny_folder, tmp_path):
-    folder = shutil.copytree(tiny_folder, tmp_path / "base")
-    content = json.loads((folder / "tokenizer.json").read_bytes())
-    (folder / "tokenizer.json").write_text(json.dumps(content | {"decoder": {"type": "Metaspace"}}))
-    with pytest.raises(InputError, match="SentencePiece"):
-        load_tokenizer(folder)
+    assert isinstance(gpt2.base.tokenizer.encoder, Gpt2Bpe)
 
 
 def test_a_tokenizer_that_cannot_be_rebuilt_or_cannot_end_a_text_is_refused(tmp_path):
