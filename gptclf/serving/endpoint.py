@@ -7,15 +7,17 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gptclf.access import Access, ApiError
 from gptclf.errors import OverloadedError
-from gptclf.records import describe
+from gptclf.records import describe, hash_json
 from gptclf.serving.protocols import Body, Route, error_response
 from gptclf.serving.router import Call, Router
 
@@ -27,6 +29,7 @@ MAX_UPLOAD_BYTES = 128 * 2**20
 SECONDS_OF_SILENCE = 30.0
 DRAIN_SECONDS = 25  # Kubernetes kills a pod 30 s after SIGTERM
 _SECONDS_TO_DELIVER = 1.0  # for the last response to get through the proxy and out of its buffers
+_KEY_HEADERS = ("authorization", "x-api-key")
 
 logger = logging.getLogger("ray.serve")
 
@@ -64,6 +67,7 @@ class Endpoint:
         try:
             if refusal := self.access.refusal(request):
                 raise refusal
+            call.caller = hash_json([request.headers.get(name) for name in _KEY_HEADERS])
             body = _parse(await _UPLOADS.read(request), self.route.body)
             return await self.route.handle(self.router, call, body, request)
         except ClientDisconnect:
@@ -162,16 +166,21 @@ class Uploads:
 _UPLOADS = Uploads()  # one for all routes, because they share the process's memory
 
 
-def _parse(content: bytes, kind: type[Body]) -> Body:
+def _parse(content: bytes, kind: Any) -> Body:
     """The body is JSON whatever its Content-Type says, so a plain `curl -d` works."""
     if _has_too_many_values(content):
         raise ApiError(413, f"The body has over {MAX_JSON_VALUES:,} JSON values")
     try:
-        return kind.model_validate_json(content)
+        return _validator(kind).validate_json(content)
     except ValidationError as error:
         errors = error.errors(include_input=False, include_url=False, include_context=False)
         param = str(errors[0]["loc"][0])[:100] if errors[0]["loc"] else None
         raise ApiError(400, describe(errors)[:1000], param) from None
+
+
+@cache
+def _validator(kind: Any) -> TypeAdapter[Body]:
+    return TypeAdapter(kind)
 
 
 def _has_too_many_values(content: bytes) -> bool:

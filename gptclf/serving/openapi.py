@@ -16,11 +16,13 @@ _ERRORS = {
     "404": "No such model",
     "408": "The body stopped arriving",
     "413": "Too large",
+    "422": "A text is too long, and truncation is turned off",
     "429": "Overloaded: see Retry-After",
 }
 _TEXT = {"type": "string"}
 _PARAMETERS = {
     "/predict": [{"name": "model", "in": "query", "schema": _TEXT}],
+    "/": [{"name": "model", "in": "query", "schema": _TEXT}],
     "/models/{name}": [{"name": "name", "in": "path", "required": True, "schema": _TEXT}],
 }
 PAGE_HEADERS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}

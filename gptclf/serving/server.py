@@ -167,6 +167,11 @@ def _build_api(server: Server, access: Access) -> FastAPI:
         router.generator(Call(""), name)
         return _model(name or catalog.default_base)
 
+    @api.get("/info", dependencies=[Depends(admit)])
+    async def info(model: str | None = None) -> dict[str, object]:
+        """Describe a classifier, as text-embeddings-inference does."""
+        return classification.info(router, model)
+
     @api.get("/health")
     async def health(request: Request) -> dict[str, object]:
         """It needs no key, and without one says only that the models are loaded."""

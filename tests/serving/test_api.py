@@ -114,9 +114,8 @@ def test_bad_requests_get_an_error_that_names_the_cause(client, job):
 
     post = client.post
     for response, status, words in [
-        (classify(client, ""), 400, "text 0 is empty"),
-        (classify(client, ["fine", " \n"]), 400, "text 1 is empty"),
-        (classify(client, [1]), 400, "valid string"),
+        (classify(client, ""), 400, "text is empty"),
+        (classify(client, [1.5]), 400, "valid string"),
         (classify(client, ["a"] * (MAX_TEXTS + 1)), 400, "at most 1024"),
         (classify(client, "a" * MAX_BODY_BYTES), 413, "over the limit"),
         (classify(client, top_k=1), 400, "top_k: unknown key"),

@@ -13,6 +13,7 @@ from gptclf.access import Access, hash_keys
 from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
 from gptclf.inference.scheduler import Limits
+from gptclf.records.classifier import Tokenization
 from gptclf.serving.local import replica_resources
 from tests.gate.test_page import QUIET
 from tests.monitoring.harness import listening
@@ -32,8 +33,9 @@ def test_with_keys_only_health_and_the_docs_are_open(job, monkeypatch):
             assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
         for headers in {"Authorization": "bearer first"}, {"X-API-Key": "third"}:
             assert client.post(path, json=body, headers=headers).status_code == 200
-    codes = [client.get(p).status_code for p in ("/metrics", "/v1/models", "/v1/models/a", "/docs")]
-    assert (codes, client.get("/health").json()) == ([401, 401, 401, 200], {"status": "ok"})
+    closed = ("/metrics", "/v1/models", "/v1/models/a", "/info")
+    codes = [client.get(path).status_code for path in (*closed, "/docs")]
+    assert (codes, client.get("/health").json()) == ([401] * 4 + [200], {"status": "ok"})
 
 
 def test_beyond_loopback_a_replica_with_no_key_answers_only_if_told_to(job):
@@ -168,7 +170,7 @@ def test_a_failure_is_logged_and_counted_without_the_text(client, monkeypatch, c
         raise KeyError(text)
 
     monkeypatch.setattr(logging.getLogger("ray.serve"), "propagate", True)
-    monkeypatch.setattr(Engine, "encode", broken)
+    monkeypatch.setattr(Tokenization, "encode", broken)
     monkeypatch.setattr(Engine, "step", broken)
     secret = "my " + "secret"
     assert classify(client, secret).status_code == complete(client, secret).status_code == 500

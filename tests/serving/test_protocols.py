@@ -20,6 +20,7 @@ BODIES = {
     "/classify": {"input": ["a"], "model": ["toy"]},
     "/predict": {"inputs": [["a"]], "truncate": True, "raw_scores": False},
     "/models/toy": {"inputs": "a", "parameters": {"top_k": 1}},
+    "/": {"inputs": "a", "truncate": True},
     "/v1/completions": {
         "prompt": "a",
         "max_tokens": 2,
@@ -61,7 +62,7 @@ def test_predict_has_teis_shapes(client):
         (predict(["a", "b", "c"]), 400),
         (predict([]), 400),
         (predict(""), 400),
-        (predict("c " * 999, truncate=False), 413),
+        (predict("c " * 999, truncate=False), 422),
         (predict([["a"]] * 1025), 413),
         (predict("a", truncation_direction="Left"), 400),
         (client.get("/predict"), 405),

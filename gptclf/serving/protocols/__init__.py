@@ -1,14 +1,15 @@
 """Translates each client's requests to and from the router. These parts are shared."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, model_validator
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from gptclf.access import ApiError
+from gptclf.model.tokenizer import Tokenizer
 from gptclf.records import Schema
 from gptclf.serving.router import Call, Router
 
@@ -45,12 +46,32 @@ class Body(Schema):
         return values
 
 
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+Content = str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+
+def text_of(content: Content) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+TokenIds = Annotated[list[int], Field(min_length=1, fail_fast=True)]
+
+
+def require_known(tokens: Iterable[int], tokenizer: Tokenizer, param: str) -> None:
+    if not all(0 <= token < tokenizer.size for token in tokens):
+        raise ApiError(400, f"{param}: a token id must be from 0 to {tokenizer.size - 1}", param)
+
+
 class Route(NamedTuple):
     """A POST route. The OpenAPI document shows its types and its handler's docstring."""
 
     path: str
     handle: Callable[[Router, Call, Any, Request], Awaitable[Response]]
-    body: type[Body]
+    body: Any  # a `Body`, or a union of them
     response: Any
 
 
@@ -78,7 +99,7 @@ def as_json(body: Schema) -> Response:
 def error_response(path: str, error: ApiError) -> Response:
     """Give an error the shape that the clients of this path expect."""
     body: dict[str, object]
-    if path.startswith("/predict"):
+    if path in ("/", "/info") or path.startswith("/predict"):
         body = {"error": str(error), "error_type": _TEI_TYPES.get(error.status, "Validation")}
     elif path.startswith("/models/"):
         body = {"error": str(error)}

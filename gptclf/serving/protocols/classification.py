@@ -1,29 +1,36 @@
 """The classification routes: vLLM's, text-embeddings-inference's (TEI) and Hugging Face's."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal
 from uuid import uuid4
 
-from pydantic import BeforeValidator, Field
+from pydantic import Discriminator, Field, Tag
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from torch import Tensor
 
+from gptclf import __version__
 from gptclf.access import ApiError
 from gptclf.records import Schema
-from gptclf.serving.protocols import Body, Envelope, ModelName, Route, Usage, as_json
+from gptclf.serving.protocols import (
+    Body,
+    Content,
+    Envelope,
+    ModelName,
+    Route,
+    TokenIds,
+    Usage,
+    as_json,
+    require_known,
+    text_of,
+)
 from gptclf.serving.router import MAX_TEXTS, Call, Classified, Router, TextOrFields
 
 Fields = Annotated[list[str | None], Field(fail_fast=True)]
 NamedFields = dict[str, str | None]
-Inputs = Annotated[
-    list[str | Fields | NamedFields],
-    Field(max_length=MAX_TEXTS, fail_fast=True),
-    BeforeValidator(
-        lambda value: [value] if isinstance(value, str | dict) else value,
-        json_schema_input_type=str | NamedFields | list[str | Fields | NamedFields],
-    ),
-]
+Batch = Annotated[list[str | Fields | NamedFields], Field(max_length=MAX_TEXTS, fail_fast=True)]
+IdBatch = Annotated[list[TokenIds], Field(max_length=MAX_TEXTS, fail_fast=True)]
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(0),
     "sigmoid": Tensor.sigmoid,
@@ -34,26 +41,37 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 # POST /classify, in vLLM's shape
 
 
+class UserMessage(Body):
+    role: Literal["user"]
+    content: Content
+
+
 class ClassifyRequest(Body):
+    """It has either `input`, or `messages` with one message of the user's, which is the text."""
+
     NEUTRAL: ClassVar[dict[str, Sequence[object]]] = {
-        "use_activation": [True],
         "add_special_tokens": [True],
-        "truncate_prompt_tokens": [-1],
+        "truncation_side": ["right"],
         "priority": [0],
     }
-    IGNORED = ("user", "request_id")
+    IGNORED = ("user", "request_id", "cache_salt")
 
     model: ModelName | Annotated[list[ModelName], Field(min_length=1, max_length=64)] | None = None
-    input: Inputs
+    input: Batch | str | NamedFields | TokenIds | IdBatch | None = None
+    messages: list[UserMessage] | None = Field(None, min_length=1, max_length=1, fail_fast=True)
+    truncate_prompt_tokens: Annotated[int, Field(gt=0)] | Literal[-1] = -1
+    use_activation: bool = True
 
 
 class Classification(Schema):
+    """A blank text has no `label`, and its `labels` and `probs` are empty."""
+
     index: int  # of the text
     model: str
     version: int
-    label: str  # the likeliest
+    label: str | None  # the likeliest
     labels: list[str]  # those chosen: any number if multi-label, and none on abstaining
-    probs: list[float]
+    probs: list[float]  # or logits, without `use_activation`
     num_classes: int
     truncated: bool
     abstained: bool
@@ -73,7 +91,14 @@ async def classify(router: Router, call: Call, body: ClassifyRequest, _: Request
     """Classify, as vLLM does."""
     several = isinstance(body.model, list)
     names = body.model if isinstance(body.model, list) else [body.model]
-    results = await router.classify(call, names, body.input)
+    given = _given_texts(router, names, body)
+    results = await router.classify(
+        call,
+        names,
+        given if isinstance(given, list) else [given],
+        is_batch=isinstance(given, list),
+        max_tokens=None if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens,
+    )
     versions = {result.served.name: result.served.pointer.version for result in results}
     classes = {result.served.name: result.served.classifier.spec.labels for result in results}
     data = [
@@ -81,10 +106,10 @@ async def classify(router: Router, call: Call, body: ClassifyRequest, _: Request
             index=index,
             model=result.served.name,
             version=result.served.pointer.version,
-            label=classes[result.served.name][probs.index(max(probs))],
+            label=classes[result.served.name][probs.index(max(probs))] if probs else None,
             labels=result.chosen[index],
-            probs=probs,
-            num_classes=len(probs),
+            probs=probs if body.use_activation else result.logits[index].tolist(),
+            num_classes=len(classes[result.served.name]),
             truncated=result.truncated[index],
             abstained=result.abstained[index],
         )
@@ -103,7 +128,29 @@ async def classify(router: Router, call: Call, body: ClassifyRequest, _: Request
     return as_json(response)
 
 
-# POST /predict, in TEI's shape
+def _given_texts(router: Router, names: Sequence[str | None], body: ClassifyRequest) -> Any:
+    """Return one text or a list of them. Token ids stand for the text that they spell."""
+    given: Any = body.input
+    if (given is None) == (body.messages is None):
+        raise ApiError(400, "Give either `input` or `messages`", "input")
+    if body.messages:
+        return text_of(body.messages[0].content)
+    batch = [given] if _is_ids(given) else given
+    if not (isinstance(batch, list) and batch and _is_ids(batch[0])):
+        return given
+    tokenizer, *others = (router.classifier(name).engine.base.tokenizer for name in names)
+    if any(other is not tokenizer for other in others):
+        raise ApiError(400, "Token ids need classifiers that have the same base", "input")
+    require_known(chain.from_iterable(batch), tokenizer, "input")
+    texts = [tokenizer.decode(ids) for ids in batch]
+    return texts if batch is given else texts[0]
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
+
+
+# POST /predict and GET /info, in TEI's shape
 
 
 class PredictRequest(Body):
@@ -127,7 +174,9 @@ async def predict(router: Router, call: Call, body: PredictRequest, request: Req
         raise ApiError(413, f"A batch has at most {MAX_TEXTS} texts")
     texts = [(one[0] or "") if isinstance(one, list) and len(one) == 1 else one for one in batch]
     try:
-        (result,) = await router.classify(call, [name], texts, body.truncate, any_pair=True)
+        (result,) = await router.classify(
+            call, [name], texts, is_batch=bool(nested), truncate=body.truncate, any_pair=True
+        )
     except ApiError as error:
         if error.status == 400 and not nested and isinstance(inputs, list):
             raise ApiError(400, f'{error}. A batch looks like [["a"], ["b"]]') from None
@@ -136,10 +185,41 @@ async def predict(router: Router, call: Call, body: PredictRequest, request: Req
     return JSONResponse(scores if nested else scores[0], headers=_as_headers(result))
 
 
+def info(router: Router, name: str | None) -> dict[str, object]:
+    served = router.classifier(name)
+    spec = served.classifier.spec
+    labels = {
+        "id2label": {str(at): label for at, label in enumerate(spec.labels)},
+        "label2id": {label: at for at, label in enumerate(spec.labels)},
+    }
+    return {
+        "model_id": served.name,
+        "served_model_name": served.name,
+        "model_sha": None,
+        "model_dtype": str(served.engine.dtype).removeprefix("torch."),
+        "model_type": {"classifier": labels},
+        "max_concurrent_requests": router.scheduler.limits.requests,
+        "max_input_length": spec.encoding.max_tokens,
+        "max_batch_tokens": served.engine.backend.tokens_per_served_batch,
+        "max_batch_requests": None,
+        "max_client_batch_size": MAX_TEXTS,
+        "auto_truncate": True,
+        "tokenization_workers": 1,
+        "version": __version__,
+        "sha": None,
+        "docker_label": None,
+    }
+
+
 # POST /models/NAME, in the shape of Hugging Face's text classification
 
 
 class Parameters(Body):
+    IGNORED = ("padding",)
+
+    truncation: bool = True
+    max_length: int | None = Field(default=None, gt=0)
+    return_all_scores: bool = True  # false gives only the best label, unless `top_k` is given
     top_k: int | None = Field(default=None, gt=0)
     function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
 
@@ -147,15 +227,23 @@ class Parameters(Body):
 class InferenceRequest(Body):
     IGNORED = ("options",)
 
-    inputs: Inputs
+    inputs: Batch | str | NamedFields
     parameters: Parameters = Parameters()
 
 
 async def infer(router: Router, call: Call, body: InferenceRequest, request: Request) -> Response:
     """Classify, as Hugging Face inference does."""
-    texts = [_from_hub(text) for text in body.inputs]
-    (result,) = await router.classify(call, [request.path_params["name"]], texts)
-    scores = _ranked(result, body.parameters.function_to_apply, body.parameters.top_k)
+    inputs, parameters = body.inputs, body.parameters
+    (result,) = await router.classify(
+        call,
+        [request.path_params.get("name", request.query_params.get("model"))],
+        [_from_hub(text) for text in (inputs if isinstance(inputs, list) else [inputs])],
+        is_batch=isinstance(inputs, list),
+        truncate=parameters.truncation,
+        max_tokens=parameters.max_length,
+    )
+    top_k = parameters.top_k or (None if parameters.return_all_scores else 1)
+    scores = _ranked(result, parameters.function_to_apply, top_k)
     return JSONResponse(scores, headers=_as_headers(result))
 
 
@@ -166,7 +254,29 @@ def _from_hub(text: TextOrFields) -> TextOrFields:
     return text
 
 
-# What the last two share
+# POST /, where both of those answer on a server of one model
+
+
+async def root(
+    router: Router, call: Call, body: PredictRequest | InferenceRequest, request: Request
+) -> Response:
+    """Classify as /models/NAME does if the body has `parameters`, and otherwise as /predict."""
+    if isinstance(body, InferenceRequest):
+        return await infer(router, call, body, request)
+    return await predict(router, call, body, request)
+
+
+def _protocol_of(body: object) -> str:
+    return "hub" if isinstance(body, dict) and "parameters" in body else "tei"
+
+
+RootRequest = Annotated[
+    Annotated[PredictRequest, Tag("tei")] | Annotated[InferenceRequest, Tag("hub")],
+    Discriminator(_protocol_of),
+]
+
+
+# What the last three share
 
 
 class Scored(Schema):
@@ -178,7 +288,8 @@ def _ranked(result: Classified, function: str | None, top_k: int | None = None) 
     """List each text's labels, best first, scored by a function of the logits if one is named."""
     labels = result.served.classifier.spec.labels
     rows = [_FUNCTIONS[function](x).tolist() for x in result.logits] if function else result.probs
-    ranked = [sorted(zip(labels, row, strict=True), key=lambda pair: -pair[1]) for row in rows]
+    pairs = [zip(labels, row, strict=True) if row else () for row in rows]
+    ranked = [sorted(row, key=lambda pair: -pair[1]) for row in pairs]
     return [[{"label": label, "score": score} for label, score in row[:top_k]] for row in ranked]
 
 
@@ -201,4 +312,5 @@ ROUTES = (
     Route("/classify", classify, ClassifyRequest, ClassifyResponse),
     Route("/predict", predict, PredictRequest, list[Scored] | list[list[Scored]]),
     Route("/models/{name:path}", infer, InferenceRequest, list[list[Scored]]),
+    Route("/", root, RootRequest, list[Scored] | list[list[Scored]]),
 )
