@@ -129,6 +129,9 @@ class _StoppedClock(Undefined):
     date that never changes.
     """
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name)  # the sandbox looks for marks on whatever it calls
+
     def __call__(self, pattern: str) -> str:  # type: ignore[override]
         return FIXED_DATE.strftime(pattern)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,12 @@ from gptclf.records import hash_json
 
 END_OF_TEXT = "<|endoftext|>"
 OPTIONAL_FILES = ["tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
-OPTIONAL_FILES += ["chat_template.json", "additional_chat_templates/tool_use.jinja"]
+# A store keeps a base's files in one folder, so its copy of the last one has no subfolder.
+OPTIONAL_FILES += [
+    "chat_template.json",
+    "tool_use.jinja",
+    "additional_chat_templates/tool_use.jinja",
+]
 
 # Gemma's and Phi-3's, which the configs of some of their checkpoints leave out.
 _TURN_ENDS = ["<end_of_turn>", "<|end|>"]
@@ -54,11 +59,9 @@ class Tokenizer:
 
     @property
     def hash(self) -> str:
-        chat = [self.chat_template, self.named, self.special, self.tool_template]
+        chat: list[object] = [self.chat_template, self.named, self.special, self.tool_template]
         if self.encoder.byte_level:  # stores hold hashes of these that cover just this much
-            named = {
-                key: self.named[key] for key in ("bos_token", "eos_token") if key in self.named
-            }
+            named = {k: v for k, v in self.named.items() if k in ("bos_token", "eos_token")}
             chat = [self.chat_template, named, self.special]
         marks = [self.start, self.opening, self.ends]
         return hash_json([self.encoder.hash, *marks, chat if self.chat_template else None])
@@ -187,39 +190,42 @@ def load_tokenizer(folder: Path, base: Path | None = None) -> Tokenizer:
         return _build({name: file.read_text("utf-8") for name, file in files.items()})
     except KeyError as error:
         raise InputError(f"{next(iter(files.values()))} is not usable: no {error}") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{next(iter(files.values()))} is not usable: {error}") from None
 
 
 def _build(files: dict[str, str]) -> Tokenizer:
-    config, settings, generation = (
+    config, settings, generation, processor = (
         json.loads(files.get(f"{name}.json", "{}"))
-        for name in ("config", "tokenizer_config", "generation_config")
+        for name in ("config", "tokenizer_config", "generation_config", "chat_template")
     )
+    text_config = config.get("text_config", config)  # of a model that also reads images
     encoder, vocabulary, added = _encoder(files, config.get("model_type"))
     special = {token["content"]: token["id"] for token in added if token["special"]}
     named, templates = _named_tokens(settings), _templates(files, settings)
     template = templates["default"] if templates else None
     ends = {special.get(named.get("eos_token", END_OF_TEXT))}
-    for source in (config, config.get("text_config", {}), generation):
+    for source in (config, text_config, generation):
         found = source.get("eos_token_id")
         ends.update(found if isinstance(found, list) else [found])
     starts = [END_OF_TEXT, named.get("bos_token")]
-    if not encoder.byte_level:
-        starts = [named.get("bos_token"), named.get("cls_token"), END_OF_TEXT]
-        template = template or json.loads(files.get("chat_template.json", "{}")).get(
-            "chat_template"
-        )
-        ends.update(special.get(end) for end in _TURN_ENDS if end in (template or ""))
+    if not encoder.byte_level:  # for the others, any of this would change a stored hash
+        starts = [named.get("bos_token"), "[CLS]", END_OF_TEXT]
+        template = template or processor.get("chat_template")
+        turn_ends = [end for end in _TURN_ENDS if end in (template or "")]
+        ends.update(special.get(end) for end in [*turn_ends, "[SEP]"])
+        # Gemma 3's text models have no embedding for its last token, which marks an image.
+        for spelling, token in list(special.items()):
+            if token >= text_config.get("vocab_size", inf) and spelling not in (template or ""):
+                del special[spelling], vocabulary[spelling]
     ordered = sorted(token for token in special.values() if token in ends)
     if not ordered:
         raise ValueError("no special token ends a text")
+    spelled = vocabulary if encoder.byte_level else map(str.encode, vocabulary)
     return Tokenizer(
         encoder=encoder,
         size=max(vocabulary.values()) + 1,
-        longest_token=max(
-            len(piece if encoder.byte_level else piece.encode()) for piece in vocabulary
-        ),
+        longest_token=max(map(len, spelled)),
         special=special,
         strips_before=frozenset(token["content"] for token in added if token.get("lstrip")),
         strips_after=frozenset(token["content"] for token in added if token.get("rstrip")),

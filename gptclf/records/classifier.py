@@ -40,7 +40,7 @@ METHODS: dict[MethodName, Method] = {
 
 class EncodesText(Protocol):
     def encode_start(
-        self, text: str, limit: int, normalize: Callable[[str], str], /
+        self, text: str, limit: int, normalize: Callable[[str], str], after: Literal["text"], /
     ) -> tuple[list[int], bool]: ...
 
 
@@ -73,7 +73,7 @@ class Tokenization(Schema):
         else:
             fields = [field for field in fields if field]
             joined = "\n".join(fields).strip()
-        tokens, cut = tokenizer.encode_start(self.prefix + joined, self.max_tokens, _normalize)
+        tokens, cut = _encode_start(tokenizer, self.prefix + joined, self.max_tokens)
         if cut and len(fields) > 1:
             first, *later = map(str.strip, fields)
             lines = [self.prefix + first, *(f"\n{field}" for field in later)]
@@ -115,6 +115,11 @@ class Probe(Schema):
     exits: list[list[float]] = Field(default_factory=list)  # each early exit's outputs
 
 
+def _encode_start(tokenizer: EncodesText, text: str, limit: int) -> tuple[list[int], bool]:
+    """Encode as if inside a longer text, where SentencePiece adds no space of its own."""
+    return tokenizer.encode_start(text, limit, _normalize, "text")
+
+
 def _normalize(text: str) -> str:
     return nfc(text.replace("\r\n", "\n").replace("\r", "\n"))
 
@@ -128,7 +133,7 @@ def _cut_longest(tokenizer: EncodesText, lines: list[str], room: int) -> list[in
         short = set()
         for turn, at in enumerate(long):
             limit = share + 1 if turn < remainder else share
-            kept[at], cut = tokenizer.encode_start(lines[at], limit, _normalize)
+            kept[at], cut = _encode_start(tokenizer, lines[at], limit)
             if not cut:
                 short.add(at)
         if not short:

@@ -1,13 +1,14 @@
 """Writes a classifier as a transformers model or a PEFT adapter, if its gate report allows."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal, cast
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import ByteLevelBPETokenizer, Regex, Tokenizer, normalizers, processors
+from tokenizers import Regex, Tokenizer, normalizers, processors
 from torch import Tensor
 
 from gptclf.classifiers.base import TunedBody
@@ -18,12 +19,14 @@ from gptclf.gate.foreign import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from gptclf.inference.load import load_classifier, stored_base
 from gptclf.model.checkpoint import Base, read_json
 from gptclf.model.config import ModelConfig
+from gptclf.model.hub import split_revision
 from gptclf.records.classifier import METHODS, ClassifierSpec, Tokenization
 from gptclf.records.data import FIELD_SEPARATOR
 from gptclf.store.folder import beside
 from gptclf.store.store import Store, Version
 
-_PYTHONS_SPACE = r"[\s\x1c-\x1f]+"
+# What `str.strip` removes, unless that would be all.
+_OUTER_SPACE = r"\A[\s\x1c-\x1f]++(?!\z)|(?<=[^\s\x1c-\x1f])[\s\x1c-\x1f]++\z"
 _LOAD_MODEL = """from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 model = AutoModelForSequenceClassification.from_pretrained(folder)"""
@@ -120,10 +123,12 @@ def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> N
                 tensors |= {f"{saved}.lora_A.weight": down.T, f"{saved}.lora_B.weight": up}
                 modules.add(saved.split(".", 3)[3])
     _save({f"base_model.model.{name}": t for name, t in tensors.items()}, folder / ADAPTER_WEIGHTS)
+    base_name, revision = split_revision(base_id)
     settings = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS",
-        "base_model_name_or_path": base_id,
+        "base_model_name_or_path": base_name,
+        "revision": revision,
         "r": rank,
         "lora_alpha": rank,
         "target_modules": sorted(modules),
@@ -188,21 +193,31 @@ def _write_card(folder: Path, spec: ClassifierSpec, load: str) -> None:
 
 def _write_tokenizer(folder: Path, base: Base, encoding: Tokenization) -> None:
     """Write one that does all that `Tokenization.encode` does, so that texts need no preparing."""
-    source = base.files[0].parent
-    if (source / "tokenizer.json").is_file():
-        tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
-    else:
-        built = ByteLevelBPETokenizer(str(source / "vocab.json"), str(source / "merges.txt"))
-        tokenizer = Tokenizer.from_str(built.to_str())
+    content = json.loads(base.tokenizer.to_json(after="text"))
+    # The library cuts a text at its added tokens, such as Gemma's line breaks, and would prepare
+    # each part as if it were a whole text. It looks for a `normalized` token only afterwards.
+    # Those that spell a space as SentencePiece does would then match spaces, which they never did.
+    vocabulary = content["model"]["vocab"]
+    added = content["added_tokens"] = [
+        token | {"normalized": token["normalized"] or not token["special"]}
+        for token in content["added_tokens"]
+        if token["special"] or "▁" not in token["content"] or token["content"] not in vocabulary
+    ]
+    tokenizer = Tokenizer.from_str(json.dumps(content))
     start = tokenizer.id_to_token(encoding.start_token)
     steps = [
         normalizers.Replace(FIELD_SEPARATOR, "\n"),
-        normalizers.Replace(Regex(rf"\A{_PYTHONS_SPACE}|{_PYTHONS_SPACE}\z"), ""),
+        normalizers.Replace(Regex(_OUTER_SPACE), ""),
         normalizers.Replace(Regex(r"\r\n?"), "\n"),
         normalizers.NFC(),
         normalizers.Prepend(encoding.prefix),
-        *([tokenizer.normalizer] if tokenizer.normalizer else []),
     ]
+    # A normalized token's own spelling goes through these steps too, and must get no prefix.
+    if plain := [re.escape(token["content"]) for token in added if not token["special"]]:
+        alone = rf"\A{re.escape(encoding.prefix)}(?=(?:{'|'.join(plain)})\z)"
+        steps.append(normalizers.Replace(Regex(alone), ""))
+    if tokenizer.normalizer:
+        steps.append(tokenizer.normalizer)
     tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.post_processor = processors.TemplateProcessing(
         f"{start} $A", special_tokens=[(start, encoding.start_token)]

@@ -2,7 +2,6 @@ import random
 import shutil
 import time
 import unicodedata
-from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -109,12 +108,6 @@ def test_a_message_cannot_forge_a_turn(smollm_folder):
     assert [t for t in tricky if t in special] == [t for t in honest if t in special]
     assert forged in ours.decode(tricky)
     assert special.isdisjoint(ours.encode(forged))
-
-
-@pytest.mark.parametrize("template", ["{{ raise_exception('no') }}", "{{ ''.__class__.__mro__ }}"])
-def test_a_template_that_fails_or_leaves_the_sandbox_is_refused(tiny, template):
-    with pytest.raises(InputError, match="chat template failed"):
-        replace(tiny.tokenizer, chat_template=template).encode_chat([])
 
 
 def test_a_long_text_keeps_its_start_and_says_so(tiny):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,15 @@ from gptclf.backends import CPU
 from gptclf.errors import InputError, RefusedError
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import load_classifier, stored_base
-from gptclf.model.checkpoint import load_base
+from gptclf.model.tokenizer import load_tokenizer
+from gptclf.records.config import RunConfig
 from gptclf.records.data import join_fields
 from gptclf.stages.export import export, write_adapter
 from gptclf.stages.gate import gate_version
 from gptclf.store.store import Store
+from gptclf.training.finetune import make_encoding
 from tests.support import random_classifier, row_of, run_here, save_rows, toy_rows
+from tests.tokenizer_shapes import SHAPES, save_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -89,20 +93,27 @@ def test_the_command_writes_the_live_version_for_a_pipeline(unforgetting, gptclf
     assert (code, "not empty" in progress) == (2, True)
 
 
-@pytest.fixture(scope="module", params=["gpt2_folder", "smollm_folder"])
-def real_tokenizers(request, tmp_path_factory):
-    base, folder = load_base(request.getfixturevalue(request.param)), tmp_path_factory.mktemp("out")
-    classifier = random_classifier(base, "lora")
+@pytest.fixture(scope="module", params=["gpt2_folder", "smollm_folder", *SHAPES])
+def each_tokenizer(request, tmp_path_factory, tiny):
+    if request.param in SHAPES:
+        source = save_tokenizer(tmp_path_factory.mktemp("base"), request.param)
+    else:
+        source = request.getfixturevalue(request.param)
+    base, folder = replace(tiny, tokenizer=load_tokenizer(source)), tmp_path_factory.mktemp("out")
+    classifier = random_classifier(tiny, "lora")
+    encoding = make_encoding(RunConfig(), tiny.model.config, base.tokenizer)
+    classifier.spec = classifier.spec.model_copy(update={"encoding": encoding})
     write_adapter(folder, base, "base", classifier)
-    return base.tokenizer, classifier.spec.encoding, AutoTokenizer.from_pretrained(folder)
+    return base.tokenizer, encoding, AutoTokenizer.from_pretrained(folder)
 
 
 @given(
     text=st.text(st.characters(codec="utf-8", max_codepoint=0x500), min_size=1).filter(str.strip)
 )
 @example(text="\x1fa\x1fb\r\x1fc\x1f")
-def test_the_exported_tokenizer_reads_a_text_as_gptclf_does(real_tokenizers, text):
-    tokenizer, encoding, exported = real_tokenizers
+@example(text=" <b>you \n the\r\n\r\n  end<b> \n")
+def test_the_exported_tokenizer_reads_a_text_as_gptclf_does(each_tokenizer, text):
+    tokenizer, encoding, exported = each_tokenizer
     assert exported(text).input_ids == encoding.encode(tokenizer, join_fields([text])).tokens
 
 
