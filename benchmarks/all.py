@@ -3,9 +3,11 @@
 python benchmarks/all.py DATA [--parts PART ...] [--bases BASE ...] [options of inference]
 
 DATA holds sms-spam/SMSSpamCollection, banking77/train.csv and banking77/test.csv. The parts are
-`inference` (Python and the command), `serving` (HTTP and generation), `gate`, `methods` (those that
-tune the body) and `training` (whole runs of `readout` and `linear`). Only the gate is timed on each
-of the bases, and the rest on GPT-2. Other options are passed on to benchmarks/inference.
+`inference` (Python and the command), `serving` (HTTP and generation), `generation` (on the CPU,
+beside llama.cpp, which its --help says how to build), `gate`, `methods` (those that tune the body)
+and `training` (whole runs of `readout` and `linear`). Only the gate is timed on each of the bases.
+`generation` is timed on SmolLM2-360M-Instruct, and the rest on GPT-2. Other options are passed on
+to benchmarks/inference.
 """
 
 import argparse
@@ -19,7 +21,7 @@ from gptclf.store.live import live
 from gptclf.store.store import Store
 
 HERE = Path(__file__).parent
-PARTS = ["inference", "serving", "gate", "methods", "training"]
+PARTS = ["inference", "serving", "generation", "gate", "methods", "training"]
 BASES = ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 TRAIN, TEST, SMS = "banking77/train.csv", "banking77/test.csv", "sms-spam/SMSSpamCollection"
 NEEDS = {
@@ -41,6 +43,8 @@ def steps(part: str, given: argparse.Namespace, options: list[str]) -> Iterator[
         yield [HERE / "inference", store, name, test, "--json", saved, *options]
     elif part == "serving":
         yield [HERE / "serving/speed.py", given.data / SMS]
+    elif part == "generation":
+        yield [HERE / "generation.py", "--cache", given.output / "gguf"]
     elif part == "gate":
         yield from ([HERE / "gate_speed.py", base] for base in given.bases)
     elif part == "methods":
