@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import torch
 from safetensors.torch import save_file
@@ -27,6 +27,8 @@ from gptclf.store.store import Store, Version
 
 # What `str.strip` removes, unless that would be all.
 _OUTER_SPACE = r"\A[\s\x1c-\x1f]++(?!\z)|(?<=[^\s\x1c-\x1f])[\s\x1c-\x1f]++\z"
+# How transformers starts a family's class names, where that is not its capitalized model_type.
+_CLASS_NAMES = {"gpt2": "GPT2", "gemma3_text": "Gemma3Text"}
 _LOAD_MODEL = """from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 model = AutoModelForSequenceClassification.from_pretrained(folder)"""
@@ -87,15 +89,20 @@ def export(
 
 
 def write_model(folder: Path, base: Base, classifier: TunedBody) -> None:
-    """Write for AutoModelForSequenceClassification, with the tuned weights merged in."""
-    config = base.model.config
+    """Write for AutoModelForSequenceClassification, with the tuned weights merged in.
+
+    Tuned tensors are fp32, and the others keep their dtype. The config has them all load as fp32.
+    """
+    config, names = base.model.config, base.model.config.tensor_names
     tensors = {"score.weight": classifier.out_head.weight}
     for name, tensor in (base.model.state_dict() | classifier.tuned_weights(base.model)).items():
         if name != "out_head.weight":
+            flipped = names.transposed and name.startswith("blocks.")
             for saved, part in _parts(config, name, tensor):
-                flipped = config.tensor_names.transposed and name.startswith("blocks.")
-                tensors[saved] = part.t() if flipped else part
-    saved_config = read_json(base.files[0].parent / "config.json")
+                tensors[f"{names.prefix}.{saved}"] = part.t() if flipped else part
+    saved_config = _saved_config(base)
+    if saved_config["model_type"] == "gemma3":  # the base holds only its text model
+        saved_config = saved_config["text_config"] | {"model_type": "gemma3_text"}
     for key in ("torch_dtype", "auto_map", "_name_or_path", "_num_labels", "num_labels"):
         saved_config.pop(key, None)
     # AutoTokenizer ignores a qwen2 model's own tokenizer. Llama with biases is the same network.
@@ -103,7 +110,7 @@ def write_model(folder: Path, base: Base, classifier: TunedBody) -> None:
         saved_config |= {"model_type": "llama", "attention_bias": True}
         for layer in range(config.layers):
             tensors[f"model.layers.{layer}.self_attn.o_proj.bias"] = torch.zeros(config.width)
-    family = {"gpt2": "GPT2"}.get(saved_config["model_type"], saved_config["model_type"].title())
+    family = _CLASS_NAMES.get(saved_config["model_type"], saved_config["model_type"].title())
     saved_config |= {"architectures": [f"{family}ForSequenceClassification"]}
     _save(tensors, folder / "model.safetensors")
     _write_json(folder / "config.json", saved_config | _head(classifier.spec))
@@ -113,15 +120,19 @@ def write_model(folder: Path, base: Base, classifier: TunedBody) -> None:
 
 def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> None:
     """Write for PeftModel. A fused projection's adapter becomes several that share one factor."""
-    config, rank = base.model.config, classifier.spec.rank
+    config, rank, head = base.model.config, classifier.spec.rank, _head(classifier.spec)
+    body = config.tensor_names.prefix
+    if multimodal := _saved_config(base)["model_type"] == "gemma3":
+        body += ".language_model"
+        head["text_config"] = {"pad_token_id": head.pop("pad_token_id")}
     tensors, modules = {"score.weight": classifier.out_head.weight}, set()
     for layer, adapter in enumerate(classifier.adapters):
         assert isinstance(adapter, BlockLora)
         for name, down in adapter.down.items():
             for saved, up in _parts(config, f"blocks.{layer}.{name}.weight", adapter.up[name].T):
-                saved = saved.removesuffix(".weight")
-                tensors |= {f"{saved}.lora_A.weight": down.T, f"{saved}.lora_B.weight": up}
-                modules.add(saved.split(".", 3)[3])
+                module = f"{body}.{saved.removesuffix('.weight')}"
+                tensors |= {f"{module}.lora_A.weight": down.T, f"{module}.lora_B.weight": up}
+                modules.add(saved.removesuffix(".weight").split(".", 2)[2])
     _save({f"base_model.model.{name}": t for name, t in tensors.items()}, folder / ADAPTER_WEIGHTS)
     base_name, revision = split_revision(base_id)
     settings = {
@@ -132,13 +143,15 @@ def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> N
         "r": rank,
         "lora_alpha": rank,
         "target_modules": sorted(modules),
+        # The vision tower has projections of the same names.
+        **({"exclude_modules": ".*vision_tower.*"} if multimodal else {}),
         "modules_to_save": ["score"],
         "fan_in_fan_out": config.tensor_names.transposed,
         "inference_mode": True,
     }
     _write_json(folder / ADAPTER_CONFIG, settings)
     # Not config.json, with which transformers would take the folder for a whole model.
-    _write_json(folder / "head.json", _head(classifier.spec))
+    _write_json(folder / "head.json", head)
     _write_tokenizer(folder, base, classifier.spec.encoding)
     _write_card(folder, classifier.spec, _LOAD_ADAPTER)
 
@@ -160,12 +173,15 @@ def _require_no_forgetting(version: Version, has_adapters: bool) -> None:
 
 
 def _parts(config: ModelConfig, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Split a fused tensor, and name its parts as a model with a task head does."""
+    """Split a fused tensor, and name its parts as the body of a checkpoint does."""
     names = config.tensor_names.saved_as(name)
     heads = config.heads, config.kv_heads, config.kv_heads
     sizes = [n * config.head_size for n in heads] if len(names) == 3 else len(tensor) // len(names)
-    for saved, part in zip(names, tensor.split(sizes), strict=True):
-        yield f"{config.tensor_names.prefix}.{saved}", part
+    return zip(names, tensor.split(sizes), strict=True)
+
+
+def _saved_config(base: Base) -> dict[str, Any]:
+    return read_json(base.files[0].parent / "config.json")
 
 
 def _save(tensors: Mapping[str, Tensor], file: Path) -> None:
