@@ -114,7 +114,7 @@ def test_every_route_takes_fields_by_name_or_in_order(trained):
     for response, words in [
         (classify(client, [PAIRS[0], ["a"]]), "In the text 1, the classifier reads 2 fields"),
         (classify(client, {"story": "a", "secret": "b"}), "'claim' is missing"),
-        (classify(client, {"subject": "", "body": " "}), "text is empty"),
+        (classify(client, {"story": "", "claim": " "}), "text is empty"),
         (client.post("/predict", json={"inputs": ["a", "b", "c"]}), "got 3. A batch looks like"),
         (client.post("/models/toy", json={"inputs": {"text": "a"}}), "and got 1"),
     ]:
