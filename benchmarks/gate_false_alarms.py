@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,9 @@ from gptclf.gate import baseline
 from gptclf.gate.baseline import Reply, baseline_for
 from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import load_suite
+from gptclf.gate.tuned import Tuned
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import hash_weights, load_base
+from gptclf.model.checkpoint import load_base
 from gptclf.model.hub import locate_base
 from gptclf.records.config import RunConfig
 from gptclf.records.gate import Decision
@@ -79,8 +79,7 @@ def decide(base_id: str, how: dict[str, Any], scratch: str) -> Decision:
         return gate_checkpoint(Path(scratch), base_id, suite)
     engine = Engine(load_base(locate_base(base_id)), CPU)
     weight = engine.base.model.final_norm.get_parameter("weight")
-    nudged = engine.base.model.with_weights({"final_norm.weight": weight.nextafter(weight + 1)})
-    tuned = replace(engine.base, model=nudged, weights_hash=hash_weights(nudged))
+    tuned = Tuned.of(engine.base, {"final_norm.weight": weight.nextafter(weight + 1)})
     return Examiner(engine, suite, baseline_for(engine, base_id, suite, [])).decide(tuned)
 
 

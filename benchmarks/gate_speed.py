@@ -78,7 +78,7 @@ def main(base_id: str) -> None:
         with TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             # Under another hash, or the unchanged model would not be run at all.
-            tuned = replace(load_tuned(Path(folder), engine.base), weights_hash="")
+            tuned = replace(load_tuned(Path(folder), engine.base), tensor_hashes={})
         started = time.perf_counter()
         answer = examiner.did_it_forget(tuned)
         ours = time.perf_counter() - started

@@ -37,6 +37,10 @@ class UnreachableError(GptclfError):
     """S3, Ray or the hub did not answer, or would not. That says nothing of what they hold."""
 
 
+class NoMemoryError(GptclfError):
+    """The work cannot fit in the memory that is free, so it is not begun."""
+
+
 class CaseError(GptclfError):
     """A case could not be run or checked. That is never a pass."""
 

@@ -1,6 +1,6 @@
 """What gptclf does to a process that is its own: a command, a Ray worker or a replica.
 
-As a library, it calls none of this.
+As a library, it changes nothing, and only asks how much memory is left.
 """
 
 import ctypes
@@ -14,7 +14,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+CGROUP = Path("/sys/fs/cgroup")
+CPU_QUOTA = CGROUP / "cpu.max"
 _MALLOC = {-1: 2**28, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 _SECONDS_LATER = 0.02
 
@@ -37,6 +38,18 @@ def configure_worker(cpus: int) -> None:
 
     torch.set_num_threads(max(1, min(cpus, _physical_cores())))
     _keep_freed_memory()
+
+
+def available_memory() -> int:
+    """Return the bytes that the machine has left, or that a container's limit leaves if less."""
+    import psutil
+
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # there is no limit
+        limit = int((CGROUP / "memory.max").read_text())
+        used = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
+        available = min(available, limit - int(used["anon"]) - int(used["shmem"]))
+    return available
 
 
 @contextmanager

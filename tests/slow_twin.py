@@ -3,6 +3,8 @@
 It reads a model's and a classifier's tensors, and calls none of their code.
 """
 
+from functools import partial
+
 import torch
 from torch.nn import functional as F
 
@@ -12,13 +14,18 @@ def hidden_states(model, x, lora=None):
 
     `lora` is (each block's adapters, the rows that they act on).
     """
-    config, weights, length = model.config, model.state_dict(), len(x)
+    config, length = model.config, len(x)
+    weights = {name: tensor.float() for name, tensor in model.state_dict().items()}
 
     def norm(name, x):
         weight, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
         if config.norm == "layer":
             return F.layer_norm(x, weight.shape, weight, bias, config.norm_eps)
-        return x / (x.square().mean(-1, keepdim=True) + config.norm_eps).sqrt() * weight
+        return (
+            x
+            / (x.square().mean(-1, keepdim=True) + config.norm_eps).sqrt()
+            * (weight + config.norm_offset)
+        )
 
     def project(layer, name, x):
         key = f"blocks.{layer}.{name}"
@@ -28,14 +35,19 @@ def hidden_states(model, x, lora=None):
             y[rows] += x[rows] @ adapter.down[name] @ adapter.up[name]
         return y
 
-    def rotate(x):
-        angles = torch.arange(length)[:, None, None] * torch.tensor(config.rope_frequencies)
-        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones(()), angles)
-        return torch.cat([turned.real, turned.imag], -1)
+    def rotate(x, window):
+        frequencies = (window and config.window_rope_frequencies) or config.rope_frequencies
+        angles = torch.arange(length)[:, None, None] * torch.tensor(frequencies)
+        x, rest = x.tensor_split([2 * len(frequencies)], -1)
+        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(
+            torch.tensor(config.rope_scale), angles
+        )
+        return torch.cat([turned.real, turned.imag, rest], -1)
 
     states = [x + weights["position_embedding.weight"][:length] if config.learned_positions else x]
     for layer in range(config.layers):
         x, block = states[-1], f"blocks.{layer}"
+        window = config.window if layer in config.windowed_layers else 0
         heads = project(layer, "qkv", norm(f"{block}.attn_norm", x))
         q, k, v = heads.view(length, -1, config.head_size).split(
             [config.heads, config.kv_heads, config.kv_heads], 1
@@ -43,18 +55,24 @@ def hidden_states(model, x, lora=None):
         if config.qk_norm:
             q, k = norm(f"{block}.q_norm", q), norm(f"{block}.k_norm", k)
         if config.rope_frequencies:
-            q, k = rotate(q), rotate(k)
+            q, k = rotate(q, window), rotate(k, window)
         k, v = (part.repeat_interleave(config.heads // config.kv_heads, 1) for part in (k, v))
-        scores = torch.einsum("qhd,khd->hqk", q, k) / config.head_size**0.5
+        scores = torch.einsum("qhd,khd->hqk", q, k) / config.head_size**0.5 * config.query_scale
         scores += torch.full((length, length), -torch.inf).triu(1)
+        scores += torch.full((length, length), -torch.inf).tril(-(window or length))
         attended = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
-        x = x + project(layer, "attn_out", attended)
+        y = project(layer, "attn_out", attended)
+        x = x + (norm(f"{block}.attn_post_norm", y) if config.post_norms else y)
         hidden = project(layer, "mlp_in", norm(f"{block}.mlp_norm", x))
         if config.gated_mlp:
-            hidden = F.silu(hidden[:, : config.mlp_width]) * hidden[:, config.mlp_width :]
+            activation = (
+                F.silu if config.activation == "silu" else partial(F.gelu, approximate="tanh")
+            )
+            hidden = activation(hidden[:, : config.mlp_width]) * hidden[:, config.mlp_width :]
         else:
             hidden = F.gelu(hidden, approximate="tanh")
-        states.append(x + project(layer, "mlp_out", hidden))
+        y = project(layer, "mlp_out", hidden)
+        states.append(x + (norm(f"{block}.mlp_post_norm", y) if config.post_norms else y))
     return states
 
 
@@ -62,7 +80,7 @@ def hidden_states(model, x, lora=None):
 def slow_logits(base, classifier, text, *, exits=True):
     """A tuned body is merged first, so this is also the body that the gate tests."""
     spec, model = classifier.spec, base.model.with_weights(classifier.tuned_weights(base.model))
-    x, lora = model.token_embedding.weight[list(text)], None
+    x, lora = model.token_embedding.weight[list(text)].float() * model.config.embedding_scale, None
     if spec.method == "readout":
         x, lora = torch.cat([x, classifier.token[None]]), (classifier.adapters, slice(-1, None))
     states = hidden_states(model, x, lora)

@@ -41,7 +41,9 @@ WORDS = {
 }
 
 
-FAMILIES = ["gpt2", "llama", "llama3", "qwen2", "qwen3"]
+FAMILIES = ["gpt2", "llama", "llama3", "qwen2", "qwen3", "mistral", "phi3", "gemma3"]
+# The others are saved in fp32.
+SAVED_AS = {"mistral": torch.bfloat16, "phi3": torch.float16, "gemma3": torch.bfloat16}
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -58,6 +60,7 @@ def save_tiny_gpt(folder, seed=0, family="gpt2", **changes):
     for name, parameter in model.named_parameters():
         # Large enough for every weight to matter, biases and norms included.
         parameter.data += torch.randn_like(parameter) * (0.03 if "wpe" in name else 0.15)
+    model.to(SAVED_AS.get(family, torch.float32))
     model.save_pretrained(folder, max_shard_size="1GB" if family == "gpt2" else "100KB")
     bpe.save(str(folder / "tokenizer.json"))
     if family != "gpt2":
@@ -83,14 +86,26 @@ def _tiny_config(family, changes):
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 320}
     scaled = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
     scaled |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+    long = {"rope_type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [2, 5, 9]}
+    layers = ["sliding_attention", "full_attention", "sliding_attention"]
+    linear = {"rope_type": "linear", "factor": 8.0}
     shape |= {
         "llama": {"tie_word_embeddings": True},
         "llama3": {"rope_parameters": scaled},
         "qwen3": {"head_dim": 16},
+        "mistral": {"sliding_window": 9},
+        "phi3": {"rope_parameters": long, "original_max_position_embeddings": 300}
+        | {"partial_rotary_factor": 0.75, "sliding_window": 50, "pad_token_id": 0},
+        "gemma3": {"head_dim": 16, "query_pre_attn_scalar": 24, "rope_scaling": linear}
+        | {"sliding_window": 6, "layer_types": layers},
     }.get(family, {})
-    return transformers.AutoConfig.for_model(
-        family.replace("llama3", "llama"), **shared | shape | changes
-    )
+    model_type = {"llama3": "llama", "gemma3": "gemma3_text"}.get(family, family)
+    return transformers.AutoConfig.for_model(model_type, **shared | shape | changes)
+
+
+def reference_model(folder):
+    """transformers' own, with fp32 arithmetic whatever the weights were saved in."""
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def reference_greedy(reference, prompt, count):

@@ -11,7 +11,7 @@ from gptclf.backends.base import Backend
 from gptclf.backends.cpu import CpuBackend, trim_heap
 from gptclf.backends.cuda import CudaBackend
 from gptclf.choices import Precision
-from gptclf.errors import InputError
+from gptclf.errors import InputError, NoMemoryError
 from gptclf.records.classifier import Method
 
 CPU = torch.device("cpu")
@@ -57,6 +57,19 @@ def choose_precision(
     allowed = list(DTYPES)[list(DTYPES).index(lowest) :]
     usable = (p for p in native_precisions(device, method) if p in approved and p in allowed)
     return next(usable, "fp32")
+
+
+def require_memory(what: str, needed: int, device: torch.device, advice: str = "") -> None:
+    if needed > (free := backend_for(device).free_memory()):
+        where = "the GPU" if device.type == "cuda" else "this machine"
+        raise NoMemoryError(
+            f"{what} needs about {gigabytes(needed)} of memory, and {where} has {gigabytes(free)} "
+            f"free{advice and f'. {advice}'}"
+        )
+
+
+def gigabytes(size: int) -> str:
+    return f"{max(size / 1e9, 0.1):.1f} GB"
 
 
 def upload(values: Tensor | Sequence[object], device: torch.device) -> Tensor:

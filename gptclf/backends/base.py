@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gptclf.choices import Precision
+from gptclf.process import available_memory
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
+# (a projection's input, its output) -> the output with the adapter's contribution added
 Adapter = Callable[[Tensor, Tensor], Tensor]
+
+_MIN_TILE_ROWS = 256
 
 
 class Linear(nn.Module):
@@ -61,11 +65,77 @@ class FrozenLinear(Linear):
         return F.linear(x, self.weight, self.bias)
 
 
+class SharedLinear(Linear):
+    """Multiplies in another dtype than its weights have, and keeps no copy of them.
+
+    Each call converts the weights a tile at a time, and so does the backward pass.
+    """
+
+    tile_size = 2**20  # weights
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
+    ) -> None:
+        bias = None if bias is None else bias.detach().to(dtype)
+        super().__init__(weight.detach(), bias, activation, dtype)
+
+    def matmul(self, x: Tensor) -> Tensor:
+        y = frozen_matmul(self, x)
+        return y if self.bias is None else y + self.bias
+
+    def product(self, x: Tensor) -> Tensor:
+        y = x.new_empty(len(x), len(self.weight))
+        for outputs, tile in self._tiles():
+            torch.mm(x, tile.T, out=y[:, outputs])
+        return y
+
+    def transposed_product(self, grad: Tensor) -> Tensor:
+        x = grad.new_zeros(len(grad), self.weight.shape[1])
+        for outputs, tile in self._tiles():
+            x.addmm_(grad[:, outputs], tile)
+        return x
+
+    def _tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        outputs, inputs = self.weight.shape
+        rows = min(max(self.tile_size // inputs, _MIN_TILE_ROWS), outputs)
+        buffer = self.weight.new_empty(rows, inputs, dtype=self.dtype)
+        for start in range(0, outputs, rows):
+            tile = self.weight[start : start + rows]
+            yield slice(start, start + rows), buffer[: len(tile)].copy_(tile)
+
+
+class HasProducts(Protocol):
+    def product(self, x: Tensor) -> Tensor:
+        """Return x @ weight.T."""
+
+    def transposed_product(self, grad: Tensor) -> Tensor:
+        """Return grad @ weight."""
+
+
+def frozen_matmul(layer: HasProducts, x: Tensor) -> Tensor:
+    """Return the layer's product, through which gradients pass without a saved copy of a weight."""
+    if x.requires_grad:
+        return cast(Tensor, _FrozenMatmul.apply(x, layer))  # type: ignore[no-untyped-call]
+    return layer.product(x)
+
+
+class _FrozenMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: HasProducts) -> Tensor:
+        ctx.layer = layer
+        return layer.product(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.transposed_product(grad), None
+
+
 class Backend:
     # These make the matmuls large enough for their peak rate, and keep them in a CPU's cache.
     tokens_per_batch = 2048
     tokens_per_bulk_batch = 1024  # of a multi-head pass, whose activations are fp32 even in int8
     tokens_per_served_batch = 512  # smaller still, because requests are waiting for it
+    prompt_tokens_per_step = 128  # so that a long prompt does not stall the other streams
     max_graphed_rows = 0  # in a served batch that is worth replaying as a graph
     # Where torch keeps the precision of fp32 matmuls.
     matmul_flags: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
@@ -92,8 +162,12 @@ class Backend:
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type != "cpu")
 
-    def cache_budget(self) -> int:
-        """Return the bytes of the device's memory that training's activation cache may take."""
+    def free_memory(self) -> int:
+        """Return the bytes that the device could still give to this process."""
+        return available_memory()
+
+    def activation_budget(self) -> int:
+        """Return the bytes that training may take for its activation cache, and for a step."""
         return 3 * 2**29
 
     def rng_state(self) -> Tensor:
@@ -114,9 +188,23 @@ class Backend:
             self.set_rng_state(device_state)
             torch.set_rng_state(cpu_state)
 
-    def freeze(self, module: nn.Module, dtype: torch.dtype) -> None:
-        """Replace the module's projections with quick ones that cannot be trained."""
-        _replace_linears(module, self.frozen_linear, dtype)
+    def freeze(self, module: nn.Module, dtype: torch.dtype, *, may_copy: bool = True) -> None:
+        """Replace the module's projections with quick ones that cannot be trained.
+
+        Unless they `may_copy` the weights into a quicker form, they read them where they lie.
+        """
+
+        def make(
+            weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
+        ) -> Linear:
+            # A wider copy of 16-bit weights would only take longer to read.
+            if dtype == torch.int8 or (may_copy and dtype.itemsize <= weight.itemsize):
+                return self.frozen_linear(weight, bias, activation, dtype)
+            if dtype == weight.dtype:
+                return FrozenLinear(weight, bias, activation, dtype, self.device)
+            return self.shared_linear(weight, bias, activation, dtype)
+
+        _replace_linears(module, make, dtype)
 
     def autocast(self, module: nn.Module, dtype: torch.dtype) -> None:
         """Replace the module's projections with trainable ones that multiply in `dtype`."""
@@ -127,6 +215,11 @@ class Backend:
         self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
     ) -> Linear:
         return FrozenLinear(weight, bias, activation, dtype, self.device)
+
+    def shared_linear(
+        self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
+    ) -> Linear:
+        return SharedLinear(weight, bias, activation, dtype)
 
     def mixed_linear(
         self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
@@ -140,7 +233,7 @@ class Backend:
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
 
     def causal_attention(
-        self, q: Tensor, kv: Tensor, starts: Tensor, groups: Sequence[tuple[int, int]]
+        self, q: Tensor, kv: Tensor, starts: Tensor, groups: Sequence[tuple[int, int]], window: int
     ) -> Tensor:
         """Attend within padded texts that lie end to end. See `Causal` for the arguments."""
         parts, start = [], 0
@@ -148,11 +241,28 @@ class Backend:
             rows = slice(start, start := start + texts * length)
             queries = q[rows].unflatten(0, (texts, length)).transpose(1, 2)
             k, v = kv[rows].unflatten(0, (texts, length)).permute(2, 0, 3, 1, 4)
-            parts.append(self.square_attention(queries, k, v).transpose(1, 2).flatten(0, 1))
+            if 0 < window < length:
+                cells = torch.arange(length, device=q.device)
+                mask = as_mask(cells[:, None] - cells, window).to(q.dtype)
+                attended = self.attention(queries, k, v, mask)
+            else:
+                attended = self.square_attention(queries, k, v)
+            parts.append(attended.transpose(1, 2).flatten(0, 1))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def square_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.attention(q, k, v, causal=True)
+
+    def paged_attention(self, q: Tensor, blocks: Tensor, table: Tensor, mask: Tensor) -> Tensor:
+        """Attend with q [B * Q, H, D] over the blocks that `table` [B, N] picks. See `Paged`."""
+        sequences, (_, _, _, kv_heads, head_size) = len(table), blocks.shape
+        found = blocks.index_select(0, table.flatten()).view(sequences, -1, 2, kv_heads, head_size)
+        k, v = found.permute(2, 0, 3, 1, 4).unbind()
+        if len(q) == sequences:  # one token's heads can pass as the queries of the keys they share
+            grouped = q.view(sequences, kv_heads, -1, head_size)
+            return self.attention(grouped, k, v, mask).reshape(q.shape)
+        queries = q.unflatten(0, (sequences, -1)).transpose(1, 2)
+        return self.attention(queries, k, v, mask).transpose(1, 2).flatten(0, 1)
 
     def batched_lora(
         self, owners: Tensor, only_owner: int | None, dtype: torch.dtype
@@ -168,6 +278,10 @@ class Backend:
     def padded_rows(self, rows: int) -> int:
         """Return the number of rows to pad a batch to, so that the backend meets few shapes."""
         return rows
+
+    def static_size(self, size: int, at_least: int = 1) -> int:
+        """Round up an axis of a decoding step, if the backend replays such steps as graphs."""
+        return max(next_power_of_two(size), at_least) if self.max_graphed_rows else size
 
     def graphed(self, function: Function) -> Function | None:
         """Return the function as replayed graphs, if the backend has them. See `CudaGraphs`."""
@@ -191,6 +305,12 @@ class Backend:
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         """Run independent batches, side by side where that is faster."""
         return map(work, items)
+
+
+def as_mask(distances: Tensor, window: int) -> Tensor:
+    """Return what to add to attention's scores, given how far each key lies before its query."""
+    seen = (distances >= 0) & (distances < window) if window else distances >= 0
+    return torch.where(seen, 0.0, -torch.inf)
 
 
 def next_power_of_two(size: int) -> int:

@@ -7,7 +7,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -21,6 +21,8 @@ from gptclf.backends.base import (
     Item,
     Linear,
     Result,
+    SharedLinear,
+    frozen_matmul,
     next_power_of_two,
 )
 
@@ -29,6 +31,7 @@ _INT8_TRAILER = 8  # bytes after each quantized row: its scale and its offset, i
 _QUERY_BLOCK = 32
 _MAX_UNFUSED_LENGTH = 1024  # of a text whose attention scores are all held at once
 _FEW_LORA_ROWS = 4  # up to which a call to oneDNN costs more than the sums
+_MAX_KERNEL_ROWS = 96  # for more, it pays to widen tiles for torch's own matmul
 _MAX_STREAMS = 4  # they take turns at Python
 
 
@@ -55,10 +58,21 @@ class CpuBackend(Backend):
     ) -> Linear:
         activation = _for_precision(activation, dtype)
         if dtype == torch.int8:
-            return Int8Linear(weight, bias, activation)
+            return Int8Linear(weight.float(), bias, activation)
         if has_onednn() and (dtype == torch.float32 or self.has_bf16):
             return PackedLinear(weight, bias, activation, dtype, self.device)
         return super().frozen_linear(weight, bias, activation, dtype)
+
+    def shared_linear(
+        self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
+    ) -> Linear:
+        activation = _for_precision(activation, dtype)
+        if dtype == torch.float32:
+            from gptclf.backends import cpu_kernels  # only for such bases, as it takes a moment
+
+            if cpu_kernels.start():
+                return WideningLinear(weight, bias, activation)
+        return super().shared_linear(weight, bias, activation, dtype)
 
     def mixed_linear(
         self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
@@ -152,36 +166,37 @@ class PackedLinear(FrozenLinear):
         too_few_others = adapted and len(x) < adapted + _TYPICAL_ROWS
         if not isinstance(self.activation, nn.GELU) or x.requires_grad or too_few_others:
             return super().forward(x, adapter)
-        y = self.packed_matmul(x.to(self.dtype), "gelu", "tanh")
+        y = self.product(x.to(self.dtype), "gelu", "tanh")
         if adapted:
             y[-adapted:] = super().forward(x[-adapted:], adapter)
         return y
 
     def matmul(self, x: Tensor) -> Tensor:
-        if x.requires_grad:
-            return cast(Tensor, _PackedMatmul.apply(x, self))  # type: ignore[no-untyped-call]
-        return self.packed_matmul(x)
+        return frozen_matmul(self, x)
 
-    def packed_matmul(self, x: Tensor, activation: str = "none", form: str = "") -> Tensor:
+    def product(self, x: Tensor, activation: str = "none", form: str = "") -> Tensor:
         multiply = torch.ops.mkldnn._linear_pointwise.default
         return cast(Tensor, multiply(x, self.weight, self.bias, activation, [], form))
+
+    def transposed_product(self, grad: Tensor) -> Tensor:
+        return self.transposed.product(grad)
 
     @cached_property
     def transposed(self) -> "PackedLinear":
         return PackedLinear(self.weight.to_dense().T, None, None, self.dtype, self.weight.device)
 
 
-class _PackedMatmul(torch.autograd.Function):
-    """oneDNN's packed matmul has no derivative of its own."""
+class WideningLinear(SharedLinear):
+    """Multiplies fp32 by 16-bit weights. For a few rows, as fast as memory can deliver them."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: PackedLinear) -> Tensor:
-        ctx.layer = layer
-        return layer.packed_matmul(x)
+    def __init__(self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None) -> None:
+        from gptclf.backends import cpu_kernels
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.layer.transposed.packed_matmul(grad), None
+        super().__init__(weight, bias, activation, torch.float32)
+        self.kernel = partial(cpu_kernels.matmul, bits=cpu_kernels.bits_of(self.weight))
+
+    def product(self, x: Tensor) -> Tensor:
+        return self.kernel(x) if x.shape[0] <= _MAX_KERNEL_ROWS else super().product(x)
 
 
 class Int8Linear(Linear):

@@ -12,12 +12,12 @@ from functools import cached_property
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gptclf.backends.base import Backend, Function, next_power_of_two
+from gptclf.backends.base import Backend, Function, Linear, SharedLinear, next_power_of_two
 
 PLAIN_CALLS = 2  # with a shape, before it is captured. They also let the libraries set up
 MAX_GRAPHS = 64
@@ -28,7 +28,8 @@ _CAPTURING = threading.Lock()  # torch allows one capture at a time
 
 
 class CudaBackend(Backend):
-    tokens_per_batch = tokens_per_bulk_batch = 16384
+    tokens_per_batch = tokens_per_bulk_batch = 8192
+    prompt_tokens_per_step = 1024
     tokens_per_served_batch = 4096
     matmul_flags = torch.backends.cuda.matmul
 
@@ -47,14 +48,25 @@ class CudaBackend(Backend):
     def upload(self, tensor: Tensor) -> Tensor:
         return super().upload(tensor.pin_memory() if tensor.is_cpu and tensor.numel() else tensor)
 
-    def cache_budget(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0] // 2
+    def free_memory(self) -> int:
+        unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + unused
+
+    def activation_budget(self) -> int:
+        return self.free_memory() // 3
 
     def rng_state(self) -> Tensor:
         return torch.cuda.get_rng_state(self.device)
 
     def set_rng_state(self, state: Tensor) -> None:
         torch.cuda.set_rng_state(state, self.device)
+
+    def shared_linear(
+        self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
+    ) -> Linear:
+        native = weight.dtype == torch.float16 or self.has_bf16
+        kind = SplitLinear if dtype == torch.float32 and native else CastingLinear
+        return kind(weight, bias, activation, dtype)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
@@ -74,12 +86,13 @@ class CudaBackend(Backend):
             return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal).reshape(shape)
 
     def causal_attention(
-        self, q: Tensor, kv: Tensor, starts: Tensor, groups: Sequence[tuple[int, int]]
+        self, q: Tensor, kv: Tensor, starts: Tensor, groups: Sequence[tuple[int, int]], window: int
     ) -> Tensor:
         """Flash attention takes texts of every length in one call."""
-        if not self.fast_kernels or q.dtype != torch.bfloat16 or q.shape[-1] % 8:
-            return super().causal_attention(q, kv, starts, groups)
         (k, v), longest = kv.unbind(1), groups[-1][1]
+        suits = q.dtype == torch.bfloat16 and q.shape[-1] % 8 == 0 and not 0 < window < longest
+        if not (self.fast_kernels and suits):
+            return super().causal_attention(q, kv, starts, groups, window)
         flash = torch.ops.aten._flash_attention_forward.default
         return cast(Tensor, flash(q, k, v, starts, starts, longest, longest, 0.0, True, False)[0])
 
@@ -88,6 +101,29 @@ class CudaBackend(Backend):
 
     def graphed(self, function: Function) -> Function | None:
         return cast(Function, CudaGraphs(function)) if self.fast_kernels else None
+
+
+class CastingLinear(SharedLinear):
+    tile_size = 2**26
+
+
+class SplitLinear(CastingLinear):
+    """Multiplies fp32 by 16-bit weights on the tensor cores, without rounding it to 16 bits.
+
+    Each row becomes two in the weights' dtype: its rounding, and what that left over. Their
+    products are summed in fp32. A step that waits for the weights to be read takes no longer.
+    """
+
+    def product(self, x: Tensor) -> Tensor:
+        weight, rows, scale = self.weight, len(x), None
+        if weight.dtype == torch.float16:  # whose range is too narrow for some activations
+            scale = x.abs().amax(1, keepdim=True).clamp_(min=1e-30).mul_(2**-10)
+            x = x / scale
+        parts = weight.new_empty(2 * rows, x.shape[1])
+        torch.sub(x, parts[:rows].copy_(x), out=parts[rows:])
+        both = torch.mm(parts, weight.T, out_dtype=torch.float32)
+        y = both[:rows] + both[rows:]
+        return y if scale is None else y.mul_(scale)
 
 
 class CudaGraphs:

@@ -58,7 +58,7 @@ class Activations(NamedTuple):
 def compute_activations(backbone: GPT, texts: Sequence[Tokens], needs: Needs) -> Activations:
     """Run only as much of the backbone as `needs` calls for."""
     batch = pack(texts, backbone.device)
-    x = backbone.add_positions(backbone.token_embedding(batch.tokens), batch.positions)
+    x = backbone.add_positions(backbone.embed(batch.tokens), batch.positions)
     causal, all_kv, hidden = Causal.of_batch(batch), x[:, :0], x[:, :0]
     features: Features = {}
 
@@ -69,9 +69,9 @@ def compute_activations(backbone: GPT, texts: Sequence[Tokens], needs: Needs) ->
         if layer < needs.kv_depth:
             all_kv[:, layer] = kv
 
-    def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+    def attend(layer: int, q: Tensor, kv: Tensor, window: int) -> Tensor:
         keep(layer, kv)
-        return causal.attend(layer, q, kv)
+        return causal.attend(layer, q, kv, window)
 
     outputs = backbone.run(x, batch.positions, attend, backbone.layers()[: needs.depth])
     for depth, x in enumerate(chain([x], outputs)):  # noqa: B020
@@ -79,8 +79,8 @@ def compute_activations(backbone: GPT, texts: Sequence[Tokens], needs: Needs) ->
         if depth == needs.hidden_at:
             hidden = x
     if needs.kv_depth > needs.depth:
-        block, rope = backbone.blocks[needs.depth], backbone.rope(batch.positions)
-        keep(needs.depth, block.before_attention(x, rope, {})[1])
+        rope = backbone.rope(batch.positions, backbone.config.window_of(needs.depth))
+        keep(needs.depth, backbone.blocks[needs.depth].before_attention(x, rope, {})[1])
     pooled = [x.new_empty(len(texts), 0), *(features[feature] for feature in needs.pooled)]
     return Activations(batch, all_kv, hidden, torch.cat(pooled, 1))
 

@@ -16,7 +16,7 @@ from gptclf.classifiers.early_exit import Exit
 from gptclf.classifiers.tasks import Task, task_of
 from gptclf.model.attention import Causal
 from gptclf.model.batch import Tokens
-from gptclf.model.gpt import GPT, Layer, last
+from gptclf.model.gpt import GPT, Adapters, Layer, last
 from gptclf.records.classifier import METHODS, ClassifierSpec
 
 _DROPOUT = 0.1
@@ -63,6 +63,10 @@ class Classifier(nn.Module):
     def tuned_weights(self, base: GPT) -> dict[str, Tensor]:
         """Return the weights that a text's tokens meet in place of the base's, by its names."""
         return {}
+
+    def unmerged(self, base: GPT) -> tuple[dict[str, Tensor], list[Adapters]]:
+        """Return the same as weights that replace the base's, and adapters that add to them."""
+        return self.tuned_weights(base), []
 
     def prepare_to_learn(self, texts: Sequence[Tokens]) -> None:
         """Add any weights that depend on the training texts."""

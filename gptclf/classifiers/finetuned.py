@@ -24,7 +24,7 @@ class LastBlock(TunedBody):
         first = spec.depth - 1 if first is None else first
         self.needs = Needs(hidden_at=first)
         copies = {str(n): copy.deepcopy(base.blocks[n]) for n in range(first, spec.depth)}
-        self.blocks = nn.ModuleDict(copies).requires_grad_(True)
+        self.blocks = nn.ModuleDict(copies).float().requires_grad_(True)
         self.final_norm = copy.deepcopy(base.final_norm).requires_grad_(True)
 
     def body(
@@ -36,7 +36,7 @@ class LastBlock(TunedBody):
     def tuned_weights(self, base: GPT) -> dict[str, Tensor]:
         weights = self.blocks.state_dict(prefix="blocks.")
         weights |= self.final_norm.state_dict(prefix="final_norm.")
-        return {name: tensor.cpu() for name, tensor in weights.items()}
+        return {name: tensor.to(base.device) for name, tensor in weights.items()}
 
     def with_autocast(self, device: torch.device, dtype: torch.dtype) -> Self:
         backend_for(device).autocast(self.blocks, dtype)
@@ -81,10 +81,13 @@ class Full(LastBlock):
 
     def tuned_weights(self, base: GPT) -> dict[str, Tensor]:
         weights = super().tuned_weights(base)
-        ids, shift = self.token_ids.cpu(), self.token_shift.cpu()
-        weights["token_embedding.weight"] = base.token_embedding.weight.index_add(0, ids, shift)
-        if base.position_embedding and self.position_shift is not None:
-            shift = self.position_shift.cpu()
-            table = base.position_embedding.weight.index_add(0, torch.arange(len(shift)), shift)
-            weights["position_embedding.weight"] = table
+
+        def shift(table: str, rows: Tensor, by: Tensor) -> None:
+            own = base.get_parameter(table).to(torch.float32, copy=True)
+            weights[table] = own.index_add_(0, rows.to(base.device), by.to(base.device))
+
+        scale = base.config.embedding_scale
+        shift("token_embedding.weight", self.token_ids, self.token_shift / scale)
+        if (by := self.position_shift) is not None:
+            shift("position_embedding.weight", torch.arange(len(by)), by)
         return weights

@@ -1,6 +1,6 @@
 """Low-rank adapters, and the method `lora`, in which they act on every token."""
 
-from functools import partial
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -12,8 +12,19 @@ from gptclf.model.gpt import GPT, Adapters, Block, Layer
 from gptclf.records.classifier import ClassifierSpec
 
 
+@dataclass(frozen=True)
+class LowRank:
+    """An adapter that adds x @ down @ up to a projection's output."""
+
+    down: Tensor
+    up: Tensor
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.addmm(y, x @ self.down.to(x.dtype), self.up.to(x.dtype))
+
+
 class BlockLora(nn.Module):
-    """Adds x @ down @ up to a block's projections. `up` starts at zero, and so does its effect."""
+    """The adapters of a block's projections. `up` starts at zero, and so does its effect."""
 
     def __init__(self, block: Block, spec: ClassifierSpec) -> None:
         super().__init__()
@@ -25,11 +36,7 @@ class BlockLora(nn.Module):
             self.up[name] = torch.zeros(spec.rank, outputs)
 
     def forward(self) -> Adapters:
-        return {name: partial(_add_lora, down, self.up[name]) for name, down in self.down.items()}
-
-
-def _add_lora(down: Tensor, up: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return torch.addmm(y, x @ down.to(x.dtype), up.to(x.dtype))
+        return {name: LowRank(down, self.up[name]) for name, down in self.down.items()}
 
 
 class Lora(TunedBody):
@@ -52,8 +59,11 @@ class Lora(TunedBody):
             assert isinstance(lora, BlockLora)
             for name, down in lora.down.items():
                 key = f"blocks.{number}.{name}.weight"
-                weights[key] = base.get_parameter(key) + (down @ lora.up[name]).T.cpu()
+                weights[key] = base.get_parameter(key) + (down @ lora.up[name]).T.to(base.device)
         return weights
+
+    def unmerged(self, base: GPT) -> tuple[dict[str, Tensor], list[Adapters]]:
+        return {}, [lora() for lora in self.adapters]
 
     def for_inference(self, device: torch.device, dtype: torch.dtype) -> Self:
         self.adapters.to(dtype)

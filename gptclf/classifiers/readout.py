@@ -26,7 +26,7 @@ class Readout(FrozenBody):
     def __init__(self, base: GPT, spec: ClassifierSpec) -> None:
         super().__init__(base, spec)
         self.needs = replace(self.needs, kv_depth=spec.depth)
-        self.token = nn.Parameter(base.token_embedding.weight[spec.readout_from].clone())
+        self.token = nn.Parameter(base.embed(torch.tensor(spec.readout_from, device=base.device)))
         self.adapters.extend(BlockLora(block, spec) for block in base.blocks)
 
     def known_at(self, depth: int) -> list[Feature]:

@@ -235,7 +235,8 @@ def baseline(
     from gptclf.model.hub import locate_base
 
     base, chosen = base or DEFAULT_BASE, load_suite(suite, cases or [])
-    engine = Engine(load_base(locate_base(base)), choose_device(device or "auto", strict=True))
+    where = choose_device(device or "auto", strict=True)
+    engine = Engine(load_base(locate_base(base), where), where)
     recorded = record_baseline(engine, base, chosen, terminal)
     if output:
         output.write_bytes(recorded.to_bytes())

@@ -27,6 +27,13 @@ def serve(
     max_queue: Annotated[
         int | None, Option(min=1, help="Waiting requests, past which the answer is 429.")
     ] = None,
+    kv_cache_gb: Annotated[
+        float | None,
+        Option(
+            min=0.1,
+            help="For each replica. By default, half of the free memory.",
+        ),
+    ] = None,
     replay_seconds: Annotated[
         float | None, Option(min=1, help="Between runs of the suite. By default, 900.")
     ] = None,
@@ -46,7 +53,7 @@ def serve(
         "api_key_hashes": hash_keys(api_key or []),
         "no_auth": no_auth,
     }
-    tuning = {"max_queue": max_queue, "replay_seconds": replay_seconds}
+    tuning = {"max_queue": max_queue, "kv_cache_gb": kv_cache_gb, "replay_seconds": replay_seconds}
     args |= {key: value for key, value in tuning.items() if value}
     opened = open_store(store, create=base is not None)
     # The first signal ends the block, which starts the drain. A second one interrupts that.

@@ -22,7 +22,7 @@ NEAR_TIE = 2e-3
 TOKENS_PER_STEP = 1024
 MAX_RUNNING = 32  # bounds the memory in KV caches
 
-Step = Callable[[Sequence[Generation]], None]
+Step = Callable[[Sequence[Generation]], object]
 
 
 class Reply(Generation):
@@ -73,7 +73,7 @@ class Reply(Generation):
 
     def accept(self, logits: Tensor) -> None:
         if not logits.sum().isfinite():
-            self.error, self.cache = "the model's logits are not finite", None
+            self.error = "the model's logits are not finite"
             return
         if self.on_logits and self.on_course:
             self.on_logits(logits)

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import cycle
 
@@ -16,10 +15,11 @@ from gptclf.errors import CaseError
 from gptclf.gate.baseline import Reply, Step, finish
 from gptclf.gate.checks import Refuses
 from gptclf.gate.suite import Suite, load_suite
-from gptclf.inference.engine import Engine, inference_copy
-from gptclf.inference.generation import Generation, step
+from gptclf.gate.tuned import runner_for, tuned_base
+from gptclf.inference.engine import Engine
+from gptclf.inference.generation import Generation
 from gptclf.inference.load import reproduces
-from gptclf.model.checkpoint import Base, hash_weights
+from gptclf.model.checkpoint import Base
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import Probe
 from gptclf.records.gate import (
@@ -87,7 +87,7 @@ class Examiner:
 
     def checkpoint(self, candidate: Classifier) -> Forgetting:
         """Answer question 1 for a checkpoint, during training."""
-        if not candidate.method.tunes_body:  # hashed when training ends, and again by `decide`
+        if not candidate.method.tunes_body:  # the base's sums are checked when training ends
             return SuiteResult(status="weights untouched").in_brief()
         return_free_memory()
         result = self.did_it_forget(tuned_base(self.engine.base, candidate))
@@ -100,7 +100,9 @@ class Examiner:
             return SuiteResult(status="weights untouched")
         if not self._drifts:
             base = self.engine.base
-            self._run_base(self._replies(base), self._step_of(base), "Suite: base", for_drift=True)
+            self._run_base(
+                self._replies(base), runner_for(base).step, "Suite: base", for_drift=True
+            )
         drifts: dict[str, Tensor] = {}
 
         def measure(key: str, logits: Tensor) -> None:
@@ -111,7 +113,7 @@ class Examiner:
         for reply in replies:
             reply.on_logits = partial(measure, reply.case.id)
         progress = partial(self.reporter.progress, "Suite: tuned weights")
-        finish(replies, self._step_of(tuned), progress)
+        finish(replies, runner_for(tuned).step, progress)
         result = compare(self.suite, self.baseline, replies, ["regressed"], drifts)
         if all(category.status == "not covered" for category in result.categories.values()):
             return result.model_copy(update={"status": "not covered"})
@@ -142,10 +144,6 @@ class Examiner:
 
     def judge_as_served(self, replies: Sequence[Reply]) -> SuiteResult:
         return compare(self.suite, self.baseline, replies, ["changed", "regressed", "improved"], {})
-
-    def _step_of(self, model: Base) -> Step:
-        """Step a copy that goes when the pass ends, because training needs the memory."""
-        return partial(step, inference_copy(model.model, self.engine.device, torch.float32))
 
     def _replies(self, model: Base, decoded: Collection[str] = ()) -> list[Reply]:
         outputs = [self.baseline.outputs[case.id] for case in self.suite.cases]
@@ -179,13 +177,6 @@ class Examiner:
             )
         if set(self.suite.case_hashes.values()) <= set(load_suite().case_hashes.values()):
             yield "only the generic cases ran: `gptclf scaffold` writes some for your own task"
-
-
-@torch.no_grad()
-def tuned_base(base: Base, candidate: Classifier) -> Base:
-    """Return the candidate's tuned body under the base's own vocabulary head."""
-    model = base.model.with_weights(candidate.tuned_weights(base.model))
-    return replace(base, model=model, weights_hash=hash_weights(model))
 
 
 def verdict(*, same_reply: bool, base_passed: bool, candidate_passed: bool) -> Verdict:

@@ -1,6 +1,5 @@
 """One base, and any number of classifiers. The gate tests this engine, and the server runs it."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -14,10 +13,12 @@ from gptclf.backends import DTYPES, backend_for
 from gptclf.choices import Precision
 from gptclf.classifiers.activations import EMBEDDINGS, compute_activations
 from gptclf.classifiers.base import Classifier, FrozenBody
-from gptclf.inference.generation import Generation, step
+from gptclf.inference.generation import Generation
 from gptclf.inference.multi_head import MultiHeadPass, Query, try_exit
+from gptclf.inference.runner import ModelRunner
 from gptclf.model.batch import Tokens, in_batches
 from gptclf.model.checkpoint import Base
+from gptclf.model.config import ModelConfig
 from gptclf.model.gpt import GPT
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import Tokenized
@@ -26,14 +27,22 @@ Item = TypeVar("Item")
 Key = TypeVar("Key")
 
 _MAX_STACKED = 16  # classifiers whose adapters are kept in one stack
+# A base with fewer weights may be copied into quicker forms. A larger one is held only once.
+MAX_COPIED_SIZE = 500_000_000
 
 
 class Engine:
     """A classifier is only ever an argument, so generation has no way to meet one."""
 
-    def __init__(self, base: Base, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        """`dtype` is that of classification's matmuls. Generation is always fp32."""
-        self.base, self.device = base, device
+    def __init__(
+        self,
+        base: Base,
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        kv_budget: int | None = None,
+    ) -> None:
+        """`dtype` is that of classification's matmuls. Generation's arithmetic is always fp32."""
+        self.base, self.device, self.kv_budget = base.on(device), device, kv_budget
         self.backend = backend_for(device)
         self.dtype = dtype or DTYPES[self.backend.training_precision]
         self._single_passes: WeakKeyDictionary[FrozenBody, MultiHeadPass] = WeakKeyDictionary()
@@ -59,22 +68,27 @@ class Engine:
         """The whole base, as it generates."""
         if self._parent:
             return self._parent.generator
-        return inference_copy(self.base.model, self.device, torch.float32)
+        return frozen(self.base.model, torch.float32)
 
     @cached_property
     def backbone(self) -> GPT:
         """The base's body, as it classifies."""
         if self.dtype == torch.float32:
             return self.generator
-        return inference_copy(self.base.model, self.device, self.dtype, with_head=False)
+        return frozen(self.base.model, self.dtype, with_head=False)
 
-    def step(
-        self,
-        running: Sequence[Generation],
-        max_prompt_tokens: int = sys.maxsize,
-        before_layer: Callable[[], None] = lambda: None,
-    ) -> None:
-        step(self.generator, running, max_prompt_tokens, before_layer)
+    @cached_property
+    def runner(self) -> ModelRunner:
+        return self._parent.runner if self._parent else ModelRunner(self.generator, self.kv_budget)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have."""
+        return self.runner.context
+
+    def step(self, running: Sequence[Generation], *options: Any) -> bool:
+        """See `ModelRunner.step`."""
+        return self.runner.step(running, *options)
 
     def encode(self, classifier: Classifier, text: str) -> Tokenized:
         return classifier.spec.encoding.encode(self.base.tokenizer, text)
@@ -159,15 +173,17 @@ class Engine:
         return joint
 
 
-def inference_copy(
-    model: GPT, device: torch.device, dtype: torch.dtype, *, with_head: bool = True
-) -> GPT:
-    """Copy the model to the device, with its matmuls in `dtype`. Embeddings and norms stay fp32."""
-    copy = model.with_weights({})
+def may_copy(config: ModelConfig) -> bool:
+    return config.size <= MAX_COPIED_SIZE
+
+
+def frozen(model: GPT, dtype: torch.dtype, *, with_head: bool = True) -> GPT:
+    """Return a model on the same tensors, whose matmuls are in `dtype` and cannot be trained."""
+    view = model.with_weights({})
     if not with_head:
-        del copy.out_head
-    backend_for(device).freeze(copy, dtype)
-    return copy.to(device)
+        del view.out_head
+    backend_for(model.device).freeze(view, dtype, may_copy=may_copy(model.config))
+    return view
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:

@@ -1,17 +1,13 @@
-"""Generation through a KV cache. Any set of generations can take their next step together."""
+"""A reply in the making, and how it chooses its tokens. runner.py gives it the logits."""
 
-import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from gptclf.backends import backend_for, upload
 from gptclf.data.conversation import Conversation, Example
-from gptclf.model.attention import Cached
-from gptclf.model.batch import Batch, Tokens
-from gptclf.model.gpt import GPT
+from gptclf.model.batch import Tokens
 from gptclf.model.tokenizer import Tokenizer
 
 
@@ -33,6 +29,7 @@ class Generation:
 
     # Generations with equal scopes reuse each other's cached prefixes. None shares with nobody.
     cache_scope: Hashable = ""
+    reused = 0  # the prompt's tokens that were in the cache already
     scores_prompt = False  # whether `score_prompt` is to be called
 
     def __init__(
@@ -52,8 +49,6 @@ class Generation:
         self.draft = draft[: max_tokens - 1]
         self.tokens: list[int] = []  # with the one that ended the reply
         self.finish_reason: Literal["stop", "length"] | None = None
-        self.cache: Tensor | None = None  # [layers, 2, G, capacity, D]
-        self.cached = 0  # tokens
 
     @property
     def done(self) -> bool:
@@ -99,9 +94,6 @@ class Generation:
             if self.finish_reason or self.tokens[-1] != guess:
                 break
         self.draft = ()
-        self.cached = len(self.prompt) + len(self.tokens) - 1
-        if self.finish_reason:
-            self.cache = None
 
 
 class SampledGeneration(Generation):
@@ -129,57 +121,3 @@ class SampledGeneration(Generation):
             ranked, order = probs.sort(descending=True)
             probs[order[1:][ranked.cumsum(0)[:-1] >= self.top_p]] = 0
         return int(torch.multinomial(probs, 1, generator=self.random))
-
-
-def kv_cache(model: GPT, generation: Generation) -> Tensor:
-    """Return its cache, which the first call allocates for the longest reply."""
-    if generation.cache is None:
-        config, capacity = model.config, len(generation.prompt) + generation.max_tokens
-        size = (config.layers, 2, config.kv_heads, capacity, config.head_size)
-        generation.cache = torch.empty(size, dtype=torch.float32, device=model.device)
-    return generation.cache
-
-
-@torch.inference_mode()
-def step(
-    model: GPT,
-    running: Sequence[Generation],
-    max_prompt_tokens: int = sys.maxsize,
-    before_layer: Callable[[], None] = lambda: None,
-) -> None:
-    """Advance each generation: a new one by its prompt and its draft, the others by one token.
-
-    Prompts are read in order up to `max_prompt_tokens`, and the rest is left for later steps.
-    """
-    room = max_prompt_tokens
-    tokens: list[int] = []
-    positions: list[int] = []
-    paths, caches, offsets, choosing = [], [], [], []
-    choosing_rows: list[int] = []
-    for one in running:
-        new = one.tokens[-1:] or list(one.prompt[one.cached : one.cached + room])
-        if not new:
-            continue
-        room -= 0 if one.tokens else len(new)
-        has_read_prompt = one.cached + len(new) >= len(one.prompt)
-        new += one.draft if has_read_prompt else ()
-        paths.append(list(range(len(tokens), len(tokens) + len(new))))
-        tokens += new
-        positions += range(one.cached, one.cached + len(new))
-        if has_read_prompt:
-            choosing.append(one)
-            choosing_rows += paths[-1][-1 - len(one.draft) :]
-        caches.append(kv_cache(model, one))
-        offsets.append(one.cached)
-        one.cached += len(new)
-    batch = Batch.of(tokens, positions, paths, model.device)
-    cached = Cached(caches, offsets, [len(path) for path in paths])
-
-    def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        before_layer()
-        return cached.attend(layer, q, kv)
-
-    with backend_for(model.device).full_precision():
-        logits = model(batch, attend, upload(choosing_rows, model.device)).cpu()
-    for one, own in zip(choosing, logits.split([len(g.draft) + 1 for g in choosing]), strict=True):
-        one.accept(own)

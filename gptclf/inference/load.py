@@ -2,11 +2,13 @@
 
 import filecmp
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
 import torch
 
+from gptclf.backends import CPU
 from gptclf.classifiers import swap_head
 from gptclf.classifiers.base import Classifier
 from gptclf.errors import DamagedError
@@ -40,12 +42,12 @@ def store_base(store: Store, base: Base) -> None:
     store.load_verified(key, load_unless_identical)
 
 
-def stored_base(store: Store, ref: BaseRef) -> Base:
-    return store.load_verified(f"bases/{ref.hash}", load_base)
+def stored_base(store: Store, ref: BaseRef, device: torch.device = CPU) -> Base:
+    return store.load_verified(f"bases/{ref.hash}", partial(load_base, device=device))
 
 
 def load_classifier(version: Version, manifest: Manifest, base: Base) -> Classifier:
-    """Return the classifier as it was trained, on the CPU."""
+    """Return the classifier as it was trained, for the caller to move to its device."""
     if base.hash != manifest.base.hash:
         raise DamagedError(f"{version} was trained on another base")
     with torch.random.fork_rng(devices=[]):  # leaves the host program's random numbers alone

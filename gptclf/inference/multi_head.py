@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gptclf.backends import backend_for, upload
+from gptclf.backends.base import as_mask
 from gptclf.classifiers.activations import Feature, Features, normalized, pool
 from gptclf.classifiers.base import FrozenBody
 from gptclf.classifiers.early_exit import Exit
@@ -66,14 +67,15 @@ class ReadoutAttention(NamedTuple):
 
     causal: Causal
     further_rows: Tensor  # [F]
-    mask: Tensor  # [F, T]
+    distances: Tensor  # [F, T]: how far a row of its text lies before the token, or else -1
 
-    def attend(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        attended = self.causal.attend(layer, q, kv)
+    def attend(self, layer: int, q: Tensor, kv: Tensor, window: int) -> Tensor:
+        attended = self.causal.attend(layer, q, kv, window)
         if len(self.further_rows):
             queries = q[None, self.further_rows].transpose(1, 2)
             k, v = kv.permute(1, 2, 0, 3)[:, None]
-            further = backend_for(q.device).attention(queries, k, v, self.mask)
+            mask = as_mask(self.distances, window).to(q.dtype)
+            further = backend_for(q.device).attention(queries, k, v, mask)
             attended[self.further_rows] = further[0].transpose(0, 1)
         return attended
 
@@ -125,7 +127,7 @@ class MultiHeadPass:
 
         inputs, paths = self._lay_out(queries)
         tokens = [q.classifier.token[None] for q in queries if q.classifier.token is not None]
-        x = backbone.token_embedding(inputs.batch.tokens[: len(inputs.batch.tokens) - len(tokens)])
+        x = backbone.embed(inputs.batch.tokens[: len(inputs.batch.tokens) - len(tokens)])
         x = backbone.add_positions(torch.cat([x, *tokens]), inputs.batch.positions)
         features: Features = {}
         for start, stop in pairwise(sorted(exits | {0, layers})):
@@ -204,13 +206,15 @@ class MultiHeadPass:
                 together.append(paths[-1])
             elif owner is not None:
                 further.append(paths[-1])
-        mask = torch.zeros(len(further), rows, dtype=torch.bool)
+        distances = torch.full((len(further), rows), -1, dtype=torch.int32)
         if further:
-            mask.scatter_(1, torch.tensor(padded(further, max(map(len, further)))), True)
+            grid = torch.tensor(padded(further, max(map(len, further))))
+            places = torch.tensor(positions, dtype=torch.int32)[grid]
+            distances.scatter_(1, grid, places[:, -1:] - places)
         attention = ReadoutAttention(
             causal=Causal.of_paths(together, rows, device),
             further_rows=upload([path[-1] for path in further], device),
-            mask=upload(mask, device),
+            distances=upload(distances, device),
         )
         longest = max(map(len, text_paths))
         if rows <= self.backend.max_graphed_rows:

@@ -15,13 +15,12 @@ from torch import Tensor
 from gptclf.classifiers.base import Classifier
 from gptclf.errors import OverloadedError
 from gptclf.inference.engine import Engine, grouped
-from gptclf.inference.generation import Generation, kv_cache
+from gptclf.inference.generation import Generation
 from gptclf.model.batch import Tokens
 
-MAX_RUNNING = 16  # generations at once, which bounds the memory in KV caches; the others wait
+MAX_RUNNING = 16  # generations at once, if the KV pool has room for them; the others wait
 # Beyond those, a request with nothing running may start one, so that no request can fill them all.
 EXTRA_RUNNING = 4
-PROMPT_TOKENS_PER_STEP = 128  # so that a long prompt does not stall the other streams
 # Texts interrupt a step between two layers, once generation has had this long since their last
 # pass, or half as long as that pass took.
 SECONDS_OF_GENERATION = 0.008
@@ -53,7 +52,7 @@ class _Request:
     future: Future[list[Tensor]] = field(default_factory=Future)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Prompt:
     engine: Engine
     generation: Generation
@@ -81,6 +80,7 @@ class Scheduler:
         self._requests: deque[_Request] = deque()
         self._prompts: list[_Prompt] = []
         self._background: list[_Prompt] = []
+        self._ended: list[_Prompt] = []  # whose places in the KV pool are still to be given up
         self._request_numbers = itertools.count()
         self._next_pass = self._worked = self._stepped_background = time.monotonic()
         threading.Thread(target=self._work, name="scheduler", daemon=True).start()
@@ -139,16 +139,17 @@ class Scheduler:
     def _round(self) -> None:
         with self._arrival:
             self._forget_finished()
+            self._release_ended()
             if not (self._requests or self._prompts or self._background_is_due()):
                 self._arrival.wait(SECONDS_OF_LULL if self._background else None)
                 return
             prompts = self._next_generations()
         if prompts:
             self._on_batch([job.tag for job in prompts])
-            for jobs in grouped(prompts, lambda job: job.engine).values():
-                _step(jobs, self._give_way)
+        by_engine = grouped(prompts, lambda job: job.engine).values()
+        if sum(_step(jobs, self._give_way) for jobs in by_engine):
             self._worked = time.monotonic()
-        else:
+        else:  # there is none, or all wait for the memory that background work holds
             self._pass()
         if self._background_is_due():
             _step(self._background[:1], self._give_way)
@@ -179,8 +180,15 @@ class Scheduler:
 
     def _forget_finished(self) -> None:
         self._requests = deque(one for one in self._requests if not one.future.done())
-        self._prompts = [job for job in self._prompts if not job.future.done()]
-        self._background = [job for job in self._background if not job.future.done()]
+        for jobs in (self._prompts, self._background):
+            if ended := [job for job in jobs if job.future.done()]:
+                self._ended += ended
+                jobs[:] = [job for job in jobs if job not in ended]
+
+    def _release_ended(self) -> None:
+        while self._ended:
+            job = self._ended.pop()
+            job.engine.runner.release(job.generation)
 
     def _next_generations(self) -> list[_Prompt]:
         """Requests take turns at the free places, and at reading their prompts."""
@@ -233,26 +241,18 @@ def _classify(texts: Sequence[tuple[_Request, int, Ask]]) -> None:
                 request.future.set_result([request.logits[n] for n in range(request.size)])
 
 
-def _step(jobs: Sequence[_Prompt], pause: Callable[[], None]) -> None:
-    if not (jobs := [job for job in jobs if _has_room(job)]):
-        return
-    failure = None
+def _step(jobs: Sequence[_Prompt], pause: Callable[[], None]) -> bool:
+    """Return whether any of them advanced."""
+    engine, running = jobs[0].engine, [job.generation for job in jobs]
+    failures: dict[Generation, Exception] = {}
     try:
-        jobs[0].engine.step([job.generation for job in jobs], PROMPT_TOKENS_PER_STEP, pause)
-    except Exception as error:
-        failure = error
+        room = engine.backend.prompt_tokens_per_step
+        advanced = engine.step(running, room, pause, failures.__setitem__)
+    except Exception as error:  # the thread must outlive even a fault of the runner's own
+        advanced, failures = True, dict.fromkeys(running, error)
     for job in jobs:
-        _report(job, failure)
-
-
-def _has_room(job: _Prompt) -> bool:
-    """A generation whose cache does not fit in memory fails alone."""
-    try:
-        kv_cache(job.engine.generator, job.generation)
-    except Exception as error:
-        _report(job, error)
-        return False
-    return True
+        _report(job, failures.get(job.generation))
+    return advanced
 
 
 def _report(job: _Prompt, failure: Exception | None) -> None:

@@ -1,12 +1,13 @@
 """The three ways in which a batch attends. No text sees another's tokens.
 
 `Causal` is for whole texts, `OneToken` for a token that follows a text whose keys and values are
-known, and `Cached` for generation. The backend supplies the kernels. The multi-head pass adds
+known, and `Paged` for generation. The backend supplies the kernels. The multi-head pass adds
 its readout tokens to a `Causal`: see `ReadoutAttention` in inference/multi_head.py.
 """
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gptclf.backends import backend_for, upload
+from gptclf.backends.base import as_mask
 from gptclf.model.batch import Batch, Path
 
 _LENGTH_STEP = 16
@@ -56,9 +58,9 @@ class Causal(NamedTuple):
             groups=tuple((count, length) for length, count in lengths.items()),
         )
 
-    def attend(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
+    def attend(self, layer: int, q: Tensor, kv: Tensor, window: int) -> Tensor:
         q, kv = q.index_select(0, self.cells), kv.index_select(0, self.cells)
-        attended = backend_for(q.device).causal_attention(q, kv, self.starts, self.groups)
+        attended = backend_for(q.device).causal_attention(q, kv, self.starts, self.groups, window)
         return attended.index_select(0, self.first_cells)
 
 
@@ -71,37 +73,56 @@ class OneToken:
         self.vectors = kv.reshape(-1, head_size)
         heads = torch.arange(2 * self.kv_heads, device=kv.device).view(2, 1, -1, 1)
         self.in_first_layer = (batch.grid[:, None] * (layers * 2 * self.kv_heads) + heads).flatten()
-        self.mask = torch.where(batch.mask, 0.0, -torch.inf)[:, None, None]  # [B, 1, 1, L]
+        cells = torch.arange(batch.grid.shape[1], device=kv.device)
+        distances = (batch.lengths[:, None] - cells)[:, None, None]  # [B, 1, 1, L]
+        self.mask = cache(
+            lambda window: as_mask(distances, window).masked_fill(distances == 0, -torch.inf)
+        )
         self.dropout = dropout
 
-    def attend(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
+    def attend(self, layer: int, q: Tensor, kv: Tensor, window: int) -> Tensor:
         texts, _, head_size = q.shape
         found = self.vectors[layer * 2 * self.kv_heads :].index_select(0, self.in_first_layer)
         k, v = found.view(2, texts, self.kv_heads, -1, head_size)
         own_k, own_v = kv[:, :, :, None].float().unbind(1)  # [B, G, 1, D]
         q = q.unflatten(1, (self.kv_heads, -1)) * head_size**-0.5  # [B, G, H / G, D]
         on_itself = (q * own_k).sum(-1, keepdim=True)
-        scores = torch.cat([on_itself, q.to(k.dtype) @ k.mT + self.mask], -1)  # fp32
+        scores = torch.cat([on_itself, q.to(k.dtype) @ k.mT + self.mask(window)], -1)  # fp32
         own, others = F.dropout(scores.softmax(-1), self.dropout).tensor_split([1], -1)
         return torch.addcmul(others.to(v.dtype) @ v, own, own_v).flatten(1, 2)
 
 
-class Cached(NamedTuple):
-    """Each sequence appends its new keys and values to its KV cache, and attends to all of it."""
+class Pages(NamedTuple):
+    """B sequences that each add Q tokens, on B * Q consecutive rows of a step."""
 
-    caches: Sequence[Tensor]  # each [layers, 2, G, capacity, D]
-    offsets: Sequence[int]  # how many tokens each holds
-    lengths: Sequence[int]  # how many are added
+    blocks: Tensor  # [B, N]: each one's blocks in the KV pool, in order. Spare ones are masked
+    positions: Tensor  # [B, Q]
 
-    def attend(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        attention, parts, row = backend_for(q.device).attention, [], 0
-        for cache, offset, length in zip(self.caches, self.offsets, self.lengths, strict=True):
-            rows, end = slice(row, row + length), offset + length
-            cache[layer, :, :, offset:end] = kv[rows].permute(1, 2, 0, 3)
-            k, v = cache[layer, :, None, :, :end]
-            mask = None
-            if offset and length > 1:
-                mask = q.new_ones(length, end, dtype=torch.bool).tril(offset)
-            parts.append(attention(q[None, rows].transpose(1, 2), k, v, mask, offset == 0)[0])
-            row += length
-        return torch.cat(parts, 1).transpose(0, 1)
+
+class Paged:
+    """Each row writes its key and value into the KV pool, and attends to its sequence's blocks.
+
+    Only the shapes of its tensors decide what it runs, so a CUDA graph can replay it.
+    """
+
+    def __init__(self, pool: Sequence[Tensor], slots: Tensor, groups: Sequence[Pages]) -> None:
+        """`pool` has [blocks, tokens, 2, G, D] for each layer. `slots` [T] count its tokens."""
+        self.pool, self.slots, self.groups = pool, slots, groups
+        self.sizes = [group.positions.numel() for group in groups]
+        self.backend = backend_for(slots.device)
+        self._masks: dict[tuple[int, int], Tensor] = {}
+
+    def attend(self, layer: int, q: Tensor, kv: Tensor, window: int) -> Tensor:
+        blocks, parts = self.pool[layer], []
+        blocks.flatten(0, 1).index_copy_(0, self.slots, kv)
+        for at, own in enumerate(q.split_with_sizes(self.sizes)):
+            table, mask = self.groups[at].blocks, self._mask(at, window)
+            parts.append(self.backend.paged_attention(own, blocks, table, mask))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _mask(self, at: int, window: int) -> Tensor:
+        if (at, window) not in self._masks:
+            blocks, positions = self.groups[at]
+            cells = torch.arange(blocks.shape[1] * self.pool[0].shape[1], device=blocks.device)
+            self._masks[at, window] = as_mask(positions[:, None, :, None] - cells, window)
+        return self._masks[at, window]

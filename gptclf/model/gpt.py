@@ -9,20 +9,18 @@ generate for one caller and classify for another.
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
 from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gptclf.model.batch import Batch
+from gptclf.backends.base import Adapter
 from gptclf.model.config import ModelConfig
+from gptclf.model.rotary import on_device, rotate, rotation
 
-# (layer, queries [T, H, D], keys and values [T, 2, G, D]) -> [T, H, D]
-Attend = Callable[[int, Tensor, Tensor], Tensor]
-# (a projection's input, its output) -> the output with the adapter's contribution added
-Adapter = Callable[[Tensor, Tensor], Tensor]
+# (layer, queries [T, H, D], keys and values [T, 2, G, D], the layer's window or 0) -> [T, H, D]
+Attend = Callable[[int, Tensor, Tensor, int], Tensor]
 Adapters = Mapping[str, Adapter]  # of one block, by the projection's name
 
 
@@ -39,7 +37,7 @@ class Projection(nn.Linear):
         self.activation = activation
 
     def forward(self, x: Tensor, adapter: Adapter | None = None) -> Tensor:
-        y = F.linear(x, self.weight, self.bias)
+        y = F.linear(x, self.weight.float(), self.bias)
         if adapter:
             y = adapter(x, y)
         return y if self.activation is None else cast(Tensor, self.activation(y))
@@ -56,6 +54,13 @@ class Gated(nn.Module):
         gate, up = x.chunk(2, 1)
         scale: Tensor = self.activation(gate)
         return scale * up if scale.requires_grad else scale.mul_(up)
+
+
+class OffsetRMSNorm(nn.RMSNorm):
+    """Its weights are saved as their distance from one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, 1 + self.weight, self.eps)
 
 
 class Block(nn.Module):
@@ -80,6 +85,8 @@ class Block(nn.Module):
             hidden, activation = 2 * hidden, Gated(activation)
         self.mlp_in = Projection(width, hidden, "mlp_in" in biased, activation)
         self.mlp_out = Projection(config.mlp_width, width, "mlp_out" in biased)
+        if config.post_norms:
+            self.attn_post_norm, self.mlp_post_norm = _norm(config, width), _norm(config, width)
 
     def before_attention(
         self, x: Tensor, rope: Tensor | None, adapters: Adapters
@@ -87,21 +94,24 @@ class Block(nn.Module):
         """Turn x [T, W] into queries [T, H, D], and keys and values [T, 2, G, D]."""
         config = self.config
         qkv = self.qkv(self.attn_norm(x), adapters.get("qkv")).unflatten(1, (-1, config.head_size))
-        q, kv = qkv.split([config.heads, 2 * config.kv_heads], 1)
-        if rope is None and not config.qk_norm:
+        if rope is None:
+            q, kv = qkv.split_with_sizes([config.heads, 2 * config.kv_heads], 1)
             return q, kv.unflatten(1, (2, -1))
-        k, v = kv.chunk(2, 1)
+        qk, v = qkv.split_with_sizes([config.heads + config.kv_heads, config.kv_heads], 1)
         if config.qk_norm:
-            q, k = self.q_norm(q.float()), self.k_norm(k.float())
-        if rope is not None:
-            q, k = _rotate(q, rope), _rotate(k, rope)
-        return q.to(v.dtype), torch.stack([k.to(v.dtype), v], 1)
+            q, k = qk.float().split_with_sizes([config.heads, config.kv_heads], 1)
+            qk = torch.cat([self.q_norm(q) * config.query_scale, self.k_norm(k)], 1)
+        q, k = rotate(qk, rope).to(v.dtype).split_with_sizes([config.heads, config.kv_heads], 1)
+        return q, torch.stack([k, v], 1)
 
     def after_attention(self, x: Tensor, attended: Tensor, adapters: Adapters) -> Tensor:
         # x stays fp32, because a few of its channels are so large that bf16 would lose the rest.
-        x = x + self.attn_out(attended.flatten(1), adapters.get("attn_out"))
+        post_norms = self.config.post_norms
+        y = self.attn_out(attended.flatten(1), adapters.get("attn_out"))
+        x = x + (self.attn_post_norm(y.float()) if post_norms else y)
         hidden = self.mlp_in(self.mlp_norm(x), adapters.get("mlp_in"))
-        return cast(Tensor, x + self.mlp_out(hidden, adapters.get("mlp_out")))
+        y = self.mlp_out(hidden, adapters.get("mlp_out"))
+        return cast(Tensor, x + (self.mlp_post_norm(y.float()) if post_norms else y))
 
 
 class Layer(NamedTuple):
@@ -113,7 +123,10 @@ class Layer(NamedTuple):
 
 
 class GPT(nn.Module):
-    """The body is everything but `out_head`, which here maps to the vocabulary."""
+    """The body is everything but `out_head`, which here maps to the vocabulary.
+
+    Its matrices keep the dtype that they were saved in. Norms, biases and hidden states are fp32.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -127,10 +140,18 @@ class GPT(nn.Module):
         self.final_norm = _norm(config, config.width)
         self.out_head = Projection(config.width, config.vocab_size, bias=False)
 
-    def forward(self, batch: Batch, attend: Attend, rows: Tensor) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        rows: Tensor,
+        adapters: Sequence[Adapters] = (),
+        is_long: Tensor | None = None,
+    ) -> Tensor:
         """Return the next token's logits [rows, vocabulary] for some rows of a batch."""
-        x = self.add_positions(self.token_embedding(batch.tokens), batch.positions)
-        x = last(self.run(x, batch.positions, attend, self.layers(), keep_rows=rows))
+        x = self.add_positions(self.embed(tokens), positions)
+        x = last(self.run(x, positions, attend, self.layers(adapters), rows, is_long))
         return cast(Tensor, self.out_head(self.final_norm(x)))
 
     def run(
@@ -140,14 +161,16 @@ class GPT(nn.Module):
         attend: Attend,
         layers: Sequence[Layer],
         keep_rows: Tensor | None = None,
+        is_long: Tensor | None = None,
     ) -> Iterator[Tensor]:
         """Pass x [T, W] through the layers, and yield it after each.
 
         Nothing attends to the last layer's output, so it is computed only for `keep_rows`.
         """
-        rope = self.rope(positions) if layers else None
-        for number, block, adapters in layers:
-            attended = attend(number, *block.before_attention(x, rope, adapters))
+        windows = [self.config.window_of(layer.number) for layer in layers]
+        ropes = {window: self.rope(positions, window, is_long) for window in set(windows)}
+        for (number, block, adapters), window in zip(layers, windows, strict=True):
+            attended = attend(number, *block.before_attention(x, ropes[window], adapters), window)
             if keep_rows is not None and number == layers[-1].number:
                 x, attended = x.index_select(0, keep_rows), attended.index_select(0, keep_rows)
             x = block.after_attention(x, attended, adapters)
@@ -160,17 +183,28 @@ class GPT(nn.Module):
             for number, block in enumerate(self.blocks)
         ]
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        x: Tensor = self.token_embedding(tokens).float()
+        return x if self.config.embedding_scale == 1 else x * self.config.embedding_scale
+
     def add_positions(self, x: Tensor, positions: Tensor) -> Tensor:
         """Add learned positions to embeddings [T, W], if the model has them."""
         return x if self.position_embedding is None else x + self.position_embedding(positions)
 
-    def rope(self, positions: Tensor) -> Tensor | None:
-        """Return the cosines and sines [2, T, 1, D] of rotary positions, if the model has them."""
-        if not (frequencies := self.config.rope_frequencies):
+    def rope(self, positions: Tensor, window: int, is_long: Tensor | None = None) -> Tensor | None:
+        """Return the rotation for the layers with this window, if the model has rotary positions.
+
+        `is_long` [T] says which rows belong to a text that has outgrown the short context.
+        """
+        config, device = self.config, positions.device
+        if not config.rope_frequencies:
             return None
-        angles = positions[:, None, None] * _on_device(frequencies, positions.device)
-        cos, sin = angles.cos(), angles.sin()
-        return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
+        own = config.window_rope_frequencies if window else ()
+        frequencies = on_device(own or config.rope_frequencies, device)
+        if is_long is not None:
+            long = on_device(config.long_rope_frequencies, device)
+            frequencies = torch.where(is_long[:, None], long, frequencies)
+        return rotation(positions, frequencies, config.rope_scale)
 
     @property
     def device(self) -> torch.device:
@@ -192,16 +226,9 @@ def last(outputs: Iterator[Tensor]) -> Tensor:
 
 
 def _norm(config: ModelConfig, size: int) -> nn.Module:
-    return (nn.RMSNorm if config.norm == "rms" else nn.LayerNorm)(size, config.norm_eps)
-
-
-def _rotate(x: Tensor, rope: Tensor) -> Tensor:
-    return torch.addcmul(x * rope[0], x.roll(x.shape[-1] // 2, -1), rope[1])
-
-
-@cache
-def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, device=device)
+    if config.norm == "layer":
+        return nn.LayerNorm(size, config.norm_eps)
+    return (OffsetRMSNorm if config.norm_offset else nn.RMSNorm)(size, config.norm_eps)
 
 
 def _table(rows: int, width: int) -> nn.Embedding:

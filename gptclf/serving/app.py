@@ -37,6 +37,7 @@ class ServeConfig(Schema):
     cpus: float = Field(default=2, gt=0)  # for each replica, as are the next two
     gpus: float = Field(default=0, ge=0, le=1)
     max_queue: int = Field(default=Limits.requests, gt=0)
+    kv_cache_gb: float | None = Field(default=None, ge=0.1)  # by default, half of the free memory
     replay_seconds: float = Field(default=900, gt=0)
     api_key_hashes: list[str] = Field(default_factory=list)  # SHA-256, in hex
     no_auth: bool = False
@@ -48,6 +49,10 @@ class ServeConfig(Schema):
         if self.device == "cuda" and not self.gpus:
             raise ValueError("the device 'cuda' needs gpus above 0, so that Ray assigns a GPU")
         return self
+
+    @property
+    def kv_budget(self) -> int | None:
+        return int(self.kv_cache_gb * 1e9) if self.kv_cache_gb else None
 
     @property
     def replica_device(self) -> Device:
@@ -65,7 +70,9 @@ class Replica:
         context = serve.get_replica_context()
         self.server = Server(
             # Found here: what another node downloaded is not on this one.
-            Catalog(store, find_default_base(store, base), device, config.precision),
+            Catalog(
+                store, find_default_base(store, base), device, config.precision, config.kv_budget
+            ),
             Access.of(config.api_key_hashes, config.no_auth),
             Limits(config.max_queue, generations=min(config.max_queue, Limits.generations)),
             config.replay_seconds,

@@ -31,7 +31,7 @@ SECONDS_BETWEEN_RETRIES = 30.0  # of a refused version, which can cost the loadi
 
 logger = logging.getLogger("ray.serve")
 
-DefaultBase = tuple[str, Callable[[], Base]]  # a base's id, and how to load it
+DefaultBase = tuple[str, Callable[[torch.device], Base]]  # a base's id, and how to load it
 Result = TypeVar("Result")
 
 
@@ -53,10 +53,15 @@ class Catalog:
     """`refresh` loads first and then swaps one reference, so requests need no lock."""
 
     def __init__(
-        self, store: Store, base: DefaultBase, device: torch.device, precision: Precision = "int8"
+        self,
+        store: Store,
+        base: DefaultBase,
+        device: torch.device,
+        precision: Precision = "int8",
+        kv_budget: int | None = None,
     ) -> None:
-        """`precision` is the lowest that any classifier gets."""
-        self.precision = precision
+        """`precision` is the lowest that any classifier gets. Each base has the `kv_budget`."""
+        self.precision, self.kv_budget = precision, kv_budget
         self.store = store
         self.device = device
         self.classifiers: dict[str, Served] = {}
@@ -64,7 +69,7 @@ class Catalog:
         self._tried: dict[str, tuple[Pointer, float]] = {}  # what was refused, and when
         self._watcher = Watcher(store)
         self.default_base, load = base  # answers completions that name no model
-        self._default_engine = in_temporary_thread(lambda: self._start(load()))
+        self._default_engine = in_temporary_thread(lambda: self._start(load(device)))
         self.refresh()
 
     def versions(self) -> dict[str, int]:
@@ -130,7 +135,7 @@ class Catalog:
         engine = next((e for e in engines if e.base.hash == manifest.base.hash), None)
         if engine is None:
             version.weights(manifest)  # refuse a damaged artifact before loading a base for it
-            engine = self._start(stored_base(self.store, manifest.base))
+            engine = self._start(stored_base(self.store, manifest.base, self.device))
         method = METHODS[manifest.spec.method]
         precision = choose_precision(self.precision, report.precisions, self.device, method)
         own = engine.at(precision)
@@ -141,7 +146,7 @@ class Catalog:
         return Served(name, pointer, manifest.base, engine, own, precision, classifier, columns)
 
     def _start(self, base: Base) -> Engine:
-        engine = Engine(base, self.device)
+        engine = Engine(base, self.device, kv_budget=self.kv_budget)
         engine.step([Generation(base.tokenizer, [base.tokenizer.start], 1)])  # warm up
         return engine
 

@@ -13,7 +13,7 @@ from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import stored_suite
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import record_probes, stored_base
-from gptclf.model.checkpoint import Base, hash_weights
+from gptclf.model.checkpoint import Base, checksums
 from gptclf.progress import SILENT, Reporter
 from gptclf.records import hash_bytes, hash_json
 from gptclf.records.version import Manifest, Predictions
@@ -40,7 +40,7 @@ def finetune_version(
     if workers.size > 1:
         where = f"{workers.size} workers, each on {where}"
     reporter.say(f"Fine-tuning {version} with {plan.spec.method} on {where}")
-    base = base or stored_base(store, plan.base)
+    base = base or stored_base(store, plan.base, device)
     engine = Engine(base, device)
     suite, baseline = stored_suite(store, plan.suite), store.baseline(plan.baseline)
     examiner = Examiner(engine, suite, baseline, reporter)
@@ -55,10 +55,11 @@ def finetune_version(
     trainer = Trainer(
         engine, settings, reporter, checkpoints, examiner.checkpoint, general, workers
     )
+    untouched = checksums(engine.base.model)
     trained = trainer.train(plan.spec, dataset)
     if not workers.is_rank_zero:
         return
-    if hash_weights(base.model) != base.weights_hash:
+    if checksums(engine.base.model) != untouched:
         raise GptclfError("the base's weights changed during training, so nothing was stored")
     probes = record_probes(engine, trained.classifier)
     weights = safetensors.torch.save(trained.classifier.cpu().state_dict())

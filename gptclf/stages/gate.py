@@ -16,7 +16,7 @@ from gptclf.gate.questions import Examiner
 from gptclf.gate.remedies import remedies, remedies_elsewhere
 from gptclf.gate.report.page import as_page
 from gptclf.gate.suite import Suite, stored_suite
-from gptclf.inference.engine import Engine
+from gptclf.inference.engine import Engine, may_copy
 from gptclf.inference.load import load_classifier, load_for_inference, reproduces, stored_base
 from gptclf.model.checkpoint import Base, load_base
 from gptclf.model.hub import locate_base
@@ -60,7 +60,7 @@ def gate_version(
     manifest, checks = None, []
     try:
         suite, baseline = stored_suite(store, plan.suite), store.baseline(plan.baseline)
-        engine = Engine(base or stored_base(store, plan.base), device)
+        engine = Engine(base or stored_base(store, plan.base, device), device)
         manifest = version.manifest(artifact)
         candidate = _Candidate(store, version, manifest, engine, dataset, reporter)
         fitness = is_it_fit(candidate.fitness_inputs())
@@ -106,7 +106,8 @@ def gate_checkpoint(
     reporter: Reporter = SILENT,
 ) -> CheckpointReport:
     """Judge weights with no store. Question 2 shows that this machine reproduces the baseline."""
-    engine = Engine(load_base(locate_base(base_id)), choose_device(device, strict=True))
+    chosen = choose_device(device, strict=True)
+    engine = Engine(load_base(locate_base(base_id), chosen), chosen)
     tuned = load_tuned(folder, engine.base)
     baseline = baseline_for(engine, base_id, suite, stored, reporter)
     decision = Examiner(engine, suite, baseline, reporter).decide(tuned)
@@ -168,6 +169,8 @@ class _Candidate:
         for precision in native_precisions(self.engine.device, self.classifier.method):
             if precision in ("fp32", self.manifest.training.precision):
                 continue
+            if precision == "int8" and not may_copy(self.engine.base.model.config):
+                continue
             if len(rows) < MIN_ROWS:
                 yield PrecisionCheck(precision=precision, approved=False, rows=len(rows))
                 continue
@@ -220,7 +223,7 @@ class _Candidate:
             return known
         engine = self.engine
         if manifest.base.hash != engine.base.hash:
-            engine = Engine(stored_base(self.store, manifest.base), engine.device)
+            engine = Engine(stored_base(self.store, manifest.base, engine.device), engine.device)
         classifier = classifier or load_for_inference(version, manifest, engine)
         for split, rows in missing.items():
             known += _classify(engine, classifier, rows, split, self.reporter)

@@ -108,7 +108,8 @@ class Scorer:
         from gptclf.inference.load import load_for_inference, stored_base
 
         device = choose_device(self.device, strict=True)
-        engine = Engine(stored_base(self.store, self.manifest.base), device, DTYPES[self.precision])
+        base = stored_base(self.store, self.manifest.base, device)
+        engine = Engine(base, device, DTYPES[self.precision])
         return engine, load_for_inference(self.version, self.manifest, engine)
 
 

@@ -98,7 +98,7 @@ class ActivationCache:
         size = tokens * (self.example.kv[0].nbytes + self.example.hidden[0].nbytes)
         size += len(self.shard) * self.example.pooled.nbytes
         folder, gigabytes = tempfile.gettempdir(), math.ceil(size / 1e9)
-        if size <= self.backend.cache_budget():
+        if size <= self.backend.activation_budget():
             self.stored = _Stored(self, MemoryStorage, reporter)
         elif size + _SPARE_DISK <= shutil.disk_usage(folder).free and not _is_in_memory(folder):
             reporter.say(f"Caching up to {gigabytes} GB of activations in {folder}")

@@ -44,7 +44,7 @@ ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 3e-3
 
 
 def make_encoding(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> Tokenization:
-    room = model.context - 2  # the start token, and readout's own
+    room = model.short_context - 2  # the start token, and readout's own
     if (config.max_tokens or 0) > room:
         raise InputError(f"max_tokens is {config.max_tokens}, and the base has room for {room}")
     limit = config.max_tokens or min(MAX_TOKENS, room)

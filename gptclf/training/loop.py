@@ -48,7 +48,7 @@ class Mix:
         shuffle = torch.Generator().manual_seed(settings.seed)
         self.order = torch.randperm(len(texts), generator=shuffle).tolist()
         # No softmax notices the centring. GPT-2's logits lie near -100, where bf16 is coarse.
-        weight = engine.base.model.out_head.weight
+        weight = engine.base.model.out_head.weight.float()
         self.head = engine.backend.frozen_linear(weight - weight.mean(0), None, None, engine.dtype)
 
     def backward(self, step: int, workers: WorkerGroup) -> None:

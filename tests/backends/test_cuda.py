@@ -236,7 +236,7 @@ def test_graphs_and_flash_attention_wait_to_be_asked_for(monkeypatch):
     q, kv = torch.randn(3, 2, 8).bfloat16(), torch.randn(3, 2, 2, 8).bfloat16()
     plain = cuda.CudaBackend(CPU)
     assert (plain.graphed(sum), plain.padded_rows(3)) == (None, 3)
-    assert plain.causal_attention(q, kv, torch.tensor([0, 3]), [(1, 3)]).shape == q.shape
+    assert plain.causal_attention(q, kv, torch.tensor([0, 3]), [(1, 3)], 0).shape == q.shape
     monkeypatch.setenv("GPTCLF_TUNED_CUDA", "1")
     asked = cuda.CudaBackend(CPU)
     assert (type(asked.graphed(sum)), asked.padded_rows(3)) == (cuda.CudaGraphs, 16)
@@ -310,9 +310,9 @@ def test_no_step_has_the_matmul_for_which_cuda_needs_a_c_compiler(family, method
 
 
 def test_the_model_that_recorded_a_baseline_is_gone_before_memory_is_returned(job, monkeypatch):
-    models, alive, real = [], [], engine_module.inference_copy
+    models, alive, real = [], [], engine_module.frozen
     monkeypatch.setattr(
-        engine_module, "inference_copy", lambda *a: models.append(weakref.ref(m := real(*a))) or m
+        engine_module, "frozen", lambda *a: models.append(weakref.ref(m := real(*a))) or m
     )
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: alive.append([m() for m in models]))

@@ -7,7 +7,7 @@ from gptclf.backends import CPU
 from gptclf.classifiers.activations import compute_activations
 from gptclf.data.reader import SAMPLE, read_labelled
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import hash_weights
+from gptclf.model.checkpoint import hash_tensor
 from tests.slow_twin import slow_logits
 from tests.support import METHODS, random_classifier
 
@@ -52,4 +52,4 @@ def test_the_swap_adds_a_head_and_leaves_the_base_bit_identical(tiny, method):
     assert isinstance(classifier.out_head, torch.nn.Linear)
     assert classifier.out_head.weight.shape == (3, 32)
     assert tiny.model.out_head.weight.shape == (600, 32)
-    assert hash_weights(tiny.model) == tiny.weights_hash
+    assert {n: hash_tensor(t) for n, t in tiny.model.state_dict().items()} == tiny.tensor_hashes

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from gptclf.errors import InputError
 from gptclf.gate.foreign import load_tuned
-from gptclf.inference.generation import Generation, step
+from gptclf.gate.tuned import runner_for
+from gptclf.inference.generation import Generation
 from tests.support import damage, save_tiny_gpt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -20,13 +21,13 @@ TOKENS = list(range(5, 25))
 def logits_of(tuned):
     seen, generation = [], Generation(tuned.tokenizer, TOKENS, 1)
     generation.accept = seen.append
-    step(tuned.model, [generation])
+    runner_for(tuned).step([generation])
     return seen[0][0]
 
 
 def save_adapter(base, folder, kind=transformers.AutoModelForCausalLM, grow=0, **settings):
     torch.manual_seed(0)
-    model = kind.from_pretrained(base)
+    model = kind.from_pretrained(base, dtype=torch.float32)
     if grow:
         model.resize_token_embeddings(600 + grow)
     settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings

@@ -12,12 +12,13 @@ from gptclf.backends import CPU
 from gptclf.errors import CaseError
 from gptclf.gate.baseline import NEAR_TIE, Reply, finish, record_baseline
 from gptclf.gate.foreign import load_tuned
-from gptclf.gate.questions import Examiner, compare, tuned_base, verdict
+from gptclf.gate.questions import Examiner, compare, verdict
 from gptclf.gate.suite import Case, load_suite
+from gptclf.gate.tuned import runner_for, tuned_base
 from gptclf.inference.engine import Engine
-from gptclf.inference.generation import prompt_tokens, step
+from gptclf.inference.generation import prompt_tokens
 from gptclf.inference.load import record_probes
-from gptclf.model.attention import Cached
+from gptclf.model.attention import Paged
 from gptclf.model.checkpoint import load_base
 from gptclf.model.gpt import GPT
 from tests.support import METHODS, damage, random_classifier, save_tiny_gpt, with_exits
@@ -88,7 +89,7 @@ def test_checking_a_draft_gives_the_verdicts_of_plain_decoding(
 ):
     tuned = tuned_base(engine.base, random_classifier(engine.base, method, noise))
     plain = [Reply(tuned, case) for case in suite.cases]
-    finish(plain, partial(step, tuned.model))
+    finish(plain, runner_for(tuned).step)
     answer = Examiner(engine, suite, baseline).did_it_forget(tuned)
     expected = compare(suite, baseline, plain, ["regressed"], {})
     assume(not answer.near_ties)  # which plain decoding does not excuse
@@ -185,14 +186,14 @@ def test_an_adapter_that_leaks_into_generation_is_caught_even_when_routing(tiny,
 
 
 def test_a_fault_that_only_decoding_shows_is_caught(engine, suite, baseline, monkeypatch):
-    real = Cached.attend
+    real = Paged.attend
 
-    def forgetful(self, layer, q, kv):
-        for cache, offset in zip(self.caches, self.offsets, strict=True):
-            cache[layer, :, :, :offset] = 0
-        return real(self, layer, q, kv)
+    def forgetful(self, layer, q, kv, window):
+        if len(q) == sum(len(group.blocks) for group in self.groups):  # one token each
+            self.pool[layer].zero_()
+        return real(self, layer, q, kv, window)
 
-    monkeypatch.setattr(Cached, "attend", forgetful)
+    monkeypatch.setattr(Paged, "attend", forgetful)
     assert not decide(engine, random_classifier(engine.base, "readout"), suite, baseline).passed
 
 

@@ -5,10 +5,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM
 
 from gptclf.inference.generation import Generation, SampledGeneration
-from tests.support import finish, reference_greedy
+from tests.support import finish, reference_greedy, reference_model
 
 PROMPT = [5, 300, 41, 77]
 
@@ -18,7 +17,7 @@ def greedy(engine, prompt=PROMPT, count=12, **more):
 
 
 def test_generations_that_join_a_batch_late_match_transformers(family, family_folder):
-    engine, reference = family, AutoModelForCausalLM.from_pretrained(family_folder)
+    engine, reference = family, reference_model(family_folder)
     reference.generation_config.eos_token_id = engine.base.tokenizer.ends
     prompts = [PROMPT, [9], list(range(1, 291))]  # the last ends on the final position
     generations = []

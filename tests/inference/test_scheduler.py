@@ -23,7 +23,7 @@ class Watched(Engine):
         self.busy.set()
         self.go.wait(30)
         self.calls.append(len(running))
-        super().step(running, *rest)
+        return super().step(running, *rest)
 
     def logits(self, asks):
         self.calls.append([tokens for _, tokens in asks])
@@ -130,15 +130,15 @@ def test_requests_with_many_long_prompts_do_not_starve_a_short_one(held, tiny, r
             short[0].add_done_callback(lambda _: steps.append(len(engine.calls) - 3))
 
     real = engine.step
-    engine.step = lambda *arguments: (real(*arguments), arrive())
+    engine.step = lambda *arguments: (real(*arguments), arrive())[0]
     engine.go.set()
     assert all(future.result(120).done for future in long)
     assert steps[0] <= requests + 1
     assert max(engine.calls) == module.MAX_RUNNING + 1
 
 
-def test_a_generation_whose_cache_does_not_fit_fails_alone(engine):
-    generations = [Generation(engine.base.tokenizer, [1, 2], most) for most in (3, 2**52)]
+def test_a_generation_that_cannot_fit_fails_alone(engine):
+    generations = [Generation(engine.base.tokenizer, [1] * length, 3) for length in (2, 400)]
     modest, vast = Scheduler().generate(engine, generations)
     assert modest.result(30).done
-    assert "alloc" in str(vast.exception(30))
+    assert "exceed 320 tokens" in str(vast.exception(30))

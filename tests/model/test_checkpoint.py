@@ -41,10 +41,18 @@ def test_a_setting_that_changes_outputs_changes_the_hash(folder, tiny, change):
     assert load_base(folder).hash != tiny.hash
 
 
-def test_half_precision_weights_load_as_fp32(folder):
-    weights = load_file(folder / "model.safetensors")
-    save_file({name: t.half() for name, t in weights.items()}, folder / "model.safetensors")
-    assert {p.dtype for p in load_base(folder).model.parameters()} == {torch.float32}
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_matrices_keep_their_dtype_and_hash_as_their_values_do_in_fp32(folder, dtype):
+    file = folder / "model.safetensors"
+    weights = {name: t.to(dtype) for name, t in load_file(file).items()}
+    save_file(weights, file)
+    narrow = load_base(folder)
+    assert {(p.dim(), p.dtype) for p in narrow.model.parameters()} == {
+        (2, dtype),
+        (1, torch.float32),
+    }
+    save_file({name: t.float() for name, t in weights.items()}, file)
+    assert load_base(folder).hash == narrow.hash
 
 
 @pytest.mark.parametrize(

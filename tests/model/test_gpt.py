@@ -3,22 +3,23 @@ from dataclasses import make_dataclass, replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from gptclf.backends import CPU, backend_for, cpu
-from gptclf.inference.engine import Engine, inference_copy
+from gptclf.inference.engine import Engine, frozen
 from gptclf.inference.generation import Generation
 from gptclf.model.attention import Causal
 from gptclf.model.batch import pack
 from gptclf.model.checkpoint import load_base
 from gptclf.model.config import ModelConfig
 from tests.slow_twin import hidden_states
-from tests.support import FAMILIES, finish, reference_greedy, save_tiny_gpt
+from tests.support import FAMILIES, finish, reference_greedy, reference_model, save_tiny_gpt
 
 
 def logits_of(model, texts):
     batch = pack(texts, CPU)
-    return model(batch, Causal.of_batch(batch).attend, batch.grid[batch.mask])
+    return model(
+        batch.tokens, batch.positions, Causal.of_batch(batch).attend, batch.grid[batch.mask]
+    )
 
 
 def reference_logits(reference, texts):
@@ -40,14 +41,14 @@ def test_packed_logits_match_transformers(tmp_path, monkeypatch, shape, form):
     if form == "without oneDNN":
         monkeypatch.setattr(cpu, "has_onednn", lambda: False)
     if form != "plain":
-        model = inference_copy(model, CPU, torch.float32)
-    texts = [torch.randint(600, [length]).tolist() for length in (7, 7, 1, 30, 7, 320)]
+        model = frozen(model, torch.float32)
+    texts = [torch.randint(600, [length]).tolist() for length in (7, 7, 1, 30, 7, 300)]
     texts += [texts[0], texts[3][:9], [*texts[3][:9], 1, 2]]  # these share rows
-    expected = reference_logits(AutoModelForCausalLM.from_pretrained(tmp_path), texts)
+    expected = reference_logits(reference_model(tmp_path), texts)
     # fp32 sums in another order
     torch.testing.assert_close(logits_of(model, texts), expected, atol=1e-4, rtol=0)
     if form == "plain":
-        twin = hidden_states(model, model.token_embedding.weight[texts[0]])[-1]
+        twin = hidden_states(model, model.embed(torch.tensor(texts[0])))[-1]
         twin = model.out_head(model.final_norm(twin))
         torch.testing.assert_close(twin, expected[:7], atol=1e-4, rtol=0)
 
@@ -57,15 +58,15 @@ def test_bf16_attention_agrees_with_the_fused_kernel(groups):
     torch.manual_seed(0)
     attend = Causal.of_batch(pack([[1, 2, 3, 4, 5], [1, 2, 9], [7]], CPU)).attend
     q, kv = torch.randn(7, 4, 8).bfloat16(), torch.randn(7, 2, groups, 8).bfloat16()
-    expected = attend(0, q.float(), kv.float())
+    expected = attend(0, q.float(), kv.float(), 0)
     # bf16 has 8 bits, and the values reach 3.
-    torch.testing.assert_close(attend(0, q, kv).float(), expected, atol=0.03, rtol=0)
+    torch.testing.assert_close(attend(0, q, kv, 0).float(), expected, atol=0.03, rtol=0)
 
 
 def test_freezing_onto_another_device_leaves_the_base_where_it_is(family):
-    frozen = inference_copy(family.base.model, torch.device("meta"), torch.bfloat16)
-    assert (frozen.device.type, frozen.blocks[0].qkv.weight.dtype) == ("meta", torch.bfloat16)
-    assert {(p.device, p.dtype) for p in family.base.model.parameters()} == {(CPU, torch.float32)}
+    backbone = Engine(family.base, torch.device("meta"), torch.bfloat16).backbone
+    assert (backbone.device.type, backbone.blocks[0].qkv.weight.dtype) == ("meta", torch.bfloat16)
+    assert {p.device for p in family.base.model.parameters()} == {CPU}
 
 
 def test_mixed_precision_gives_the_gradients_of_autocast_also_when_they_accumulate():
@@ -92,11 +93,11 @@ def test_mixed_precision_gives_the_gradients_of_autocast_also_when_they_accumula
 
 def test_gradients_pass_through_a_frozen_layer_as_through_a_plain_one(tiny):
     plain = tiny.model.blocks[0].mlp_in
-    frozen = backend_for(CPU).frozen_linear(
+    layer = backend_for(CPU).frozen_linear(
         plain.weight, plain.bias, plain.activation, torch.float32
     )
     x = torch.randn(5, 32, requires_grad=True)
-    grads = [torch.autograd.grad(layer(x).square().sum(), x)[0] for layer in (plain, frozen)]
+    grads = [torch.autograd.grad(one(x).square().sum(), x)[0] for one in (plain, layer)]
     torch.testing.assert_close(*grads, atol=1e-4, rtol=0)
 
 
@@ -105,7 +106,7 @@ def test_gradients_pass_through_a_frozen_layer_as_through_a_plain_one(tiny):
 def test_real_weights_match_transformers(request, real):
     folder = request.getfixturevalue(real)
     engine = Engine(load_base(folder), CPU)
-    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reference = reference_model(folder)
     tokenizer = engine.base.tokenizer
     prompts = [tokenizer.encode(text) for text in ("Every effort moves you", "def add(a, b):\n")]
     # GPT-2's logits are near -100, where fp32 has steps of 1e-5.
@@ -125,6 +126,6 @@ def test_every_setting_that_the_tensors_do_not_show_changes_the_bases_hash(tiny)
     changes = {"heads": 2, "kv_heads": 2, "norm_eps": 0.1, "rope_frequencies": (1.0,)}
     for name, value in (changes | {"activation": "silu"}).items():
         assert replace(config, **{name: value}).hashed_settings() != config.hashed_settings()
-    later = make_dataclass("Later", [("window", int, 0)], bases=(ModelConfig,), frozen=True)
+    later = make_dataclass("Later", [("novel", int, 0)], bases=(ModelConfig,), frozen=True)
     assert later(**vars(config)).hashed_settings() == config.hashed_settings()
-    assert later(**vars(config), window=8).hashed_settings() != config.hashed_settings()
+    assert later(**vars(config), novel=8).hashed_settings() != config.hashed_settings()

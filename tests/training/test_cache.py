@@ -43,7 +43,7 @@ def test_each_text_passes_through_the_base_about_once(engine, passed, method, ep
 def test_spilling_gives_the_same_weights_and_leaves_no_file(tiny, monkeypatch, tmp_path, method):
     engine, listener = Engine(tiny, CPU), Listener()
     in_memory = train(engine, method=method)
-    monkeypatch.setattr(Backend, "cache_budget", lambda self: 0)
+    monkeypatch.setattr(Backend, "activation_budget", lambda self: 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     mount(monkeypatch, "ext4")
     assert same_weights(in_memory, train(engine, reporter=listener, method=method))
@@ -55,7 +55,7 @@ def test_spilling_gives_the_same_weights_and_leaves_no_file(tiny, monkeypatch, t
 def test_with_no_room_on_a_real_disk_the_work_is_repeated(engine, monkeypatch, kind, free):
     in_memory, listener = train(engine, method="last-block")[1], Listener()
     usage = shutil.disk_usage("/")._replace(free=free)
-    monkeypatch.setattr(Backend, "cache_budget", lambda self: 0)
+    monkeypatch.setattr(Backend, "activation_budget", lambda self: 0)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
     mount(monkeypatch, kind)
     repeated = train(engine, reporter=listener, method="last-block")[1]

@@ -6,7 +6,7 @@ import torch
 from gptclf.backends import CPU
 from gptclf.errors import GptclfError, InputError
 from gptclf.inference.engine import Engine
-from gptclf.model.checkpoint import hash_weights
+from gptclf.model.checkpoint import hash_tensor
 from gptclf.records.config import RunConfig
 from gptclf.training.finetune import make_settings
 from tests.support import METHODS, WORDS, dataset_of, row_of, same_weights, toy_rows, train
@@ -20,7 +20,7 @@ def test_each_method_learns_and_leaves_the_base_bit_identical(tiny, method, prec
     _, training, scores = train(engine, dataset, method=method, lr=1e-2, epochs=6)
     assert training.epochs[-1].train_loss < 0.8 * training.epochs[0].train_loss
     assert scores.test.accuracy > 0.85
-    assert hash_weights(tiny.model) == tiny.weights_hash
+    assert {n: hash_tensor(t) for n, t in tiny.model.state_dict().items()} == tiny.tensor_hashes
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -3,9 +3,10 @@ import torch
 
 from gptclf.classifiers.activations import compute_activations
 from gptclf.gate.baseline import record_baseline
-from gptclf.gate.questions import Examiner, tuned_base
+from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import load_suite
-from gptclf.inference.generation import Generation, step
+from gptclf.gate.tuned import runner_for, tuned_base
+from gptclf.inference.generation import Generation
 from gptclf.inference.load import load_classifier, stored_base
 from gptclf.records.training import Forgetting
 from tests.support import METHODS, random_classifier, run_here, train
@@ -68,13 +69,13 @@ def test_rank_and_modules_decide_what_is_stored(job, method):
 @pytest.mark.parametrize("method", METHODS[2:])
 def test_the_mix_sees_the_model_that_the_gate_sees(family, method):
     candidate = random_classifier(family.base, method)
-    text, seen = list(range(3, 303)), []  # longer than any text that it classifies
+    text, seen = list(range(3, 300)), []  # longer than any text that it classifies
     states = candidate.hidden_states(
         family.backbone, compute_activations(family.backbone, [text], candidate.needs)
     )
     generation = Generation(family.base.tokenizer, text, 1)
     generation.accept = seen.append
-    step(tuned_base(family.base, candidate).model, [generation])
+    runner_for(tuned_base(family.base, candidate)).step([generation])
     assert torch.allclose(family.base.model.out_head(states[-1]), seen[0][0], atol=1e-3)
 
 
