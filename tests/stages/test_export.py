@@ -1,5 +1,6 @@
 import json
 import shutil
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,15 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+    pipeline,
+)
 
 from gptclf.backends import CPU
 from gptclf.errors import InputError, RefusedError
@@ -20,7 +29,7 @@ from gptclf.stages.export import export, write_adapter
 from gptclf.stages.gate import gate_version
 from gptclf.store.store import Store
 from gptclf.training.finetune import make_encoding
-from tests.support import random_classifier, row_of, run_here, save_rows, toy_rows
+from tests.support import random_classifier, row_of, run_here, save_rows, save_tiny_gpt, toy_rows
 from tests.tokenizer_shapes import SHAPES, save_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -63,7 +72,9 @@ def test_transformers_gives_the_same_probabilities(
     store, version = run_here(job, gated=False, base=str(family_folder), method=method, lr=0.01)
     assert export(store, version, tmp_path / "out", merged=True) == "transformers"
     kind = AutoModelForSequenceClassification
-    assert not any(kind.from_pretrained(tmp_path / "out", output_loading_info=True)[1].values())
+    model, mismatches = kind.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(mismatches.values())
+    assert (model.config.architectures, model.dtype) == ([type(model).__name__], torch.float32)
     assert torch.allclose(by_its_readme(tmp_path / "out"), ours(store, version), atol=1e-4)
 
 
@@ -73,6 +84,41 @@ def test_peft_gives_the_same_probabilities_even_when_routed(job, family_folder, 
     store, version = run_here(job, method="lora", lr=0.02)
     assert export(store, version, tmp_path / "out") == "peft"
     assert torch.allclose(by_its_readme(tmp_path / "out"), ours(store, version), atol=1e-4)
+
+
+def save_multimodal_gemma(folder):
+    """A tiny Gemma 3 in bf16, with a vision tower."""
+    text = AutoConfig.from_pretrained(save_tiny_gpt(folder / "text", family="gemma3"))
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model = Gemma3ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(
+        AutoModel.from_pretrained(folder / "text").state_dict()
+    )
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("merged", [False, True])
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [("llama", "llama2"), ("mistral", "mistral"), ("phi3", "phi3"), ("multimodal", "gemma")],
+)
+def test_each_family_is_exported_with_a_tokenizer_of_its_own_kind(
+    unforgetting, tmp_path, family, shape, merged
+):
+    base = tmp_path / "base"
+    if family == "multimodal":
+        save_multimodal_gemma(base)
+    else:
+        save_tiny_gpt(base, family=family)
+    save_tokenizer(base, shape)
+    store, version = run_here(unforgetting, base=str(base), method="lora")
+    export(store, version, tmp_path / "out", merged=merged)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        assert torch.allclose(by_its_readme(tmp_path / "out"), ours(store, version), atol=1e-4)
 
 
 def test_the_command_writes_the_live_version_for_a_pipeline(unforgetting, gptclf):
