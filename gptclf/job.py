@@ -95,7 +95,7 @@ def run(
     """Prepare, fine-tune, gate and promote. With no address, it all happens in this process."""
     with _recorded(config, reporter) as job:
         base: Base | None
-        store, version, dataset, base = _prepare(config, given, job)
+        store, version, dataset, base = _prepare(config, given, job, trains=address is None)
         if address := _training_address(version, address):
             base = None  # Ray's workers load their own, and may need this one's memory
         with _runner(store, version, address, job, base) as runner:
@@ -106,7 +106,7 @@ def run(
 
 def run_prepare(config: RunConfig, reporter: Reporter = SILENT) -> "Prepared":
     with _recorded(config, reporter) as job:
-        return _prepare(config, None, job)
+        return _prepare(config, None, job, trains=False)
 
 
 def run_finetune(
@@ -149,13 +149,13 @@ def _recorded(config: RunConfig, reporter: Reporter) -> AbstractContextManager[H
     return recorded(files_at(store_location(config.store)), name_of(config), "prepare", reporter)
 
 
-def _prepare(config: RunConfig, given: Given | None, job: Heartbeat) -> "Prepared":
+def _prepare(config: RunConfig, given: Given | None, job: Heartbeat, *, trains: bool) -> "Prepared":
     config = inherit(config, job)
     files = read_splits(config, given)
     from gptclf.stages.prepare import prepare
 
     with _stage():
-        prepared = prepare(config, job, files)
+        prepared = prepare(config, job, files, trains_here=trains and config.workers == 1)
     job.note(version=prepared.version.number)
     return prepared
 

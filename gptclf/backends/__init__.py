@@ -59,8 +59,11 @@ def choose_precision(
     return next(usable, "fp32")
 
 
-def require_memory(what: str, needed: int, device: torch.device, advice: str = "") -> None:
-    if needed > (free := backend_for(device).free_memory()):
+def require_memory(
+    what: str, needed: int, device: torch.device, advice: str = "", held: int = 0
+) -> None:
+    """Refuse work that cannot fit. `held` is the part of what it needs that it has already."""
+    if needed > (free := backend_for(device).free_memory() + held):
         where = "the GPU" if device.type == "cuda" else "this machine"
         raise NoMemoryError(
             f"{what} needs about {gigabytes(needed)} of memory, and {where} has {gigabytes(free)} "

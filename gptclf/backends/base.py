@@ -17,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # (a projection's input, its output) -> the output with the adapter's contribution added
 Adapter = Callable[[Tensor, Tensor], Tensor]
 
+ACTIVATION_BUDGET = 3 * 2**29  # bytes
 _MIN_TILE_ROWS = 256
 
 
@@ -168,7 +169,7 @@ class Backend:
 
     def activation_budget(self) -> int:
         """Return the bytes that training may take for its activation cache, and for a step."""
-        return 3 * 2**29
+        return ACTIVATION_BUDGET
 
     def rng_state(self) -> Tensor:
         return torch.get_rng_state()

@@ -52,7 +52,10 @@ def load_classifier(version: Version, manifest: Manifest, base: Base) -> Classif
         raise DamagedError(f"{version} was trained on another base")
     with torch.random.fork_rng(devices=[]):  # leaves the host program's random numbers alone
         classifier = swap_head(base.model, manifest.spec)
-    classifier.load_state_dict(safetensors.torch.load(version.weights(manifest)))
+    with version.weights(
+        manifest
+    ) as file:  # by its descriptor, it is the very file that was hashed
+        classifier.load_state_dict(safetensors.torch.load_file(f"/dev/fd/{file.fileno()}"))
     return classifier.requires_grad_(False).eval()
 
 

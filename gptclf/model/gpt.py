@@ -210,6 +210,11 @@ class GPT(nn.Module):
     def device(self) -> torch.device:
         return self.token_embedding.weight.device
 
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one weight of its matrices."""
+        return self.token_embedding.weight.itemsize
+
     def with_weights(self, replacements: Mapping[str, Tensor]) -> Self:
         """Return a new GPT that shares this one's tensors, except for those replaced."""
         shared = {id(parameter): parameter for parameter in self.parameters()}

@@ -3,11 +3,14 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from mmap import mmap
 from typing import Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from gptclf.errors import InputError
+
+Content = bytes | mmap  # a large file's bytes need not all be in memory
 
 ONE_OR_MANY = BeforeValidator(
     lambda value: [value] if isinstance(value, str) else value,
@@ -43,7 +46,7 @@ def describe(errors: Iterable[Mapping[str, Any]], limit: int = 5) -> str:
     return "; ".join(lines)
 
 
-def hash_bytes(content: bytes) -> str:
+def hash_bytes(content: Content) -> str:
     return hashlib.sha256(content).hexdigest()
 
 

@@ -134,7 +134,7 @@ class Catalog:
         engines = [self._default_engine, *(own.generator for own in self.classifiers.values())]
         engine = next((e for e in engines if e.base.hash == manifest.base.hash), None)
         if engine is None:
-            version.weights(manifest)  # refuse a damaged artifact before loading a base for it
+            version.verify_weights(manifest)  # before a base is loaded for a damaged artifact
             engine = self._start(stored_base(self.store, manifest.base, self.device))
         method = METHODS[manifest.spec.method]
         precision = choose_precision(self.precision, report.precisions, self.device, method)

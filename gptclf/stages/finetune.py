@@ -1,12 +1,19 @@
 """The second stage: train a prepared version, and store its artifact."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import safetensors.torch
+from safetensors import SafetensorError
 
 from gptclf import __version__
 from gptclf.backends import choose_device, describe_device
 from gptclf.choices import Device
+from gptclf.classifiers.base import Classifier
 from gptclf.data.dataset import Dataset
 from gptclf.errors import GptclfError
 from gptclf.gate.questions import Examiner
@@ -22,6 +29,7 @@ from gptclf.training.checkpoints import Checkpoints
 from gptclf.training.distributed import ONE_WORKER, WorkerGroup
 from gptclf.training.finetune import Trainer, make_settings
 from gptclf.training.loop import as_tokens
+from gptclf.training.memory import require_room
 
 
 def finetune_version(
@@ -40,7 +48,9 @@ def finetune_version(
     if workers.size > 1:
         where = f"{workers.size} workers, each on {where}"
     reporter.say(f"Fine-tuning {version} with {plan.spec.method} on {where}")
-    base = base or stored_base(store, plan.base, device)
+    if base is None:  # or else `prepare` has just seen that there is room
+        base = stored_base(store, plan.base, device)
+        require_room(base, plan.config, dataset, device, reporter)
     engine = Engine(base, device)
     suite, baseline = stored_suite(store, plan.suite), store.baseline(plan.baseline)
     examiner = Examiner(engine, suite, baseline, reporter)
@@ -62,17 +72,32 @@ def finetune_version(
     if checksums(engine.base.model) != untouched:
         raise GptclfError("the base's weights changed during training, so nothing was stored")
     probes = record_probes(engine, trained.classifier)
-    weights = safetensors.torch.save(trained.classifier.cpu().state_dict())
     predictions = Predictions(rows=trained.predictions).to_bytes()
-    manifest = Manifest(
-        created=datetime.now(UTC),
-        base=plan.base,
-        spec=trained.classifier.spec,
-        weights=hash_bytes(weights),
-        predictions=hash_bytes(predictions),
-        probes=probes,
-        training=trained.training,
-        evaluation=trained.evaluation,
-    )
-    version.add_artifact(manifest, weights, predictions)
+    with _serialized(trained.classifier) as weights:
+        manifest = Manifest(
+            created=datetime.now(UTC),
+            base=plan.base,
+            spec=trained.classifier.spec,
+            weights=hash_bytes(weights),
+            predictions=hash_bytes(predictions),
+            probes=probes,
+            training=trained.training,
+            evaluation=trained.evaluation,
+        )
+        version.add_artifact(manifest, weights, predictions)
     checkpoints.clear()
+
+
+@contextmanager
+def _serialized(classifier: Classifier) -> Iterator[mmap]:
+    """Yield its weights' bytes from a file, since those of `full` are as large as a model."""
+    with NamedTemporaryFile(prefix="gptclf-") as named:
+        try:
+            safetensors.torch.save_file(classifier.cpu().state_dict(), named.name)
+        except SafetensorError as error:
+            raise GptclfError(f"cannot write the weights to {named.name}: {error}") from None
+        with (
+            Path(named.name).open("rb") as file,
+            mmap(file.fileno(), 0, access=ACCESS_READ) as view,
+        ):
+            yield view

@@ -31,6 +31,8 @@ from gptclf.store.live import live
 from gptclf.store.store import Store
 
 if TYPE_CHECKING:
+    import torch
+
     from gptclf.gate.suite import Suite
     from gptclf.model.checkpoint import Base
 
@@ -166,7 +168,7 @@ class Inheritance:
         rows = [Row(row.text, tuple(usual[label] for label in row.labels)) for row in rows]
         return Pinned(rows=rows) if rows else None
 
-    def base(self) -> "Base | None":
+    def base(self, device: "torch.device") -> "Base | None":
         """Return the live version's very weights, or None if the run has a base of its own."""
         from gptclf.inference.load import stored_base
         from gptclf.model.checkpoint import load_base
@@ -177,10 +179,12 @@ class Inheritance:
         if not self.plan or own or config.base != self.plan.base.id:
             return None
         try:
-            return stored_base(self.store, self.plan.base)
+            return stored_base(self.store, self.plan.base, device)
         except DamagedError as error:
             with suppress(InputError):
-                if (base := load_base(locate_base(config.base))).hash == self.plan.base.hash:
+                if (
+                    base := load_base(locate_base(config.base), device)
+                ).hash == self.plan.base.hash:
                     return base
             raise DamagedError(
                 f"the inherited base {config.base} is gone or has changed, and so is the store's "

@@ -28,6 +28,7 @@ from gptclf.records.version import Plan
 from gptclf.stages.inputs import Given, Inheritance, inherit, name_of, read_splits
 from gptclf.store.store import Store, Version
 from gptclf.training.finetune import make_settings, make_spec
+from gptclf.training.memory import require_room
 
 
 class Prepared(NamedTuple):
@@ -37,8 +38,17 @@ class Prepared(NamedTuple):
     base: Base
 
 
-def prepare(config: RunConfig, reporter: Reporter = SILENT, given: Given | None = None) -> Prepared:
-    """Add a new version with its plan. `given` has any splits that are in memory already."""
+def prepare(
+    config: RunConfig,
+    reporter: Reporter = SILENT,
+    given: Given | None = None,
+    *,
+    trains_here: bool = False,
+) -> Prepared:
+    """Add a new version with its plan. `given` has any splits that are in memory already.
+
+    If this process also `trains_here`, a run that cannot fit in memory is refused at once.
+    """
     # Read everything that the user gave, so that bad data is refused before the base is fetched.
     config = inherit(config, reporter)
     inheritance = Inheritance.of(config)
@@ -61,9 +71,17 @@ def prepare(config: RunConfig, reporter: Reporter = SILENT, given: Given | None 
     if pinned_file:
         reporter.say(pinned_file.summary)
 
-    # Load the GPT, and swap its head: `out_head` becomes a Linear from its width to the classes.
+    # Choose CUDA if there is one, or else the CPU, and load the GPT there.
+    device = choose_device(config.device)
+    base = inheritance.base(device)
+    if trains_here:
+        require_room(
+            base or locate_base(config.base, weights=False), config, dataset, device, reporter
+        )
+    base = base or load_base(locate_base(config.base), device)
+
+    # Swap its head: `out_head` becomes a Linear from its width to the classes.
     # The meta device builds only the shapes. Fine-tuning makes the same call for real weights.
-    base = inheritance.base() or load_base(locate_base(config.base))
     spec = make_spec(config, base, dataset)
     with torch.device("meta"):
         head = swap_head(GPT(base.model.config), spec).out_head
@@ -72,8 +90,7 @@ def prepare(config: RunConfig, reporter: Reporter = SILENT, given: Given | None 
         f"Linear({head.in_features}, {head.out_features})"
     )
 
-    # Choose CUDA if there is one, or else the CPU, and get the base's replies before any training.
-    device = choose_device(config.device)
+    # Get the base's replies before any training.
     baseline = baseline_for(Engine(base, device), config.base, suite, store.baselines(), reporter)
 
     # Store all that the later stages need.

@@ -13,6 +13,7 @@ from uuid import uuid4
 from botocore.exceptions import BotoCoreError, ClientError
 
 from gptclf.errors import DamagedError
+from gptclf.records import Content
 from gptclf.store import s3
 from gptclf.store.files import Files, Loaded, Stat
 from gptclf.store.folder import Folder
@@ -55,7 +56,7 @@ class Bucket(Files):
             file.seek(0)
             yield file
 
-    def create(self, key: str, content: bytes) -> bool:
+    def create(self, key: str, content: Content) -> bool:
         mark = {"writer": uuid4().hex}
         with self._client(key) as client:
             while True:
@@ -64,7 +65,7 @@ class Bucket(Files):
                         self._create_in_parts(client, key, content, mark)
                     else:
                         client.put_object(
-                            **self._at(key), Body=content, Metadata=mark, IfNoneMatch="*"
+                            **self._at(key), Body=content[:], Metadata=mark, IfNoneMatch="*"
                         )
                     return True
                 except ClientError as error:
@@ -134,7 +135,9 @@ class Bucket(Files):
                         aborted.append(self.location(key))
         return aborted
 
-    def _create_in_parts(self, client: Any, key: str, content: bytes, mark: dict[str, str]) -> None:
+    def _create_in_parts(
+        self, client: Any, key: str, content: Content, mark: dict[str, str]
+    ) -> None:
         """boto's managed upload cannot make its last step conditional."""
         begun = client.create_multipart_upload(**self._at(key), Metadata=mark)
         at = self._at(key) | {"UploadId": begun["UploadId"]}

@@ -1,20 +1,22 @@
 """The store's few operations, wherever it lies. Nothing that is being written shows in part."""
 
+import hashlib
 import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
+from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple, TypeVar, cast
 
 from pydantic import ValidationError
 from pydantic_core import from_json
 
 from gptclf.errors import DamagedError, InputError
 from gptclf.progress import printable
-from gptclf.records import Schema, describe, hash_bytes
+from gptclf.records import Content, Schema, describe, hash_bytes
 from gptclf.records.config import is_uri
 from gptclf.store.upgrade import upgrade
 
@@ -64,7 +66,7 @@ class Files(ABC):
         """Open a seekable file, or raise FileNotFoundError."""
 
     @abstractmethod
-    def create(self, key: str, content: bytes) -> bool:
+    def create(self, key: str, content: Content) -> bool:
         """Write a new file. Return False if the key is taken, even in the same instant."""
 
     @abstractmethod
@@ -112,14 +114,21 @@ class Files(ABC):
         return sorted({int(match[1]) for match in found if match})
 
     def read(self, key: str, expected_hash: str | None = None) -> bytes:
-        try:
+        with self._damage_named(key):
             content = self._read(key)
-        except OSError as error:
-            kind = MissingError if isinstance(error, FileNotFoundError) else DamagedError
-            raise kind(f"cannot read {self.location(key)}: {error.strerror}") from None
-        if expected_hash not in (None, hash_bytes(content)):
-            raise DamagedError(f"{self.location(key)} has changed: it does not match its hash")
+        if expected_hash is not None:
+            self._require_hash(key, hash_bytes(content), expected_hash)
         return content
+
+    @contextmanager
+    def verified(self, key: str, expected_hash: str) -> Iterator[IO[bytes]]:
+        """Open a file that may be too large to read whole, once it has matched its hash."""
+        with ExitStack() as stack:
+            with self._damage_named(key):
+                file = stack.enter_context(self.reading(key))
+                found = hashlib.file_digest(cast(BufferedIOBase, file), "sha256").hexdigest()
+            self._require_hash(key, found, expected_hash)
+            yield file
 
     def load(self, key: str, kind: type[Stored], expected_hash: str | None = None) -> Stored:
         content = self.read(key, expected_hash)
@@ -141,6 +150,18 @@ class Files(ABC):
         while not self.create(f"{key}/{number}.json", content):
             number += 1
         return number
+
+    @contextmanager
+    def _damage_named(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            kind = MissingError if isinstance(error, FileNotFoundError) else DamagedError
+            raise kind(f"cannot read {self.location(key)}: {error.strerror}") from None
+
+    def _require_hash(self, key: str, found: str, expected: str) -> None:
+        if found != expected:
+            raise DamagedError(f"{self.location(key)} has changed: it does not match its hash")
 
     def _read(self, key: str) -> bytes:
         with self.reading(key) as file:

@@ -11,7 +11,7 @@ from typing import IO
 from uuid import uuid4
 
 from gptclf.errors import GptclfError
-from gptclf.records import hash_bytes
+from gptclf.records import Content, hash_bytes
 from gptclf.store.files import Files, Loaded, Stat
 
 SECONDS_UNTIL_ABANDONED = 3600  # with no write
@@ -51,7 +51,7 @@ class Folder(Files):
     def reading(self, key: str) -> IO[bytes]:
         return self.path(key).open("rb")
 
-    def create(self, key: str, content: bytes) -> bool:
+    def create(self, key: str, content: Content) -> bool:
         with self._writing(key) as path, beside(path) as staged:
             staged.write_bytes(content)
             _sync(staged)

@@ -138,7 +138,7 @@ def promote(
         raise InputError("--accept needs a reason, which goes on the record")
     pointer = _pointer_to(version, accept)
     manifest, report = approved(version, pointer)
-    version.weights(manifest)  # never point at what cannot be served
+    version.verify_weights(manifest)  # never point at what cannot be served
 
     def next_entry() -> Pointer | None:
         if accept and not automatic:  # whatever is live now
@@ -180,7 +180,7 @@ def roll_back(store: Store, name: str, to: int | None = None) -> Version:
     version = store.version(name, target)
     try:
         earlier = earlier or _pointer_to(version)  # its entry is lost, so the gate must vouch
-        version.weights(approved(version, earlier)[0])
+        version.verify_weights(approved(version, earlier)[0])
     except (DamagedError, RefusedError) as error:
         raise type(error)(f"{error}. So {version} cannot be served: give --to another") from None
 

@@ -2,15 +2,15 @@
 
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Literal, Protocol, Self, TypeVar
+from typing import IO, Literal, Protocol, Self, TypeVar
 
 from gptclf.errors import DamagedError, InputError
-from gptclf.records import Schema, hash_bytes
+from gptclf.records import Content, Schema, hash_bytes
 from gptclf.records.config import check_name, is_uri, store_location
 from gptclf.records.data import Assignments, Split
 from gptclf.records.gate import Baseline, GateReport
@@ -67,7 +67,7 @@ class Version:
         if self.trained:
             raise InputError(f"{self} is trained already and cannot change: prepare a new one")
 
-    def add_artifact(self, manifest: Manifest, weights: bytes, predictions: bytes) -> None:
+    def add_artifact(self, manifest: Manifest, weights: Content, predictions: bytes) -> None:
         self.folder.create(
             f"{self.key}/predictions-{hash_bytes(predictions)[:16]}.json", predictions
         )
@@ -84,8 +84,12 @@ class Version:
         """If `artifact` is given, the manifest must have that hash."""
         return self.folder.load(f"{self.key}/classifier.json", Manifest, artifact)
 
-    def weights(self, manifest: Manifest) -> bytes:
-        return self.folder.read(self._weights_key(manifest), manifest.weights)
+    def weights(self, manifest: Manifest) -> AbstractContextManager[IO[bytes]]:
+        return self.folder.verified(self._weights_key(manifest), manifest.weights)
+
+    def verify_weights(self, manifest: Manifest) -> None:
+        with self.weights(manifest):
+            pass
 
     def predictions(self, manifest: Manifest) -> list[Prediction]:
         if not (key := manifest.predictions):

@@ -64,7 +64,7 @@ def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> ClassifierSpec
         depth=model.layers,
         rank=(config.rank or RANK) if METHODS[config.method].has_adapters else 0,
         modules=tuple(name for name in MODULES if name in (config.modules or MODULES)),
-        readout_from=base.tokenizer.encode("\n")[0],
+        readout_from=base.tokenizer.newline,
         mean_at=mean_at,
         last_at=last_at,
     )

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gptclf.backends import upload
+from gptclf.backends import DTYPES, upload
+from gptclf.choices import MethodName
 from gptclf.classifiers.activations import Activations, Needs, compute_activations
 from gptclf.classifiers.base import Classifier, TunedBody
 from gptclf.data.general import Exchange
@@ -17,7 +18,9 @@ from gptclf.inference.engine import Engine
 from gptclf.inference.generation import prompt_tokens
 from gptclf.model.batch import Tokens, in_batches
 from gptclf.model.checkpoint import Base
+from gptclf.model.config import ModelConfig
 from gptclf.progress import Reporter
+from gptclf.records.classifier import METHODS
 from gptclf.records.training import Settings
 from gptclf.training.activation_cache import ActivationCache
 from gptclf.training.distributed import WorkerGroup
@@ -79,6 +82,15 @@ SORTED_TOGETHER = 4  # batches
 MAX_GRAPHED_TOKENS = 4096  # a larger step keeps a GPU busy without a graph
 
 
+def step_bytes(model: ModelConfig, method: MethodName, dtype: torch.dtype) -> int:
+    """Return about how much a step holds for each token of its texts, until its backward pass."""
+    if not METHODS[method].tunes_body:  # the keys and values, as read and then as laid out
+        return 2 * model.kv_size * dtype.itemsize if method == "readout" else 1
+    mlp = (4 if model.gated_mlp else 2) * model.mlp_width
+    one_block = 4 * 4 * model.width + (mlp + 5 * model.heads * model.head_size) * dtype.itemsize
+    return one_block * (1 if method == "last-block" else model.layers)
+
+
 class Loop:
     """Trains on the first rows of the cache, one for each of the `targets`."""
 
@@ -103,9 +115,11 @@ class Loop:
         self.steps_per_epoch = math.ceil(len(targets) / settings.batch_size)
         self.steps_done = 0
         self.losses = torch.zeros(settings.epochs, device=targets.device)  # summed over rows
-        # Only a backward pass through every block has activations that outgrow the memory budget.
-        through_every_block = classifier.needs.hidden_at == 0
-        self.micro_batch_tokens = self.backend.tokens_per_batch if through_every_block else math.inf
+        dtype = DTYPES[self.backend.training_precision]
+        per_token = step_bytes(cache.backbone.config, classifier.spec.method, dtype)
+        self.micro_batch_tokens = self.backend.activation_budget() / per_token
+        if classifier.needs.hidden_at == 0:
+            self.micro_batch_tokens = min(self.micro_batch_tokens, self.backend.tokens_per_batch)
         # A graph adds to gradients that stay in place, and an all-reduce would replace them.
         self._graphed = self.backend.graphed(self._backward) if self.workers.size == 1 else None
 

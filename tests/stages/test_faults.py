@@ -41,7 +41,7 @@ def whole(store):
     for version in store.versions("toy"):
         assert version.plan() and version.assignments()  # noqa: PT018
         if version.trained:
-            assert version.weights(version.manifest())
+            version.verify_weights(version.manifest())
             assert version.predictions(version.manifest())
         version.latest_report()
     catalog = Catalog(store, find_default_base(store, None), CPU)

@@ -27,7 +27,7 @@ def test_no_later_command_changes_a_stored_file(job):
     gate_version(store, first)
     roll_back(store, "toy")
     with pytest.raises(InputError, match="trained already"):
-        first.add_artifact(first.manifest(), first.weights(first.manifest()), b"")
+        first.add_artifact(first.manifest(), b"", b"")
     assert before.items() <= contents(job["store"]).items()
     assert len(store.folder.names("bases")) == len(store.folder.names("baselines")) == 1
 
