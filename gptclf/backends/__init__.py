@@ -14,7 +14,8 @@ from gptclf.choices import Precision
 from gptclf.errors import InputError, NoMemoryError
 from gptclf.records.classifier import Method
 
-CPU = torch.device("cpu")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
 DTYPES: dict[Precision, torch.dtype] = {
     "int8": torch.int8,
     "bf16": torch.bfloat16,
@@ -28,7 +29,7 @@ def choose_device(wanted: str = "auto", *, strict: bool = False) -> torch.device
     If `strict`, asking for "cuda" where there is none is an error.
     """
     if wanted != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda")
+        return CUDA
     if strict and wanted == "cuda":
         raise InputError("the device 'cuda' was asked for, but CUDA is not available")
     return CPU
@@ -36,7 +37,7 @@ def choose_device(wanted: str = "auto", *, strict: bool = False) -> torch.device
 
 @cache
 def backend_for(device: torch.device) -> Backend:
-    return {"cpu": CpuBackend, "cuda": CudaBackend}.get(device.type, Backend)(device)
+    return BACKENDS.get(device.type, Backend)(device)
 
 
 def describe_device(device: torch.device) -> str:

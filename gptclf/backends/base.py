@@ -227,6 +227,18 @@ class Backend:
     ) -> Linear:
         return Linear(weight, bias, activation, dtype)
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight, eps)
+
+    def rotate(self, x: Tensor, rotation: Tensor, heads: int) -> Tensor:
+        """Turn the first `heads` of x [T, all heads, D] to their positions, perhaps in place."""
+        (cos, sin), channels = rotation.unbind(), rotation.shape[-1]  # in most models, all of D
+        part = x[:, :heads, :channels]
+        turned = torch.addcmul(part * cos, part.roll(channels // 2, -1), sin)
+        x = x.clone() if x.requires_grad else x
+        x[:, :heads, :channels] = turned
+        return x
+
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
     ) -> Tensor:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
+from types import ModuleType
 from typing import Any, cast
 
 import torch
@@ -49,6 +50,13 @@ class CpuBackend(Backend):
         x = torch.ones(1, 64).index_fill(1, torch.tensor(0), 0)
         return bool((Int8Linear(torch.ones(64, 64), None, None)(x) - 63).abs().max() < 0.01)
 
+    @cached_property
+    def kernels(self) -> ModuleType | None:
+        """They are imported when they are first needed, since that takes half a second."""
+        from gptclf.backends import cpu_kernels
+
+        return cpu_kernels if cpu_kernels.start() else None
+
     def describe(self) -> str:
         why = "" if torch.cuda.is_available() else "; CUDA is not available"
         return f"CPU ({torch.get_num_threads()} threads, {self.training_precision}{why})"
@@ -67,17 +75,31 @@ class CpuBackend(Backend):
         self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
     ) -> Linear:
         activation = _for_precision(activation, dtype)
-        if dtype == torch.float32:
-            from gptclf.backends import cpu_kernels  # only for such bases, as it takes a moment
-
-            if cpu_kernels.start():
-                return WideningLinear(weight, bias, activation)
+        if dtype == torch.float32 and self.kernels:
+            return WideningLinear(weight, bias, activation, self.kernels)
         return super().shared_linear(weight, bias, activation, dtype)
 
     def mixed_linear(
         self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, dtype: torch.dtype
     ) -> Linear:
         return MixedLinear(weight, bias, _for_precision(activation, dtype), dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if (
+            torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+        ) or not self.kernels:
+            return super().rms_norm(x, weight, eps)
+        return cast(Tensor, self.kernels.rms_norm(x, weight, eps))
+
+    def rotate(self, x: Tensor, rotation: Tensor, heads: int) -> Tensor:
+        if x.requires_grad or x.dtype != torch.float32 or not self.kernels:
+            return super().rotate(x, rotation, heads)
+        return cast(Tensor, self.kernels.rotate(x, rotation, heads))
+
+    def paged_attention(self, q: Tensor, blocks: Tensor, table: Tensor, mask: Tensor) -> Tensor:
+        if q.shape[0] > table.shape[0] or not self.kernels:
+            return super().paged_attention(q, blocks, table, mask)
+        return cast(Tensor, self.kernels.attend(q, blocks, table, mask))
 
     def square_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         texts, heads, length, head_size = q.shape
@@ -189,11 +211,11 @@ class PackedLinear(FrozenLinear):
 class WideningLinear(SharedLinear):
     """Multiplies fp32 by 16-bit weights. For a few rows, as fast as memory can deliver them."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None) -> None:
-        from gptclf.backends import cpu_kernels
-
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, kernels: ModuleType
+    ) -> None:
         super().__init__(weight, bias, activation, torch.float32)
-        self.kernel = partial(cpu_kernels.matmul, bits=cpu_kernels.bits_of(self.weight))
+        self.kernel = partial(kernels.matmul, bits=kernels.bits_of(self.weight))
 
     def product(self, x: Tensor) -> Tensor:
         return self.kernel(x) if x.shape[0] <= _MAX_KERNEL_ROWS else super().product(x)

@@ -1,9 +1,11 @@
-"""Multiplies a few rows of fp32 by a 16-bit matrix, which torch can do only through a wider copy.
+"""The loops of a decoding step that torch has no quick form of on a CPU.
 
-Generation on a CPU waits for memory. These loops read each weight once, as it was saved, and widen
-it in a register. Numba compiles them on first use, and needs no C compiler.
+Such a step waits for memory, so these read each weight and each key once, where it lies. Numba
+compiles them on first use, and needs no C compiler.
 """
 
+import math
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -16,10 +18,12 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from torch import Tensor
 
-Array = Any  # NumPy's, of two dimensions
+Array = Any  # NumPy's
 
 # NumPy has no bf16, so a weight travels as its bits, whose integer type says what they mean.
 _BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_ANY_ORDER = {"reassoc", "contract"}  # of sums. Infinities and NaN keep their meaning
+_caller = threading.local()
 
 
 @intrinsic
@@ -34,9 +38,12 @@ def _widen(context: Any, bits: Any) -> tuple[Any, Callable[..., Any]]:
     return numba.float32(bits), generate
 
 
-@numba.njit(parallel=True, nogil=True, fastmath={"reassoc", "contract"})
+@numba.njit(parallel=True, nogil=True, fastmath=_ANY_ORDER)
 def _matmul(x: Array, w: Array, y: Array) -> None:
-    """Set y to x @ w.T. Rows of w that lie far apart go together, as streams that prefetch well."""
+    """Set y to x @ w.T, widening each 16-bit weight in a register.
+
+    Four rows of w that lie far apart go together, as streams that the CPU prefetches well.
+    """
     (rows, inputs), quarter, zero = x.shape, (len(w) + 3) // 4, np.float32(0)
     for turn in numba.prange(quarter):
         n = numba.int64(turn)
@@ -65,6 +72,62 @@ def _matmul(x: Array, w: Array, y: Array) -> None:
             y[m, n0], y[m, n1], y[m, n2], y[m, n3] = a0, a1, a2, a3
 
 
+@numba.njit(parallel=True, nogil=True, fastmath=_ANY_ORDER)
+def _attend(q: Array, blocks: Array, table: Array, mask: Array, y: Array) -> None:
+    """Add to y [B, H, D] what one token of each sequence finds in its blocks."""
+    (sequences, heads, size), (_, tokens, _, groups, _) = q.shape, blocks.shape
+    sharing, scale = heads // groups, np.float32(size**-0.5)
+    for turn in numba.prange(sequences * groups):
+        group, at = numba.int64(turn) // sequences, numba.int64(turn) % sequences
+        hidden, first = mask[at, 0, 0], group * sharing
+        scores = np.empty((sharing, len(hidden)), np.float32)
+        for cell in range(len(hidden)):
+            block, token = table[at, cell // tokens], cell % tokens
+            for head in range(sharing):
+                score = hidden[cell]
+                for k in range(0 if hidden[cell] else size):
+                    score += q[at, first + head, k] * blocks[block, token, 0, group, k]
+                scores[head, cell] = score * scale
+        for head in range(sharing):
+            best, total = np.float32(-np.inf), np.float32(0)
+            for cell in range(len(hidden)):
+                best = max(best, scores[head, cell])
+            for cell in range(len(hidden)):
+                scores[head, cell] = math.exp(scores[head, cell] - best)
+                total += scores[head, cell]
+            for cell in range(len(hidden)):
+                scores[head, cell] /= total
+        for cell in range(len(hidden)):
+            block, token = table[at, cell // tokens], cell % tokens
+            for head in range(0 if hidden[cell] else sharing):
+                share = scores[head, cell]
+                for k in range(size):
+                    y[at, first + head, k] += share * blocks[block, token, 1, group, k]
+
+
+@numba.njit(nogil=True, fastmath=_ANY_ORDER)
+def _rotate(x: Array, cos: Array, sin: Array, heads: int) -> None:
+    half = cos.shape[-1] // 2
+    for row in range(len(x)):
+        for head in range(heads):
+            for k in range(half):
+                a, b = x[row, head, k], x[row, head, half + k]
+                x[row, head, k] = a * cos[row, 0, k] + b * sin[row, 0, k]
+                x[row, head, half + k] = b * cos[row, 0, half + k] + a * sin[row, 0, half + k]
+
+
+@numba.njit(nogil=True, fastmath=_ANY_ORDER)
+def _rms_norm(x: Array, weight: Array, eps: float, y: Array) -> None:
+    rows, width = x.shape
+    for row in range(rows):
+        total = np.float32(0)
+        for k in range(width):
+            total += x[row, k] * x[row, k]
+        scale = np.float32((total / width + eps) ** -0.5)
+        for k in range(width):
+            y[row, k] = x[row, k] * scale * weight[k]
+
+
 @cache
 def start() -> bool:
     """Return whether Numba has threads that several callers can use at once, as torch's own are."""
@@ -77,7 +140,8 @@ def start() -> bool:
         return False
     torch.set_num_threads(threads)  # Numba has just set OpenMP's to its own number
     with suppress(RuntimeError):  # no folder can be written, so each process compiles anew
-        _matmul.enable_caching()
+        for kernel in (_matmul, _attend, _rotate, _rms_norm):
+            kernel.enable_caching()
     return bool(numba.threading_layer() != "workqueue")
 
 
@@ -87,8 +151,35 @@ def bits_of(weight: Tensor) -> Array:
 
 def matmul(x: Tensor, bits: Array) -> Tensor:
     y = np.empty((x.shape[0], len(bits)), np.float32)
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    if numba.get_num_threads() != threads:  # each of the callers' threads has its own setting
-        numba.set_num_threads(threads)
-    _matmul(np.ascontiguousarray(x.numpy(force=True)), bits, y)
+    _use_torchs_threads()
+    _matmul(_array(x), bits, y)
     return torch.from_numpy(y)
+
+
+def attend(q: Tensor, blocks: Tensor, table: Tensor, mask: Tensor) -> Tensor:
+    y = np.zeros(q.shape, np.float32)
+    _use_torchs_threads()
+    _attend(_array(q), blocks.numpy(), table.numpy(), mask.numpy(), y)
+    return torch.from_numpy(y)
+
+
+def rotate(x: Tensor, rotation: Tensor, heads: int) -> Tensor:
+    _rotate(x.numpy(), *rotation.numpy(), heads)
+    return x
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    y, width = np.empty(x.shape, np.float32), x.shape[-1]
+    _rms_norm(_array(x).reshape(-1, width), _array(weight), eps, y.reshape(-1, width))
+    return torch.from_numpy(y)
+
+
+def _array(tensor: Tensor) -> Array:
+    return np.ascontiguousarray((tensor.detach() if tensor.requires_grad else tensor).numpy())
+
+
+def _use_torchs_threads() -> None:
+    """Each calling thread has its own setting, which is slow to change or even to read."""
+    if (threads := torch.get_num_threads()) != getattr(_caller, "threads", None):
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        _caller.threads = threads

@@ -111,7 +111,7 @@ def gate(
         Option(metavar="DIR", help="In place of NAME: a Hugging Face model or PEFT LoRA adapter."),
     ] = None,
     base: Annotated[
-        str | None, Option(metavar="ID|DIR", help="What the checkpoint was tuned from.")
+        str | None, Option(metavar="ID[@REVISION]|DIR", help="What the checkpoint was tuned from.")
     ] = None,
     suite: options.Suite = None,
     cases: options.Cases = None,

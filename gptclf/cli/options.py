@@ -26,7 +26,10 @@ Store = Annotated[
 ]
 Base = Annotated[
     str | None,
-    Option(metavar="ID|DIR", help=f"A Hugging Face id or a folder. By default, {DEFAULT_BASE}."),
+    Option(
+        metavar="ID[@REVISION]|DIR",
+        help=f"A Hugging Face id or a folder. By default, {DEFAULT_BASE}.",
+    ),
 ]
 Suite = Annotated[
     Path | None, Option(metavar="DIR", help="Regression cases to use in place of the built-in.")

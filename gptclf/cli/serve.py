@@ -16,7 +16,10 @@ def serve(
     host: Annotated[str, Option(help="Any but loopback needs a key, or --no-auth.")] = "127.0.0.1",
     base: Annotated[
         str | None,
-        Option(metavar="ID|DIR", help="The default generator. By default, the classifiers' base."),
+        Option(
+            metavar="ID[@REVISION]|DIR",
+            help="The default generator. By default, the classifiers' base.",
+        ),
     ] = None,
     api_key: Annotated[
         list[str] | None,

@@ -115,7 +115,7 @@ class Paged:
     def attend(self, layer: int, q: Tensor, kv: Tensor, window: int) -> Tensor:
         blocks, parts = self.pool[layer], []
         blocks.flatten(0, 1).index_copy_(0, self.slots, kv)
-        for at, own in enumerate(q.split_with_sizes(self.sizes)):
+        for at, own in enumerate(q.split_with_sizes(self.sizes) if len(self.sizes) > 1 else [q]):
             table, mask = self.groups[at].blocks, self._mask(at, window)
             parts.append(self.backend.paged_attention(own, blocks, table, mask))
         return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -159,9 +159,7 @@ def _read(
 ) -> Tensor:
     """Return a copy, because a tensor that is mapped from its file would change or go with it."""
     names = config.tensor_names.saved_as(name)
-    parts = [saved[part] for part in names if part in saved]
-    if config.tensor_names.transposed and name.startswith("blocks."):
-        parts = [part.t() for part in parts]
+    parts = [config.tensor_names.laid_out(name, saved[part]) for part in names if part in saved]
     if sum(map(len, parts)) != shape[0] or any(
         part.shape[1:] != shape[1:] or not part.is_floating_point() for part in parts
     ):

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from torch import Tensor
+
 from gptclf.choices import MODULES
 from gptclf.model.rotary import Frequencies, frequencies_of
 
@@ -25,6 +27,10 @@ class TensorNames(NamedTuple):
     renamed: Mapping[str, str]  # from the decoder's words to the checkpoint's
     fused: Mapping[str, tuple[str, ...]]  # projections that the checkpoint saves in parts
     transposed: bool = False  # whether the blocks' projections are saved as [in, out]
+
+    def laid_out(self, name: str, tensor: Tensor) -> Tensor:
+        """Turn one of the decoder's tensors to the checkpoint's layout, or back."""
+        return tensor.t() if self.transposed and name.startswith("blocks.") else tensor
 
     def saved_as(self, name: str) -> list[str]:
         """Return the names of the checkpoint's tensors that, stacked, make one of the decoder's."""

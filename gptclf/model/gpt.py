@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gptclf.backends import backend_for
 from gptclf.backends.base import Adapter
 from gptclf.model.config import ModelConfig
-from gptclf.model.rotary import on_device, rotate, rotation
+from gptclf.model.rotary import on_device, rotation
 
 # (layer, queries [T, H, D], keys and values [T, 2, G, D], the layer's window or 0) -> [T, H, D]
 Attend = Callable[[int, Tensor, Tensor, int], Tensor]
@@ -51,16 +52,20 @@ class Gated(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, 1)
+        gate, up = x.split_with_sizes([x.shape[1] // 2] * 2, 1)
         scale: Tensor = self.activation(gate)
         return scale * up if scale.requires_grad else scale.mul_(up)
 
 
-class OffsetRMSNorm(nn.RMSNorm):
-    """Its weights are saved as their distance from one."""
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float, offset: bool) -> None:
+        """With `offset`, its weights are saved as their distance from one."""
+        super().__init__()
+        self.weight, self.eps, self.offset = nn.Parameter(torch.ones(size)), eps, offset
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, 1 + self.weight, self.eps)
+        weight = 1 + self.weight if self.offset else self.weight
+        return backend_for(x.device).rms_norm(x, weight, self.eps)
 
 
 class Block(nn.Module):
@@ -92,17 +97,19 @@ class Block(nn.Module):
         self, x: Tensor, rope: Tensor | None, adapters: Adapters
     ) -> tuple[Tensor, Tensor]:
         """Turn x [T, W] into queries [T, H, D], and keys and values [T, 2, G, D]."""
-        config = self.config
-        qkv = self.qkv(self.attn_norm(x), adapters.get("qkv")).unflatten(1, (-1, config.head_size))
-        if rope is None:
-            q, kv = qkv.split_with_sizes([config.heads, 2 * config.kv_heads], 1)
-            return q, kv.unflatten(1, (2, -1))
-        qk, v = qkv.split_with_sizes([config.heads + config.kv_heads, config.kv_heads], 1)
+        config, rows = self.config, x.shape[0]
+        heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
+        qkv = self.qkv(self.attn_norm(x), adapters.get("qkv")).view(
+            rows, heads + 2 * kv_heads, size
+        )
+        dtype = qkv.dtype
         if config.qk_norm:
-            q, k = qk.float().split_with_sizes([config.heads, config.kv_heads], 1)
-            qk = torch.cat([self.q_norm(q) * config.query_scale, self.k_norm(k)], 1)
-        q, k = rotate(qk, rope).to(v.dtype).split_with_sizes([config.heads, config.kv_heads], 1)
-        return q, torch.stack([k, v], 1)
+            q, k, v = qkv.float().split_with_sizes([heads, kv_heads, kv_heads], 1)
+            qkv = torch.cat([self.q_norm(q) * config.query_scale, self.k_norm(k), v], 1)
+        if rope is not None:
+            qkv = backend_for(x.device).rotate(qkv, rope, heads + kv_heads)
+        q, kv = qkv.to(dtype).split_with_sizes([heads, 2 * kv_heads], 1)
+        return q, kv.view(rows, 2, kv_heads, size)
 
     def after_attention(self, x: Tensor, attended: Tensor, adapters: Adapters) -> Tensor:
         # x stays fp32, because a few of its channels are so large that bf16 would lose the rest.
@@ -233,7 +240,7 @@ def last(outputs: Iterator[Tensor]) -> Tensor:
 def _norm(config: ModelConfig, size: int) -> nn.Module:
     if config.norm == "layer":
         return nn.LayerNorm(size, config.norm_eps)
-    return (OffsetRMSNorm if config.norm_offset else nn.RMSNorm)(size, config.norm_eps)
+    return RMSNorm(size, config.norm_eps, config.norm_offset)
 
 
 def _table(rows: int, width: int) -> nn.Embedding:

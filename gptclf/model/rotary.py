@@ -1,4 +1,4 @@
-"""Rotary positions: their frequencies by a checkpoint's config, and the rotation itself."""
+"""Rotary positions: their frequencies by a checkpoint's config, and the angles that follow."""
 
 import math
 from collections.abc import Mapping
@@ -41,16 +41,8 @@ def on_device(frequencies: Frequencies, device: torch.device) -> Tensor:
 
 
 def rotation(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    """Return the cosines and sines [2, T, 1, channels] that `rotate` takes."""
+    """Return the cosines and sines [2, T, 1, channels] that `Backend.rotate` takes."""
     angles = (positions[:, None] * frequencies)[:, None]
     cos, sin = angles.cos(), angles.sin()
     both = torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
     return both if scale == 1 else both * scale
-
-
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Rotate the first channels of x [T, heads, D], which are all of them in most models."""
-    (cos, sin), channels = rotation.unbind(), rotation.shape[-1]
-    if channels < x.shape[-1]:
-        return torch.cat([rotate(x[..., :channels], rotation), x[..., channels:]], -1)
-    return torch.addcmul(x * cos, x.roll(channels // 2, -1), sin)

@@ -155,7 +155,7 @@ class RunConfig(Reading):
         "By default, from the file's name."
     )
     base: str = _setting(
-        "A Hugging Face id or a folder.", "ID|DIR", default=DEFAULT_BASE, min_length=1
+        "A Hugging Face id or a folder.", "ID[@REVISION]|DIR", default=DEFAULT_BASE, min_length=1
     )
     method: MethodName = _setting("What is trained.", default="readout")
     lr: float | None = _setting("The peak learning rate.", gt=0)

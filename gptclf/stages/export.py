@@ -97,9 +97,8 @@ def write_model(folder: Path, base: Base, classifier: TunedBody) -> None:
     tensors = {"score.weight": classifier.out_head.weight}
     for name, tensor in (base.model.state_dict() | classifier.tuned_weights(base.model)).items():
         if name != "out_head.weight":
-            flipped = names.transposed and name.startswith("blocks.")
             for saved, part in _parts(config, name, tensor):
-                tensors[f"{names.prefix}.{saved}"] = part.t() if flipped else part
+                tensors[f"{names.prefix}.{saved}"] = names.laid_out(name, part)
     saved_config = _saved_config(base)
     if saved_config["model_type"] == "gemma3":  # the base holds only its text model
         saved_config = saved_config["text_config"] | {"model_type": "gemma3_text"}

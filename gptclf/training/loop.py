@@ -19,6 +19,7 @@ from gptclf.inference.generation import prompt_tokens
 from gptclf.model.batch import Tokens, in_batches
 from gptclf.model.checkpoint import Base
 from gptclf.model.config import ModelConfig
+from gptclf.model.encoders import After
 from gptclf.progress import Reporter
 from gptclf.records.classifier import METHODS
 from gptclf.records.training import Settings
@@ -36,7 +37,8 @@ def as_tokens(exchange: Exchange, base: Base) -> list[int]:
     tokenizer, reply = base.tokenizer, exchange.reply
     if not tokenizer.chat_template:
         reply = f" {reply}\n{exchange.roles[0]}:"
-    tokens = prompt_tokens(tokenizer, exchange) + tokenizer.encode(reply)
+    after: After = "nothing" if tokenizer.chat_template else "text"
+    tokens = prompt_tokens(tokenizer, exchange) + tokenizer.encode(reply, after)
     return tokens[: min(MAX_MIX_TOKENS, base.model.config.context)]
 
 

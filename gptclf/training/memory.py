@@ -45,7 +45,7 @@ def memory_needed(
     copies = (
         2 * model.size * dtype.itemsize if may_copy(model) and dtype.itemsize <= itemsize else 0
     )
-    trained = _trained_weights(model, config.method, config.rank or RANK)
+    trained = trained_weights(model, config.method, config.rank or RANK)
     mix = model.vocab_size * model.width * 8 if config.mix or config.mix_data else 0
     pooled = 0 if method.tunes_body else min(len(rows), MAX_POOLED) * _POOLED_FEATURES * model.width
 
@@ -79,7 +79,7 @@ def require_room(
     )
 
 
-def _trained_weights(model: ModelConfig, method: MethodName, rank: int) -> int:
+def trained_weights(model: ModelConfig, method: MethodName, rank: int) -> int:
     if METHODS[method].has_adapters:
         attention = (2 * model.heads + 2 * model.kv_heads) * model.head_size
         mlp = (3 if model.gated_mlp else 2) * model.mlp_width
