@@ -35,7 +35,7 @@ class Linear(nn.Module):
         self.dtype = dtype  # of the inputs and outputs
 
     def forward(self, x: Tensor, adapter: Adapter | None = None) -> Tensor:
-        x = x.to(self.dtype)
+        x = x if x.dtype is self.dtype else x.to(self.dtype)  # which costs even when idle
         y = adapter(x, self.matmul(x)) if adapter else self.matmul(x)
         return y if self.activation is None else cast(Tensor, self.activation(y))
 

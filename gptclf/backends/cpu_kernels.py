@@ -72,37 +72,66 @@ def _matmul(x: Array, w: Array, y: Array) -> None:
             y[m, n0], y[m, n1], y[m, n2], y[m, n3] = a0, a1, a2, a3
 
 
-@numba.njit(parallel=True, nogil=True, fastmath=_ANY_ORDER)
-def _attend(q: Array, blocks: Array, table: Array, mask: Array, y: Array) -> None:
-    """Add to y [B, H, D] what one token of each sequence finds in its blocks."""
-    (sequences, heads, size), (_, tokens, _, groups, _) = q.shape, blocks.shape
+@numba.njit(nogil=True, fastmath=_ANY_ORDER)
+def _attend_to_part(q: Array, blocks: Array, table: Array, mask: Array, y: Array) -> None:
+    """Attend with one token's q [H, D] over some blocks, each of which is read once, in order.
+
+    Each row of y [H, D + 2] gathers a weighted sum of values, the sum of the weights, and the best
+    score, which both are relative to.
+    """
+    (heads, size), (_, tokens, _, groups, _) = q.shape, blocks.shape
     sharing, scale = heads // groups, np.float32(size**-0.5)
-    for turn in numba.prange(sequences * groups):
-        group, at = numba.int64(turn) // sequences, numba.int64(turn) % sequences
-        hidden, first = mask[at, 0, 0], group * sharing
-        scores = np.empty((sharing, len(hidden)), np.float32)
-        for cell in range(len(hidden)):
-            block, token = table[at, cell // tokens], cell % tokens
-            for head in range(sharing):
-                score = hidden[cell]
-                for k in range(0 if hidden[cell] else size):
-                    score += q[at, first + head, k] * blocks[block, token, 0, group, k]
-                scores[head, cell] = score * scale
-        for head in range(sharing):
+    weights = np.empty((heads, tokens), np.float32)
+    for at, block in enumerate(table):
+        seen = mask[at * tokens : (at + 1) * tokens]  # 0, or else -inf
+        if seen.max() < 0:
+            continue
+        for token in range(tokens):
+            for group in range(groups):
+                for head in range(group * sharing, (group + 1) * sharing):
+                    score = seen[token]
+                    for k in range(size):
+                        score += q[head, k] * blocks[block, token, 0, group, k]
+                    weights[head, token] = score * scale
+        for head in range(heads):
+            best = y[head, size + 1]
+            for token in range(tokens):
+                best = max(best, weights[head, token])
+            kept, y[head, size + 1] = math.exp(y[head, size + 1] - best), best
+            for k in range(size + 1):
+                y[head, k] *= kept
+            for token in range(tokens):
+                weights[head, token] = math.exp(weights[head, token] - best)
+                y[head, size] += weights[head, token]
+        for group in range(groups):
+            for head in range(group * sharing, (group + 1) * sharing):
+                for token in range(tokens):
+                    weight = weights[head, token]
+                    for k in range(size):
+                        y[head, k] += weight * blocks[block, token, 1, group, k]
+
+
+@numba.njit(parallel=True, nogil=True, fastmath=_ANY_ORDER)
+def _attend(q: Array, blocks: Array, table: Array, mask: Array, parts: Array, y: Array) -> None:
+    """Split each sequence's blocks among the threads, and then join the `parts` that they find."""
+    (splits, sequences, heads, _), size, tokens = parts.shape, q.shape[2], blocks.shape[1]
+    for turn in numba.prange(splits * sequences):
+        at, split = numba.int64(turn) // splits, numba.int64(turn) % splits
+        start, stop = table.shape[1] * split // splits, table.shape[1] * (split + 1) // splits
+        own_mask = mask[at, 0, 0, start * tokens : stop * tokens]
+        _attend_to_part(q[at], blocks, table[at, start:stop], own_mask, parts[split, at])
+    for at in range(sequences):
+        for head in range(heads):
             best, total = np.float32(-np.inf), np.float32(0)
-            for cell in range(len(hidden)):
-                best = max(best, scores[head, cell])
-            for cell in range(len(hidden)):
-                scores[head, cell] = math.exp(scores[head, cell] - best)
-                total += scores[head, cell]
-            for cell in range(len(hidden)):
-                scores[head, cell] /= total
-        for cell in range(len(hidden)):
-            block, token = table[at, cell // tokens], cell % tokens
-            for head in range(0 if hidden[cell] else sharing):
-                share = scores[head, cell]
+            for split in range(splits):
+                best = max(best, parts[split, at, head, size + 1])
+            for split in range(splits):
+                kept = math.exp(parts[split, at, head, size + 1] - best)
+                total += kept * parts[split, at, head, size]
                 for k in range(size):
-                    y[at, first + head, k] += share * blocks[block, token, 1, group, k]
+                    y[at, head, k] += kept * parts[split, at, head, k]
+            for k in range(size):
+                y[at, head, k] /= total
 
 
 @numba.njit(nogil=True, fastmath=_ANY_ORDER)
@@ -157,9 +186,11 @@ def matmul(x: Tensor, bits: Array) -> Tensor:
 
 
 def attend(q: Tensor, blocks: Tensor, table: Tensor, mask: Tensor) -> Tensor:
-    y = np.zeros(q.shape, np.float32)
-    _use_torchs_threads()
-    _attend(_array(q), blocks.numpy(), table.numpy(), mask.numpy(), y)
+    sequences, heads, size = q.shape
+    y = np.zeros((sequences, heads, size), np.float32)
+    parts = np.zeros((_use_torchs_threads(), sequences, heads, size + 2), np.float32)
+    parts[..., -1] = -np.inf
+    _attend(_array(q), blocks.numpy(), table.numpy(), mask.numpy(), parts, y)
     return torch.from_numpy(y)
 
 
@@ -178,8 +209,9 @@ def _array(tensor: Tensor) -> Array:
     return np.ascontiguousarray((tensor.detach() if tensor.requires_grad else tensor).numpy())
 
 
-def _use_torchs_threads() -> None:
+def _use_torchs_threads() -> int:
     """Each calling thread has its own setting, which is slow to change or even to read."""
     if (threads := torch.get_num_threads()) != getattr(_caller, "threads", None):
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         _caller.threads = threads
+    return threads
