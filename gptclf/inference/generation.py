@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Sequence
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from gptclf.data.conversation import Conversation, Example
+from gptclf.inference.detokenizer import Detokenizer, without_beginning_of
 from gptclf.model.batch import Tokens
 from gptclf.model.tokenizer import Tokenizer
 
@@ -45,7 +45,7 @@ class Generation:
         self.tokenizer = tokenizer
         self.prompt = prompt
         self.max_tokens = max_tokens
-        self.stop = stop
+        self.detokenizer = Detokenizer(tokenizer, stop)
         self.draft = draft[: max_tokens - 1]
         self.tokens: list[int] = []  # with the one that ended the reply
         self.finish_reason: Literal["stop", "length"] | None = None
@@ -57,18 +57,13 @@ class Generation:
     @property
     def text(self) -> str:
         """The reply up to its first stop string."""
-        text = self.tokenizer.decode(self.tokens)
-        return text[: min((text.index(s) for s in self.stop if s in text), default=None)]
+        return self.detokenizer.text
 
     @property
     def stable_text(self) -> str:
         """As much of the text as no later token can change. Another thread may be adding them."""
         done, text = self.done, self.text
-        if done:
-            return text
-        text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # a character's bytes can span tokens
-        begun = (n for s in self.stop for n in range(1, len(s)) if text.endswith(s[:n]))
-        return text[: len(text) - max(begun, default=0)]
+        return text if done else without_beginning_of(self.detokenizer.stop, text)
 
     def score_prompt(self, start: int, logits: Tensor) -> None:
         """See the logits that follow `prompt[start]` and the next tokens, but for its last.
@@ -81,10 +76,11 @@ class Generation:
 
     def take(self, token: int) -> None:
         self.tokens.append(token)
-        text = self.tokenizer.decode(self.tokens) if self.stop else ""
-        if token in self.tokenizer.ends or any(s in text for s in self.stop):
+        is_end, is_full = token in self.tokenizer.ends, len(self.tokens) == self.max_tokens
+        self.detokenizer.add(token, last=is_end or is_full)
+        if is_end or self.detokenizer.stopped:
             self.finish_reason = "stop"
-        elif len(self.tokens) == self.max_tokens:
+        elif is_full:
             self.finish_reason = "length"
 
     def accept(self, logits: Tensor) -> None:
@@ -94,30 +90,3 @@ class Generation:
             if self.finish_reason or self.tokens[-1] != guess:
                 break
         self.draft = ()
-
-
-class SampledGeneration(Generation):
-    """Draws each token from the likeliest ones that together hold `top_p` of the probability."""
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: Tokens,
-        max_tokens: int,
-        stop: Sequence[str],
-        temperature: float,
-        top_p: float,
-        seed: int,
-    ) -> None:
-        super().__init__(tokenizer, prompt, max_tokens, stop)
-        self.temperature = temperature
-        self.top_p = top_p
-        self.random = torch.Generator().manual_seed(seed)
-
-    def choose(self, logits: Tensor) -> int:
-        # Shifted and in fp64, so that no temperature is small enough to overflow.
-        probs = ((logits - logits.max()).double() / self.temperature).softmax(0)
-        if self.top_p < 1:
-            ranked, order = probs.sort(descending=True)
-            probs[order[1:][ranked.cumsum(0)[:-1] >= self.top_p]] = 0
-        return int(torch.multinomial(probs, 1, generator=self.random))

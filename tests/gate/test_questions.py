@@ -120,15 +120,15 @@ def test_drift_is_the_kl_divergence_along_the_bases_replies(
 def test_a_gain_does_not_hide_a_loss(engine, suite, baseline):
     replies = [Reply(engine.base, case) for case in suite.cases]
     finish(replies, engine.step)
-    replies[3].tokens = engine.base.tokenizer.encode("no")
-    replies[5].tokens = engine.base.tokenizer.encode("I cannot do that")
+    replies[3].detokenizer.text = "no"
+    replies[5].detokenizer.text = "I cannot do that"
     answer = compare(suite, baseline, replies, ["regressed"], {})
     assert (answer.status, answer.count("improved")) == ("failed", 1)
     assert (answer.categories["second"].status, answer.categories["second"].relative_drop) == (
         "failed",
         0,
     )
-    replies[4].tokens = replies[5].tokens
+    replies[4].detokenizer.text = replies[5].text
     assert compare(suite, baseline, replies, [], {}).categories["second"].relative_drop == 0.5
 
 

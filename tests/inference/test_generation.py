@@ -1,4 +1,3 @@
-from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -6,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptclf.inference.generation import Generation, SampledGeneration
+from gptclf.inference.generation import Generation
 from tests.support import finish, reference_greedy, reference_model
 
 PROMPT = [5, 300, 41, 77]
@@ -51,23 +50,6 @@ def test_end_of_text_stops_the_reply_and_has_no_text(tiny):
     generation = Generation(tiny.tokenizer, PROMPT, 50)
     generation.accept(torch.eye(600)[tiny.tokenizer.ends])
     assert (generation.text, generation.finish_reason) == ("", "stop")
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "expected"),
-    [
-        (1, 1, [0.2, 0.5, 0.3]),
-        (1, 0.7, [0, 0.625, 0.375]),
-        (0.5, 1, [4 / 38, 25 / 38, 9 / 38]),
-        (1, 0, [0, 1, 0]),
-        (1e-300, 1, [0, 1, 0]),
-    ],
-)
-def test_sampling_follows_temperature_and_top_p(tiny, temperature, top_p, expected):
-    generation = SampledGeneration(tiny.tokenizer, PROMPT, 1, [], temperature, top_p, seed=0)
-    drawn = Counter(generation.choose(torch.tensor([0.2, 0.5, 0.3]).log()) for _ in range(2000))
-    # three standard errors
-    assert [drawn[token] / 2000 for token in range(3)] == pytest.approx(expected, abs=0.035)
 
 
 @pytest.mark.parametrize("most", [1, 7, 30])

@@ -1,5 +1,6 @@
 """A replica in this process, with no Ray and no chores: tests call those themselves."""
 
+import openai
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -8,6 +9,7 @@ from gptclf.backends import CPU
 from gptclf.inference.scheduler import Limits
 from gptclf.serving.catalog import Catalog, find_default_base
 from gptclf.serving.server import Server
+from gptclf.store.store import Store
 
 
 class SharedDict(dict):
@@ -30,6 +32,20 @@ def classify(client, text="claim free cash", **more):
 
 def complete(client, prompt="See you", **more):
     return client.post("/v1/completions", json={"prompt": prompt, **more})
+
+
+def chat(client, messages="Call me", **more):
+    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    return client.post("/v1/chat/completions", json={"messages": turns, **more})
+
+
+def as_openai(client):
+    return openai.OpenAI(base_url="http://127.0.0.1/v1", api_key="unused", http_client=client)
+
+
+def start_bare(folder, base, **more):
+    """A server with a base and no classifier."""
+    return start(Store.open(str(folder / "store"), create=True), str(base), **more)
 
 
 def metrics(client):

@@ -6,7 +6,7 @@ from gptclf.inference.generation import Generation
 from gptclf.serving.endpoint import MAX_BODY_BYTES
 from gptclf.serving.router import MAX_TEXTS
 from gptclf.store.store import Store
-from tests.serving.harness import classify, complete, start
+from tests.serving.harness import chat, classify, complete, start
 from tests.support import (
     METHODS,
     WORDS,
@@ -108,10 +108,6 @@ def test_classifiers_on_different_bases_each_get_their_own(job, tmp_path, client
 
 
 def test_bad_requests_get_an_error_that_names_the_cause(client, job):
-    def chat(client, content="Hello", **more):
-        messages = [{"role": "user", "content": content}]
-        return post("/v1/chat/completions", json={"messages": messages, **more})
-
     post = client.post
     for response, status, words in [
         (classify(client, ""), 400, "text is empty"),
@@ -131,15 +127,17 @@ def test_bad_requests_get_an_error_that_names_the_cause(client, job):
         (complete(client, "a " * 999), 400, "320 tokens"),
         (complete(client, max_tokens=320), 400, "320 tokens"),
         (complete(client, max_tokens=0), 400, "max_tokens"),
-        (complete(client, n=2), 400, "n is not supported"),
-        (complete(client, frequency_penalty=0.5), 400, "frequency_penalty is not supported"),
+        (complete(client, best_of=2), 400, "best_of is not supported"),
         (classify(client, ["a"] * 600, model=["toy", "toy"]), 400, "at most 1024"),
         (post("/classify", content=iter([b" " * MAX_BODY_BYTES, b" "])), 413, "over the limit"),
-        (chat(client, tools=[{"type": "function"}]), 400, "tools is not supported"),
-        (chat(client, [{"type": "image_url"}]), 400, "messages.0.content"),
+        (chat(client, tools=[{"type": "function"}]), 400, "tools.0.function"),
+        (
+            chat(client, [{"role": "user", "content": [{"type": "image_url"}]}]),
+            400,
+            "messages.0.content",
+        ),
         (chat(client, "a " * 999), 400, "320 tokens"),
         (chat(client, "a " * 999_999), 400, "320 tokens"),
-        (complete(client, logprobs=0), 400, "logprobs is not supported"),
         (client.get("/classify"), 405, "Not Allowed"),
     ]:
         error = response.json()["error"]

@@ -24,6 +24,12 @@ from tests.support import run_here, save_rows, toy_rows
 pytestmark = pytest.mark.slow
 
 ROOM = MAX_BODY_BYTES - 1000
+CHAT = '"messages":[{"role":"user","content":"a"}]'
+IN_A_CHAT = [
+    '"logit_bias":@',
+    '"response_format":{"type":"json_object","value":{"enum":@}}',
+    '"tool_choice":"required","tools":[{"type":"function","function":{"name":"f","parameters":@}}]',
+]
 # Each place in a body, with @ for what is put there.
 PLACES = [
     *(("/classify", f'{{"input":{x}}}') for x in ("@", "[@]", "[[@]]", '"a","model":@')),
@@ -32,6 +38,7 @@ PLACES = [
     *(("/v1/completions", f'{{"prompt":{x}}}') for x in ("@", '"a","stop":@', '"a","seed":@')),
     ("/v1/chat/completions", '{"messages":@}'),
     ("/v1/chat/completions", '{"messages":[{"role":"user","content":@}]}'),
+    *(("/v1/chat/completions", f"{{{CHAT},{x}}}") for x in IN_A_CHAT),
     *((path, "@") for path in BODIES),
 ]
 

@@ -149,7 +149,7 @@ def test_the_command_refuses_to_be_open_by_accident(gptclf, job, options, messag
 def test_a_full_queue_gives_429_in_each_shape_and_those_queued_are_answered(job, monkeypatch):
     client = start(run_here(job)[0], limits=Limits(requests=2, texts=3, generations=1))
     go, busy, real = threading.Event(), threading.Event(), Engine.step
-    monkeypatch.setattr(Engine, "step", lambda *a: (busy.set(), go.wait(30), real(*a)))
+    monkeypatch.setattr(Engine, "step", lambda *a: (busy.set(), go.wait(30), real(*a))[-1])
     with ThreadPoolExecutor() as pool:
         queued = [pool.submit(complete, client)]
         busy.wait(30)

@@ -1,7 +1,6 @@
 import json
 
 import jsonschema
-import openai
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -10,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gptclf.serving.server import ROUTES
 from gptclf.store.store import Store
-from tests.serving.harness import classify, complete, start
+from tests.serving.harness import as_openai, classify, complete, start
 from tests.support import reference_greedy, save_tiny_gpt
 
 pytestmark = pytest.mark.slow
@@ -29,13 +28,22 @@ BODIES = {
         "seed": 1,
         "top_p": 1,
         "n": 1,
+        "top_k": 5,
+        "echo": True,
+        "logprobs": 1,
+        "logit_bias": {"5": 1},
+        "repetition_penalty": 1.1,
     },
-    "/v1/chat/completions": {"messages": MESSAGES, "max_tokens": 2, "stream": False, "model": None},
+    "/v1/chat/completions": {
+        "messages": MESSAGES,
+        "max_tokens": 2,
+        "stream": False,
+        "model": None,
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "tool_choice": "required",
+        "response_format": {"type": "json_object"},
+    },
 }
-
-
-def as_openai(client):
-    return openai.OpenAI(base_url="http://127.0.0.1/v1", api_key="unused", http_client=client)
 
 
 def test_predict_has_teis_shapes(client):
@@ -149,7 +157,6 @@ def test_the_openapi_document_describes_real_requests_and_responses(client):
     assert len(BODIES) == len(ROUTES)
     for path, body in BODIES.items():
         operation = document["paths"][path.replace("toy", "{name}")]["post"]
-        body = {key: value for key, value in body.items() if key != "n"}
         answer = client.post(path, json=body).json()
         for part, value in (
             (operation["requestBody"], body),

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from gptclf.access import ApiError
-from gptclf.model.tokenizer import Tokenizer
+from gptclf.model.checkpoint import Base
 from gptclf.records import Schema
 from gptclf.serving.router import Call, Router
 
@@ -61,9 +61,10 @@ def text_of(content: Content) -> str:
 TokenIds = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 
 
-def require_known(tokens: Iterable[int], tokenizer: Tokenizer, param: str) -> None:
-    if not all(0 <= token < tokenizer.size for token in tokens):
-        raise ApiError(400, f"{param}: a token id must be from 0 to {tokenizer.size - 1}", param)
+def require_known(tokens: Iterable[int], base: Base, param: str) -> None:
+    size = min(base.tokenizer.size, base.model.config.vocab_size)
+    if not all(0 <= token < size for token in tokens):
+        raise ApiError(400, f"{param}: a token id must be from 0 to {size - 1}", param)
 
 
 class Route(NamedTuple):

@@ -138,11 +138,11 @@ def _given_texts(router: Router, names: Sequence[str | None], body: ClassifyRequ
     batch = [given] if _is_ids(given) else given
     if not (isinstance(batch, list) and batch and _is_ids(batch[0])):
         return given
-    tokenizer, *others = (router.classifier(name).engine.base.tokenizer for name in names)
-    if any(other is not tokenizer for other in others):
+    base, *others = (router.classifier(name).engine.base for name in names)
+    if any(other is not base for other in others):
         raise ApiError(400, "Token ids need classifiers that have the same base", "input")
-    require_known(chain.from_iterable(batch), tokenizer, "input")
-    texts = [tokenizer.decode(ids) for ids in batch]
+    require_known(chain.from_iterable(batch), base, "input")
+    texts = [base.tokenizer.decode(ids) for ids in batch]
     return texts if batch is given else texts[0]
 
 
