@@ -29,7 +29,7 @@ import torch
 import transformers
 from inference.body import Transformers
 from inference.peers import Peer, load_tokenizer
-from tokenizers import ByteLevelBPETokenizer
+from shapes import SHAPES, save_random_base
 
 from gptclf.backends import choose_device, describe_device, return_free_memory
 from gptclf.backends.cuda import CudaBackend
@@ -44,31 +44,9 @@ from gptclf.records.config import RunConfig
 from gptclf.records.data import Row
 from gptclf.training.finetune import MAX_TOKENS, Trainer, make_settings, make_spec
 
-_LLAMA = {"model_type": "llama", "num_attention_heads": 32, "max_position_embeddings": 8192}
-SHAPES: dict[str, dict[str, Any]] = {
-    "tiny": {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 2000},
-    "gpt2": {"model_type": "gpt2"},
-    "1.7b": _LLAMA  # SmolLM2's
-    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}
-    | {"vocab_size": 49152, "tie_word_embeddings": True},
-    "8b": _LLAMA  # Llama 3.1's
-    | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-    | {"vocab_size": 128256, "num_key_value_heads": 8},
-}
 LABELS = ["a", "b", "c"]
 PEER_EPOCHS = 3
 NEW_TOKENS = 32
-
-
-def save_random_base(folder: Path, shape: str, device: torch.device) -> None:
-    bpe = ByteLevelBPETokenizer()
-    bpe.train([str(SAMPLE)], 2000, 1, show_progress=False, special_tokens=["<|endoftext|>"])
-    config = transformers.AutoConfig.for_model(**SHAPES[shape], bos_token_id=0, eos_token_id=0)
-    torch.manual_seed(0)
-    with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    bpe.save(str(folder / "tokenizer.json"))
 
 
 def random_rows(count: int) -> list[Row]:
@@ -142,6 +120,8 @@ class Bench:
 
         def ours(prompts: Sequence[list[int]]) -> None:
             replies = [Generation(tokenizer, prompt, NEW_TOKENS) for prompt in prompts]
+            for reply in replies:
+                reply.cache_scope = None  # or each later turn would find its prompt read already
             while running := [reply for reply in replies if not reply.done]:
                 engine.step(running)
 
@@ -212,7 +192,7 @@ def main(arguments: Sequence[str]) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # or the peer would plan each new shape
     with TemporaryDirectory() as name:
         save_random_base(folder := Path(name), given.shape, device)
-        base, rows = load_base(folder), random_rows(given.rows)
+        base, rows = load_base(folder, device), random_rows(given.rows)
         for part in given.parts:
             bench = Bench(Engine(base, device), folder, given.shape, given.peers, rows)
             for line in getattr(bench, part)():

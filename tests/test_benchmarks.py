@@ -47,7 +47,9 @@ def test_a_peers_sorted_batches_agree_with_plain_transformers(script, family_fol
     runtime = script("inference.body").Transformers(family_folder, torch.float32, CPU)
     peer = peers.Peer(runtime, peers.load_tokenizer(family_folder, 16), [48])
     texts = [row.text for row in toy_rows(each=4)]
-    plain = transformers.AutoModel.from_pretrained(family_folder).requires_grad_(False)
+    plain = transformers.AutoModel.from_pretrained(
+        family_folder, dtype=torch.float32
+    ).requires_grad_(False)
     tokens = peers.encode(peer.tokenizer, texts)
     alone = torch.stack([plain(torch.tensor([ids])).last_hidden_state[0, -1] for ids in tokens])
     assert np.allclose(peer.features(texts), alone.numpy(), atol=1e-4)  # the order of sums
