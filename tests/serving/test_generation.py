@@ -1,6 +1,7 @@
 """Logprobs, token ids, several choices, sampling and JSON, on OpenAI's two routes."""
 
 import json
+from datetime import date
 
 import jsonschema
 import pytest
@@ -8,9 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from gptclf.access import Access, hash_keys
+from gptclf.inference.kv_pool import KVPool
 from gptclf.inference.scheduler import Limits
+from gptclf.model.tokenizer import load_tokenizer
 from tests.serving.harness import as_openai, chat, complete, start_bare
 from tests.support import save_tiny_gpt
+from tests.tokenizer_shapes import save_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -242,3 +246,27 @@ def test_only_the_same_key_and_salt_reuse_a_cached_prompt(tmp_path, folder):
 
     assert [cached("first"), cached("second"), cached("first", cache_salt="a")] == [0, 0, 0]
     assert cached("first") == cached("first", cache_salt="a") > 100
+
+
+def test_a_stream_says_so_when_the_pool_has_no_room(client, monkeypatch):
+    monkeypatch.setattr(KVPool, "reserve", lambda *_: False)
+    assert complete(client).status_code == 429
+    assert (
+        json.loads(complete(client, stream=True).text.removeprefix("data: "))["error"]["code"]
+        == 429
+    )
+
+
+def test_sentencepiece_keeps_its_first_space_in_a_completion_and_not_in_a_chat(tmp_path):
+    folder = save_tokenizer(save_tiny_gpt(tmp_path / "base", family="llama"), "mistral")
+    client, tokenizer = start_bare(tmp_path, folder), load_tokenizer(folder)
+    (you,) = tokenizer.encode("you")
+    ask = {"logit_bias": {str(you): 100}, "max_tokens": 2}
+    assert texts(complete(client, "See", **ask)) == [" you you"]
+    assert chat(client, **ask).json()["choices"][0]["message"]["content"] == "you you"
+
+
+def test_a_template_is_told_todays_date(tmp_path):
+    folder = save_tiny_gpt(tmp_path / "base", family="llama")
+    (folder / "chat_template.jinja").write_text("{{ raise_exception(strftime_now('%Y')) }}")
+    assert str(date.today().year) in chat(start_bare(tmp_path, folder)).json()["error"]["message"]

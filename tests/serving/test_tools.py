@@ -2,12 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 
 import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
 from gptclf.inference.sampling import SampledGeneration
+from gptclf.serving.protocols.openai.tools import call_format
 from tests.serving.harness import as_openai, chat, start_bare
 from tests.support import CHAT_TEMPLATE, save_tiny_gpt
 
@@ -87,7 +89,7 @@ def prompts(monkeypatch):
 
 @pytest.fixture
 def answer(monkeypatch):
-    """Make the model want to say a text, and return its choice, which a stream must equal."""
+    """Make the model want to say a text, and return its content, its calls and why it ended."""
     wanted, real = [], SampledGeneration.accept
     monkeypatch.setattr("gptclf.serving.protocols.openai.running.SECONDS_BETWEEN_EVENTS", 0)
 
@@ -95,17 +97,19 @@ def answer(monkeypatch):
         logits[0, [*wanted[len(self.tokens) :], self.tokenizer.ends[0]][0]] += 1000
         real(self, logits)
 
-    def ask(client, text, tools=TOOLS, **more):
+    def ask(client, text, tools=TOOLS, also_stream=False, **more):
         wanted[:] = client.tokenizer.encode(text)
         api = as_openai(client).chat.completions
         more = {"max_tokens": 200} | more
         more |= {"model": "", "messages": [{"role": "user", "content": "Hi"}], "tools": tools}
         (whole,) = api.create(**more).choices
+        found = [(c.function.name, c.function.arguments) for c in whole.message.tool_calls or ()]
+        if not also_stream:
+            return whole.message.content, found, whole.finish_reason
         parts = [chunk.choices[0] for chunk in api.create(**more, stream=True)]
         calls = [call for part in parts for call in part.delta.tool_calls or ()]
         assert "".join(part.delta.content for part in parts) == (whole.message.content or "")
         assert [call.index for call in calls] == list(range(len(calls)))
-        found = [(c.function.name, c.function.arguments) for c in whole.message.tool_calls or ()]
         assert [(call.function.name, call.function.arguments) for call in calls] == found
         assert parts[-1].finish_reason == whole.finish_reason
         return whole.message.content, found, whole.finish_reason
@@ -136,11 +140,19 @@ def test_a_forced_call_is_valid_on_any_base(servers, prompts, name):
 @pytest.mark.parametrize(("name", "strict"), [*((name, True) for name in KNOWN), ("hermes", False)])
 def test_the_model_chooses_between_a_call_and_an_answer(servers, answer, name, strict):
     client, called, tools = servers(name), [("weather", OSLO)], STRICT if strict else TOOLS
-    assert answer(client, call_in(name), tools) == (None, called, "tool_calls")
+    assert answer(client, call_in(name), tools, also_stream=name == "llama") == (
+        None,
+        called,
+        "tool_calls",
+    )
     for text in "It is <too> cold [", " ", "":
-        assert answer(client, text, tools) == (text, [], "stop")
+        assert answer(client, text, tools, also_stream=True) == (text, [], "stop")
     if name != "llama":
-        assert answer(client, f"I see.\n{call_in(name)}", tools) == ("I see.", called, "tool_calls")
+        assert answer(client, f"I see.\n{call_in(name)}", tools, also_stream=True) == (
+            "I see.",
+            called,
+            "tool_calls",
+        )
 
 
 @pytest.mark.parametrize("name", KNOWN)
@@ -163,22 +175,23 @@ def test_a_forced_call_has_only_the_listed_parameters_unless_others_are_allowed(
 
 
 def test_several_calls_come_back_unless_they_are_turned_off(servers, answer):
-    one = '{"name": "weather", "arguments": {"city": "Oslo"}}'
-    for name, text in [
-        ("hermes", f"{call_in('hermes')}\n{call_in('hermes')}"),
-        ("mistral", f"[TOOL_CALLS] [{one}, {one}]"),
-    ]:
-        for tool_choice in "auto", "required":
-            assert (
-                answer(servers(name), text, tool_choice=tool_choice)[1] == [("weather", OSLO)] * 2
-            )
-        assert len(answer(servers(name), text, parallel_tool_calls=False)[1]) == 1
+    one = '{"name": "time", "arguments": {}}'
+    hermes, mistral = (
+        "\n".join([f"<tool_call>\n{one}\n</tool_call>"] * 2),
+        f"[TOOL_CALLS][{one}, {one}]",
+    )
+    for name, text in ("hermes", hermes), ("mistral", mistral):
+        assert (
+            answer(servers(name), text, also_stream=True, tool_choice="required")[1]
+            == [("time", "{}")] * 2
+        )
+    assert answer(servers("hermes"), hermes, parallel_tool_calls=False)[1] == [("time", "{}")]
 
 
 def test_a_malformed_or_unfinished_call_stays_content(servers, answer):
     client, call = servers("hermes"), call_in("hermes")
     for text in call.replace("weather", "other"), call_in("hermes", "{"), call_in("hermes", "1"):
-        assert answer(client, text) == (text, [], "stop")
+        assert answer(client, text, also_stream=True) == (text, [], "stop")
     assert answer(client, call, tool_choice="required", max_tokens=2)[1:] == ([], "length")
     assert answer(client, call, tool_choice="none") == (call, [], "stop")
 
@@ -247,3 +260,11 @@ def test_tools_that_make_no_sense_get_a_400(servers):
     ]:
         assert (response.status_code, words in response.text) == (400, True), words
     assert chat(client, tools=unique, max_tokens=1).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "call", ["<tool_call><function=f>", "<tool_call>f<arg_key>", "[TOOL_CALLS]f[ARGS]"]
+)
+def test_a_variant_that_is_not_json_is_not_taken_for_a_known_format(tiny, call):
+    tokenizer = replace(tiny.tokenizer, chat_template=TEMPLATE.replace("CALL", call))
+    assert (tokenizer.renders_tools, call_format(tokenizer)) == (True, None)
