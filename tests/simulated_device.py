@@ -2,6 +2,9 @@
 
 It counts the bytes that the device holds, and refuses what CUDA refuses: an operation on tensors
 of both devices. It runs `CudaBackend`'s own code, but no CUDA kernel, and it times nothing.
+
+A *hollow* device keeps only the shapes of large tensors, and reads them as zeros. Its results mean
+nothing, but it counts the bytes of a model of any size.
 """
 
 import weakref
@@ -12,7 +15,7 @@ import pytest
 import torch
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from gptclf import backends
 from gptclf.backends.cuda import CudaBackend
@@ -21,10 +24,13 @@ DEVICE = torch.device("meta")
 aten = torch.ops.aten
 # CUDA takes indexes from the host, and copies in both directions.
 _MAY_MIX = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten.copy_.default}
+_PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default}
+_HOLLOW_FROM = 50_000  # values
 
 
 class Memory:
-    def __init__(self, total):
+    def __init__(self, total, hollow):
+        self.hollow = hollow
         self.total, self.now, self.peak, self._sizes = total, 0, 0, {}
 
     def hold(self, storage):
@@ -102,10 +108,7 @@ def _run(operation, args, kwargs):
     args, kwargs = tree_map(lambda x: x.host if isinstance(x, OnDevice) else x, (args, kwargs))
     if target is not None:
         kwargs["device"] = torch.device("cpu")
-    if operation is aten.mm.dtype:  # which only CUDA has. It multiplies exactly, and sums in fp32
-        result = args[0].float() @ args[1].float()
-    else:
-        result = operation(*args, **kwargs)
+    result = (_hollow if OnDevice.memory.hollow else _real)(operation, args, kwargs, lands_there)
 
     def wrapped(value):
         if not isinstance(value, torch.Tensor):
@@ -115,6 +118,38 @@ def _run(operation, args, kwargs):
         return OnDevice(value)
 
     return tree_map(wrapped, result) if lands_there else result
+
+
+def _real(operation, args, kwargs, lands_there=True):
+    if operation is aten.mm.dtype:  # which only CUDA has. It multiplies exactly, and sums in fp32
+        return args[0].float() @ args[1].float()
+    return operation(*args, **kwargs)
+
+
+def _hollow(operation, args, kwargs, lands_there):
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    if operation._schema.is_mutable and any(one.is_meta for one in tensors):
+        return kwargs.get("out", args[0]) if operation._schema.returns else None
+    if (
+        not any(one.is_meta for one in tensors)
+        and (operation.is_view or "device" not in kwargs)
+        and operation not in _PRODUCTS
+    ):
+        return _real(operation, args, kwargs)
+    shapes, more = tree_map_only(torch.Tensor, lambda one: one.to("meta"), (args, kwargs))
+    result = _real(operation, shapes, more | ({"device": "meta"} if "device" in kwargs else {}))
+    if operation.is_view:
+        return result
+    is_small = all(one.numel() < _HOLLOW_FROM for one in tree_leaves(result) if one is not None)
+    if is_small and not any(one.is_meta for one in tensors):
+        return _real(operation, args, kwargs)
+
+    def filled(one):
+        if lands_there and one.numel() >= _HOLLOW_FROM:
+            return one
+        return torch.empty_like(one, device="cpu").fill_(one.dtype == torch.bool)
+
+    return tree_map_only(torch.Tensor, filled, result)
 
 
 class SimulatedBackend(CudaBackend):
@@ -142,9 +177,9 @@ class SimulatedBackend(CudaBackend):
 
 
 @contextmanager
-def simulated_device(total=2**30):
+def simulated_device(total=2**30, hollow=False):
     """Within this, `DEVICE` holds `total` bytes and is what "auto" chooses. Yield its `Memory`."""
-    OnDevice.memory = Memory(total)
+    OnDevice.memory = Memory(total, hollow)
     plain_tensor, clip = torch.tensor, torch.nn.utils.clip_grad_norm_
     on_default_device = _device.DeviceContext.__torch_function__
 

@@ -44,6 +44,10 @@ WORDS = {
 FAMILIES = ["gpt2", "llama", "llama3", "qwen2", "qwen3", "mistral", "phi3", "gemma3"]
 # The others are saved in fp32.
 SAVED_AS = {"mistral": torch.bfloat16, "phi3": torch.float16, "gemma3": torch.bfloat16}
+# The config of Llama 3.1's shape.
+EIGHT_BILLION = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336}
+EIGHT_BILLION |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+EIGHT_BILLION |= {"vocab_size": 128256, "max_position_embeddings": 8192, "dtype": "bfloat16"}
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -1,5 +1,6 @@
 """Whole jobs on a simulated GPU, which counts bytes and refuses tensors that were left behind."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -13,12 +14,22 @@ from gptclf.inference import engine as engine_module
 from gptclf.inference import kv_pool
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
-from gptclf.inference.load import load_for_inference, stored_base
+from gptclf.inference.load import load_classifier, load_for_inference, stored_base
 from gptclf.job import run
+from gptclf.model import checkpoint
 from gptclf.model.checkpoint import load_base
 from gptclf.records.config import RunConfig
-from tests.simulated_device import DEVICE, simulated_device
-from tests.support import SAVED_AS, finish, save_rows, save_suite_passed_by, save_tiny_gpt, toy_rows
+from tests.simulated_device import DEVICE, OnDevice, simulated_device
+from tests.support import (
+    EIGHT_BILLION,
+    SAVED_AS,
+    Listener,
+    finish,
+    save_rows,
+    save_suite_passed_by,
+    save_tiny_gpt,
+    toy_rows,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -96,3 +107,54 @@ def test_activations_beyond_the_range_of_fp16_survive_the_split():
     with simulated_device():
         found = SplitLinear(weight.to(DEVICE), None, None, torch.float32)(x.to(DEVICE)).cpu()
     torch.testing.assert_close(found, x @ weight.float().T, atol=0, rtol=1e-3)
+
+
+@pytest.mark.cluster
+@pytest.mark.filterwarnings("ignore:.*meta parameter")
+@pytest.mark.parametrize(("method", "card"), [("readout", 24e9), ("lora", 40e9)])
+def test_8b_is_trained_gated_and_served_on_one_card(job, tmp_path, monkeypatch, method, card):
+    """Its texts are as long as the default allows. A gigabyte is left for CUDA's own use."""
+    monkeypatch.undo()
+    folder = save_tiny_gpt(tmp_path / "8b", family="llama")
+    (folder / "config.json").write_text(json.dumps(EIGHT_BILLION))
+    monkeypatch.setattr(checkpoint, "saved_itemsize", lambda folder: 2)
+    monkeypatch.setattr("gptclf.training.memory.saved_itemsize", lambda folder: 2)
+    monkeypatch.setattr(checkpoint, "hash_tensor", lambda tensor: (list(tensor.shape), ""))
+
+    def read(folder, config, saved, name, shape):
+        if len(shape) == 1:
+            return torch.ones(shape)
+        return OnDevice(torch.empty(shape, dtype=torch.bfloat16, device="meta"))
+
+    monkeypatch.setattr(checkpoint, "_read", read)
+    rows = [row._replace(text=f"{n} {row.text * 60}") for n, row in enumerate(toy_rows(30))]
+    job |= {"base": str(folder), "suite": None, "data": save_rows(tmp_path / "long.csv", rows)}
+    with simulated_device(int(card - 1e9), hollow=True) as memory:
+        outcome = run(
+            RunConfig(**job | {"method": method, "device": "auto"}), None, said := Listener()
+        )
+        trained = memory.peak
+        assert (outcome.report.serving.status, "Out of GPU memory" in said.said) == (
+            "passed",
+            False,
+        )
+        assert (outcome.report.forgetting.status == "weights untouched") == (method == "readout")
+
+        memory.peak, engine = (
+            0,
+            Engine(stored_base(outcome.store, outcome.manifest.base, DEVICE), DEVICE),
+        )
+        classifier = load_classifier(outcome.version, outcome.manifest, engine.base)
+        classifier.for_inference(DEVICE, engine.dtype)
+        chats = [Generation(engine.base.tokenizer, [n] * 4000, 99) for n in range(16)]
+        for chat in chats:
+            chat.choose = lambda logits: 7
+        for _ in range(60):  # until the pool is full
+            engine.step(chats, engine.backend.prompt_tokens_per_step)
+        engine.logits([(classifier, [n] * 256) for n in range(16)])
+        pool = engine.runner.pool
+        print(
+            f"\n{method}: run {trained / 1e9:.1f} GB, served {memory.peak / 1e9:.1f} GB",
+            pool.max_tokens,
+        )
+        assert pool.used_bytes > 0.8 * pool.budget

@@ -16,6 +16,7 @@ from gptclf.training import loop
 from gptclf.training.finetune import RANK
 from gptclf.training.memory import memory_needed, trained_weights
 from tests.support import (
+    EIGHT_BILLION,
     METHODS,
     Listener,
     dataset_of,
@@ -24,10 +25,6 @@ from tests.support import (
     toy_rows,
     train,
 )
-
-EIGHT_BILLION = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336}
-EIGHT_BILLION |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
-EIGHT_BILLION |= {"vocab_size": 128256, "max_position_embeddings": 8192, "dtype": "bfloat16"}
 
 
 def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_looked_for(
