@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f docker/Dockerfile -t gptclf .
 # docs/containers.md lists the build arguments.
-ARG BASE_IMAGE=python:3.11.14-slim-bookworm
+ARG BASE_IMAGE=python:3.14.8-slim-bookworm
 
 FROM ${BASE_IMAGE} AS dependencies
 ARG PIP_CERT

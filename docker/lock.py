@@ -37,6 +37,6 @@ def pins(requirements: Iterable[Requirement]) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    if sys.version_info[:2] != (3, 11):
-        sys.exit("The image has Python 3.11, so the lock must be made with it")
+    if sys.version_info[:2] != (3, 14):
+        sys.exit("The image has Python 3.14, so the lock must be made with it")
     print(HEADER, *(f"{name}=={version}" for name, version in pins(declared()).items()), sep="\n")

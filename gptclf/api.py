@@ -95,7 +95,7 @@ def run_gate(
     store: FilePath | Store | None = None,
     address: str | None = None,
     progress: bool | Reporter = True,
-) -> "GateReport":
+) -> GateReport:
     """Judge a trained version again, by default the newest, as `gptclf gate` does."""
     RunConfig.checked({"on_forgetting": on_forgetting or "block"}, "run_gate")
     opened = Store.of(store)
@@ -110,7 +110,7 @@ def load(
     store: FilePath | Store | None = None,
     device: Device = "auto",
     precision: Precision = "int8",
-) -> "Predictor":
+) -> Predictor:
     """Load the live version, or any trained one that is named, whatever the gate said of it.
 
     It runs in the fastest precision that the gate approved, down to `precision`.
@@ -170,7 +170,7 @@ class Predictor:
         chunks = in_chunks(self._texts(texts))
         return [one for chunk in chunks for one in self._scorer.answers(chunk)]
 
-    def predict_proba(self, texts: OneText | ManyTexts) -> "NDArray[np.float32]":
+    def predict_proba(self, texts: OneText | ManyTexts) -> NDArray[np.float32]:
         """Return [texts, classes], or [classes] for one text. An empty text gets NaN."""
         probs = self._scorer.probs(self._texts(texts)).numpy()
         return probs[0] if self._is_one(texts) else probs

@@ -30,10 +30,10 @@ MAX_GATES = 5  # in one run, while other jobs go on promoting
 
 @dataclass(frozen=True, repr=False)
 class Outcome:
-    store: "Store"
-    version: "Version"
-    manifest: "Manifest"
-    report: "GateReport"
+    store: Store
+    version: Version
+    manifest: Manifest
+    report: GateReport
     promoted: bool
 
     def __repr__(self) -> str:
@@ -45,20 +45,18 @@ class Outcome:
 class Runner(Protocol):
     """Calls the stage functions for one version, in this process or on Ray's workers."""
 
-    store: "Store"
-    version: "Version"
+    store: Store
+    version: Version
     job: Heartbeat
     config: SettledConfig  # the plan's
 
     def finetune(self, dataset: Dataset) -> None: ...
 
-    def gate(self, on_forgetting: OnForgetting | None, dataset: Dataset | None) -> "GateReport": ...
+    def gate(self, on_forgetting: OnForgetting | None, dataset: Dataset | None) -> GateReport: ...
 
 
 class InProcessRunner:
-    def __init__(
-        self, store: "Store", version: "Version", job: Heartbeat, base: "Base | None"
-    ) -> None:
+    def __init__(self, store: Store, version: Version, job: Heartbeat, base: Base | None) -> None:
         """`base` is the version's base, if `prepare` has just loaded it."""
         from gptclf.backends import choose_device
 
@@ -76,7 +74,7 @@ class InProcessRunner:
         with _stage():
             finetune_version(self.store, self.version, dataset, self.job, base=self.base)
 
-    def gate(self, on_forgetting: OnForgetting | None, dataset: Dataset | None) -> "GateReport":
+    def gate(self, on_forgetting: OnForgetting | None, dataset: Dataset | None) -> GateReport:
         from gptclf.stages.gate import gate_version
 
         self.job.enter("gate")
@@ -104,14 +102,14 @@ def run(
             return Outcome(store, version, manifest, report, promoted)
 
 
-def run_prepare(config: RunConfig, reporter: Reporter = SILENT) -> "Prepared":
+def run_prepare(config: RunConfig, reporter: Reporter = SILENT) -> Prepared:
     with _recorded(config, reporter) as job:
         return _prepare(config, None, job, trains=False)
 
 
 def run_finetune(
-    store: "Store", version: "Version", address: str | None, reporter: Reporter = SILENT
-) -> "Manifest":
+    store: Store, version: Version, address: str | None, reporter: Reporter = SILENT
+) -> Manifest:
     from gptclf.gate.suite import stored_suite
     from gptclf.stages.prepare import reread, with_general
 
@@ -125,12 +123,12 @@ def run_finetune(
 
 
 def run_gate(
-    store: "Store",
-    version: "Version",
+    store: Store,
+    version: Version,
     on_forgetting: OnForgetting | None,
     address: str | None,
     reporter: Reporter = SILENT,
-) -> "GateReport":
+) -> GateReport:
     from gptclf.stages.prepare import reread
 
     version.artifact_hash()  # refuses an untrained version before any work
@@ -149,7 +147,7 @@ def _recorded(config: RunConfig, reporter: Reporter) -> AbstractContextManager[H
     return recorded(files_at(store_location(config.store)), name_of(config), "prepare", reporter)
 
 
-def _prepare(config: RunConfig, given: Given | None, job: Heartbeat, *, trains: bool) -> "Prepared":
+def _prepare(config: RunConfig, given: Given | None, job: Heartbeat, *, trains: bool) -> Prepared:
     config = inherit(config, job)
     files = read_splits(config, given)
     from gptclf.stages.prepare import prepare
@@ -160,7 +158,7 @@ def _prepare(config: RunConfig, given: Given | None, job: Heartbeat, *, trains: 
     return prepared
 
 
-def _finetune(runner: Runner, dataset: Dataset) -> "Manifest":
+def _finetune(runner: Runner, dataset: Dataset) -> Manifest:
     runner.finetune(dataset)
     manifest = runner.version.manifest()
     # A worker can be given a GPU that torch cannot use, so the artifact has the last word.
@@ -171,7 +169,7 @@ def _finetune(runner: Runner, dataset: Dataset) -> "Manifest":
 
 def _gate(
     runner: Runner, on_forgetting: OnForgetting | None, dataset: Dataset | None
-) -> "GateReport":
+) -> GateReport:
     if dataset:  # The gate reads only held-out rows, so no others are sent to it.
         dataset = replace(dataset, splits=dataset.splits | {"train": []}, general=())
     report = runner.gate(on_forgetting, dataset)
@@ -180,7 +178,7 @@ def _gate(
     return report
 
 
-def _gate_and_promote(runner: Runner, dataset: Dataset) -> tuple["GateReport", bool]:
+def _gate_and_promote(runner: Runner, dataset: Dataset) -> tuple[GateReport, bool]:
     from gptclf.store.live import promote
 
     for _ in range(MAX_GATES):
@@ -196,18 +194,18 @@ def _gate_and_promote(runner: Runner, dataset: Dataset) -> tuple["GateReport", b
     raise overtaken
 
 
-def _training_address(version: "Version", address: str | None) -> str | None:
+def _training_address(version: Version, address: str | None) -> str | None:
     """Several workers are several processes, which a private Ray starts."""
     return address or (LOCAL if version.plan().config.workers > 1 else None)
 
 
 @contextmanager
 def _runner(
-    store: "Store",
-    version: "Version",
+    store: Store,
+    version: Version,
     address: str | None,
     job: Heartbeat,
-    base: "Base | None" = None,
+    base: Base | None = None,
 ) -> Iterator[Runner]:
     if not address:
         yield InProcessRunner(store, version, job, base)

@@ -68,7 +68,7 @@ def printable(line: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
-def _new_bar() -> "Progress":
+def _new_bar() -> Progress:
     from rich import console, progress
 
     return progress.Progress(

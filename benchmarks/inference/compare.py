@@ -73,8 +73,11 @@ def compare(given: Namespace) -> Results:
                 name=name,
                 ours=ours,
                 precision=worker.precision,
-                accuracy=sum(map(eq, bulk[name].labels, (row.labels[0] for row in rows))) / count,
-                agreement=sum(map(eq, bulk[name].labels, bulk[exact].labels)) / count,
+                accuracy=sum(
+                    map(eq, bulk[name].labels, (row.labels[0] for row in rows), strict=True)
+                )
+                / count,
+                agreement=sum(map(eq, bulk[name].labels, bulk[exact].labels, strict=True)) / count,
                 bulk=rate,
                 single=1 / statistics.mean(alone[name].seconds),
                 share_of_peak=peak and rate * mean_tokens * per_token / peak,

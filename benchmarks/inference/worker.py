@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from inference.engines import Contender
 
-Result = TypeVar("Result")
 SETTLE = 0.2  # seconds, for the threads of the engine that ran before to stop spinning
 
 _engine: Contender  # in the worker's process
@@ -40,7 +39,7 @@ class Worker:
         with self.pool:
             return self._ask(_peak_memory)
 
-    def _ask(self, function: Callable[..., Result], *arguments: object) -> Result:
+    def _ask[Result](self, function: Callable[..., Result], *arguments: object) -> Result:
         return self.pool.submit(function, *arguments).result()
 
 

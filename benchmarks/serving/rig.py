@@ -79,7 +79,7 @@ class Timed:
     elapsed: float
 
     @staticmethod
-    def joined(parts: Sequence["Timed"]) -> "Timed":
+    def joined(parts: Sequence[Timed]) -> Timed:
         seconds = sorted(one for part in parts for one in part.seconds)
         return Timed(seconds, sum(part.elapsed for part in parts))
 

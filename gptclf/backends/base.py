@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,6 @@ from torch.nn import functional as F
 from gptclf.choices import Precision
 from gptclf.process import available_memory
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Function = TypeVar("Function", bound=Callable[..., Any])
 # (a projection's input, its output) -> the output with the adapter's contribution added
 Adapter = Callable[[Tensor, Tensor], Tensor]
 
@@ -116,7 +113,7 @@ class HasProducts(Protocol):
 def frozen_matmul(layer: HasProducts, x: Tensor) -> Tensor:
     """Return the layer's product, through which gradients pass without a saved copy of a weight."""
     if x.requires_grad:
-        return cast(Tensor, _FrozenMatmul.apply(x, layer))  # type: ignore[no-untyped-call]
+        return cast(Tensor, _FrozenMatmul.apply(x, layer))
     return layer.product(x)
 
 
@@ -296,7 +293,7 @@ class Backend:
         """Round up an axis of a decoding step, if the backend replays such steps as graphs."""
         return max(next_power_of_two(size), at_least) if self.max_graphed_rows else size
 
-    def graphed(self, function: Function) -> Function | None:
+    def graphed[Function: Callable[..., Any]](self, function: Function) -> Function | None:
         """Return the function as replayed graphs, if the backend has them. See `CudaGraphs`."""
         return None
 
@@ -315,7 +312,9 @@ class Backend:
             if reduced:
                 self.matmul_flags.fp32_precision = chosen
 
-    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def map[Item, Result](
+        self, work: Callable[[Item], Result], items: Sequence[Item]
+    ) -> Iterator[Result]:
         """Run independent batches, side by side where that is faster."""
         return map(work, items)
 

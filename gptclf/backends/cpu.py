@@ -19,9 +19,7 @@ from gptclf.backends.base import (
     Adapter,
     Backend,
     FrozenLinear,
-    Item,
     Linear,
-    Result,
     SharedLinear,
     frozen_matmul,
     next_power_of_two,
@@ -146,7 +144,9 @@ class CpuBackend(Backend):
         """oneDNN takes milliseconds to compile kernels for each new number of rows."""
         return rows + -rows % max(4, next_power_of_two(rows) // 32)
 
-    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def map[Item, Result](
+        self, work: Callable[[Item], Result], items: Sequence[Item]
+    ) -> Iterator[Result]:
         """Give each batch cores of its own. Sharing them, they would wait after every operation."""
         threads = torch.get_num_threads()
         possible = range(1, min(_MAX_STREAMS, len(items) // 2) + 1)
@@ -204,7 +204,7 @@ class PackedLinear(FrozenLinear):
         return self.transposed.product(grad)
 
     @cached_property
-    def transposed(self) -> "PackedLinear":
+    def transposed(self) -> PackedLinear:
         return PackedLinear(self.weight.to_dense().T, None, None, self.dtype, self.weight.device)
 
 
@@ -264,7 +264,7 @@ class MixedLinear(Linear):
         if not (torch.is_grad_enabled() and self.weight.requires_grad):
             return super().matmul(x)
         bias = None if self.bias is None else self.bias.to(self.dtype)
-        y = _MixedMatmul.apply(x, self.weight, bias, self.buffers_for_step)  # type: ignore[no-untyped-call]
+        y = _MixedMatmul.apply(x, self.weight, bias, self.buffers_for_step)
         return cast(Tensor, y)
 
 

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gptclf.backends.base import Backend, Function, Linear, SharedLinear, next_power_of_two
+from gptclf.backends.base import Backend, Linear, SharedLinear, next_power_of_two
 
 PLAIN_CALLS = 2  # with a shape, before it is captured. They also let the libraries set up
 MAX_GRAPHS = 64
@@ -99,7 +99,7 @@ class CudaBackend(Backend):
     def padded_rows(self, rows: int) -> int:
         return max(16, next_power_of_two(rows)) if rows <= self.max_graphed_rows else rows
 
-    def graphed(self, function: Function) -> Function | None:
+    def graphed[Function: Callable[..., Any]](self, function: Function) -> Function | None:
         return cast(Function, CudaGraphs(function)) if self.fast_kernels else None
 
 

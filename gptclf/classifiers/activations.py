@@ -42,7 +42,7 @@ class Activations(NamedTuple):
     hidden: Tensor  # [T, W]
     pooled: Tensor  # [B, W for each pooled feature]
 
-    def padded(self) -> "Activations":
+    def padded(self) -> Activations:
         """Add rows and cells that nothing reads, to give them a shape that recurs."""
         tokens, positions, grid, lengths = self.batch
         rows, length = next_power_of_two(len(tokens)), next_power_of_two(grid.shape[1])

@@ -23,9 +23,7 @@ Url = Annotated[str, Option(metavar="URL", help="Ray's API, such as http://HOST:
 
 
 @with_config
-def run(
-    config: "RunConfig", address: options.Address = None, as_json: options.Json = False
-) -> None:
+def run(config: RunConfig, address: options.Address = None, as_json: options.Json = False) -> None:
     """Prepare, fine-tune, gate and promote a classifier. Exits with 3 if the gate refuses."""
     from gptclf.api import train
     from gptclf.gate.report.words import gate_lines, training_lines
@@ -65,7 +63,7 @@ def run(
 
 @with_config
 def prepare(
-    config: "RunConfig",
+    config: RunConfig,
     address: Annotated[str | None, Option(hidden=True)] = None,  # it needs no Ray
     as_json: options.Json = False,
 ) -> None:
@@ -180,7 +178,7 @@ def gate(
 
 @with_config
 def submit(
-    config: "RunConfig",
+    config: RunConfig,
     address: Url,
     detach: Annotated[bool, Option("--detach", help="Print the job's id and return.")] = False,
     as_json: options.Json = False,
@@ -279,7 +277,7 @@ def scaffold(
     terminal.result(lines, {"cases": len(written), "output": str(output)}, as_json)
 
 
-def _follow(cluster: "Cluster", job: str, as_json: bool) -> None:
+def _follow(cluster: Cluster, job: str, as_json: bool) -> None:
     code, result = cluster.follow(job)
     ending = {0: "finished", 3: "was refused by the gate"}.get(code, "failed")
     terminal.result([f"The job {job} {ending}."], result | {"job": job}, as_json)

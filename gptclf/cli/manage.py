@@ -141,7 +141,7 @@ def export(
     terminal.result([f"Wrote {version} to {output}, for {kind}."], values, as_json)
 
 
-def _describe(version: "Version") -> tuple[str | None, str, float | None]:
+def _describe(version: Version) -> tuple[str | None, str, float | None]:
     """Return a version's method, state and accuracy, as far as its records can be read."""
     files, method, accuracy = version.folder, None, None
     skipped = len(files.skipped)

@@ -104,7 +104,7 @@ def with_reading(action: Action) -> WithSettings:
     return WithSettings(action, only_reading=True)
 
 
-def open_store(given: str | None, *, create: bool = False) -> "store.Store":
+def open_store(given: str | None, *, create: bool = False) -> store.Store:
     from gptclf.store import store
 
     return store.Store.of(given, create=create)
@@ -114,7 +114,7 @@ def next_command(command: str, store: str | None, lead: str = "Next") -> str:
     return f"{lead}: gptclf {command}" + (f" --store {shlex.quote(store)}" if store else "")
 
 
-def _option(key: str, field: "FieldInfo") -> object:
+def _option(key: str, field: FieldInfo) -> object:
     """Its default is None, so that a setting that was left out differs from one that was given."""
     kind, name = _typed_as(field.annotation), key.replace("_", "-")
     words = field.description

@@ -6,7 +6,6 @@ Left to itself, Ray waits for ever for resources that no node has.
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 import ray
 
@@ -15,8 +14,6 @@ from gptclf.cluster import patches
 from gptclf.cluster.connect import PRIVATE_LABEL
 from gptclf.errors import GptclfError, InputError, LostWorkerError, first_line
 from gptclf.progress import SILENT, Reporter
-
-Result = TypeVar("Result")
 
 USUAL_GPU_WAIT, CPU_WAIT = 600.0, 1800.0  # seconds
 SECONDS_TO_LAUNCH = 60.0  # for an autoscaler that gives no answer to start adding a node
@@ -131,7 +128,7 @@ def _wait(
     return cpus
 
 
-def with_restarts(attempt: Callable[[], Result], what: str, reporter: Reporter) -> Result:
+def with_restarts[Result](attempt: Callable[[], Result], what: str, reporter: Reporter) -> Result:
     """Call `attempt` again each time that it loses a worker. Any other error ends it."""
     for restart in range(1, RESTARTS + 1):
         try:

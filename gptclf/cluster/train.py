@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from functools import partial
-from typing import TypeVar
 
 import psutil
 import ray
@@ -47,8 +46,6 @@ from gptclf.stages.gate import gate_version
 from gptclf.stages.heartbeat import Heartbeat
 from gptclf.store.store import Store, Version
 from gptclf.training.distributed import ONE_WORKER, WorkerGroup
-
-Result = TypeVar("Result")
 
 _SECONDS_BETWEEN_UPDATES = 0.2
 # The others wait while rank 0 runs the suite. A death is noticed at once, by Ray.
@@ -159,7 +156,7 @@ class RayRunner:
             self.device = "cpu"
         return each
 
-    def _showing_progress(self, work: Callable[[], Result]) -> Result:
+    def _showing_progress[Result](self, work: Callable[[], Result]) -> Result:
         """Wait for `work` in another thread, where Ray Train cannot turn Ctrl-C into success."""
         outcome: Future[Result] = Future()
 

@@ -75,7 +75,7 @@ def _refuse_loss(name: str, suffix: str, texts: Texts) -> None:
     with ExitStack() as stack:
         try:
             existing = stack.enter_context(open_source(name, limited=False))
-        except (InputError, UnreachableError):  # there is none, or it may only be written
+        except InputError, UnreachableError:  # there is none, or it may only be written
             return
         lost = None
         # The content tells the input under any name, and also when it came through a pipe.

@@ -161,7 +161,7 @@ def _hash_of_json(reply: str) -> str | None:
 
     try:
         return hash_json(json.loads(reply, parse_constant=not_json))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
 
 

@@ -59,7 +59,7 @@ def _ask(process: subprocess.Popen[bytes], request: object) -> Any:
         process.stdin.write(pickle.dumps(request))
         process.stdin.flush()
         return pickle.load(process.stdout)
-    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+    except EOFError, BrokenPipeError, pickle.UnpicklingError:
         if process.wait() == -signal.SIGPROF:
             raise MatchError(f"took over {CPU_SECONDS:g} s on one reply: simplify it") from None
         raise MatchError(f"ended the process that checks it, code {process.returncode}") from None
@@ -96,7 +96,7 @@ def _answer_requests() -> None:
         fault = error = None
         try:
             fault = _pattern_fault(rule, reply) if kind == "pattern" else _schema_fault(rule, reply)
-        except (Unresolvable, RecursionError):
+        except Unresolvable, RecursionError:
             error = "has a $ref that does not resolve within it"
         except Exception as failure:  # such as a $ref to something that is not a schema
             error = f"cannot be applied: {type(failure).__name__}: {failure}"

@@ -24,7 +24,7 @@ class Tuned(Base):
     @classmethod
     def of(
         cls, base: Base, weights: Mapping[str, Tensor], adapters: Sequence[Adapters] = ()
-    ) -> "Tuned":
+    ) -> Tuned:
         """Only the `weights` that replace the base's and the adapters are hashed."""
         added = {
             f"adapters.{number}.{name}.{part}": tensor

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -22,9 +22,6 @@ from gptclf.model.config import ModelConfig
 from gptclf.model.gpt import GPT
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import Tokenized
-
-Item = TypeVar("Item")
-Key = TypeVar("Key")
 
 _MAX_STACKED = 16  # classifiers whose adapters are kept in one stack
 # A base with fewer weights may be copied into quicker forms. A larger one is held only once.
@@ -54,7 +51,7 @@ class Engine:
     def precision(self) -> Precision:
         return next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
 
-    def at(self, precision: Precision) -> "Engine":
+    def at(self, precision: Precision) -> Engine:
         """Return an engine for the same base and generator that classifies in this precision."""
         if precision == self.precision:
             return self
@@ -186,7 +183,7 @@ def frozen(model: GPT, dtype: torch.dtype, *, with_head: bool = True) -> GPT:
     return view
 
 
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def grouped[Item, Key](items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

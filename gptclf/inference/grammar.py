@@ -36,7 +36,7 @@ class Grammar:
     _matchers: list[LLMatcher]
 
     @classmethod
-    def compile(cls, tokenizer: Tokenizer, source: str) -> "Grammar":
+    def compile(cls, tokenizer: Tokenizer, source: str) -> Grammar:
         """Compile a grammar in llguidance's dialect of Lark. This can take a second."""
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise InputError(f"the schemas take over {MAX_GRAMMAR_CHARACTERS:,} characters")
@@ -44,10 +44,10 @@ class Grammar:
         grammar.allowed()  # some faults show only now
         return grammar
 
-    def __or__(self, other: "Grammar") -> "Grammar":
+    def __or__(self, other: Grammar) -> Grammar:
         return Grammar(self._matchers + other._matchers)
 
-    def copy(self) -> "Grammar":
+    def copy(self) -> Grammar:
         return Grammar([matcher.deep_copy() for matcher in self._matchers])
 
     def allowed(self) -> NDArray[np.bool_]:

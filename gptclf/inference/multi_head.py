@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, pairwise
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary, proxy
 
 import torch
@@ -26,11 +26,9 @@ from gptclf.model.attention import Causal
 from gptclf.model.batch import Batch, Path, Tokens, padded, share_prefixes
 from gptclf.model.gpt import GPT
 
-AnyClassifier = TypeVar("AnyClassifier", covariant=True)
-
 
 @dataclass(eq=False)
-class Query(Generic[AnyClassifier]):
+class Query[AnyClassifier]:
     """A text on its way through a classifier."""
 
     classifier: AnyClassifier

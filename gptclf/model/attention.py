@@ -31,7 +31,7 @@ class Causal(NamedTuple):
     groups: tuple[tuple[int, int], ...]  # so many texts of such a length, the shortest first
 
     @classmethod
-    def of_batch(cls, batch: Batch) -> "Causal":
+    def of_batch(cls, batch: Batch) -> Causal:
         """Pad every text to the longest, which suits texts that were sorted by length."""
         (texts, length), cells = batch.grid.shape, batch.grid.flatten()
         numbers = torch.arange(len(cells), device=cells.device)
@@ -41,7 +41,7 @@ class Causal(NamedTuple):
         return cls(cells, first_cells, starts, ((texts, length),))
 
     @classmethod
-    def of_paths(cls, paths: Sequence[Path], rows: int, device: torch.device) -> "Causal":
+    def of_paths(cls, paths: Sequence[Path], rows: int, device: torch.device) -> Causal:
         """Pad each text to a multiple of 16, so that its sums do not depend on its neighbours."""
         cells: list[int] = []
         first_cells, starts = [0] * rows, [0]

@@ -30,7 +30,7 @@ class Batch(NamedTuple):
         paths: Sequence[Path],
         device: torch.device,
         min_length: int = 0,
-    ) -> "Batch":
+    ) -> Batch:
         """Upload a batch that was laid out on the host, so that a pass never waits for a GPU."""
         lengths = [len(path) for path in paths]
         fields = tokens, positions, padded(paths, max(min_length, *lengths)), lengths

@@ -37,7 +37,7 @@ def locate_base(base: str, *, weights: bool = True) -> Path:
             snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=True)
         )
         (checkpoint_files if weights else tokenizer_files)(folder)
-    except (OSError, ValueError):  # not cached, or only in part
+    except OSError, ValueError:  # not cached, or only in part
         folder = _download(name, revision, _SMALL_FILES)
         commit = folder.name  # a branch may move between two downloads
         if not any((folder / file).is_file() for file in ("tokenizer.json", "vocab.json")):

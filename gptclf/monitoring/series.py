@@ -58,7 +58,7 @@ class Sample(NamedTuple):
     value: float
     labels: tuple[str, ...] = ()
 
-    def of(self, classifier: str) -> "Sample":
+    def of(self, classifier: str) -> Sample:
         return Sample(self.gauge, self.value, (classifier, *self.labels))
 
 

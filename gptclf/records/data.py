@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Literal, NamedTuple, Self, TypeVar, get_args
+from typing import Literal, NamedTuple, Self, get_args
 
 from gptclf.errors import InputError, listed
 from gptclf.records import Schema, hash_bytes
@@ -18,7 +18,6 @@ FIELD_SEPARATOR = "\x1f"
 _FEW_MARKS = 32  # `unicodedata` puts so many in order quickly
 _MAYBE_MANY_MARKS = re.compile(rf"[^\w\s]{{{_FEW_MARKS}}}")
 
-Cell = TypeVar("Cell")
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 
@@ -65,7 +64,7 @@ def as_lines(text: str) -> str:
     return text.replace(FIELD_SEPARATOR, "\n")
 
 
-def order_fields(
+def order_fields[Cell](
     given: Mapping[str, Cell] | Sequence[Cell], columns: Sequence[str]
 ) -> Sequence[Cell]:
     """Match a row's fields, by name or by position, to the text columns of a classifier."""

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import torch
 
@@ -32,7 +31,6 @@ SECONDS_BETWEEN_RETRIES = 30.0  # of a refused version, which can cost the loadi
 logger = logging.getLogger("ray.serve")
 
 DefaultBase = tuple[str, Callable[[torch.device], Base]]  # a base's id, and how to load it
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -171,7 +169,7 @@ def find_default_base(store: Store, wanted: str | None) -> DefaultBase:
     return wanted, partial(load_base, folder)
 
 
-def in_temporary_thread(work: Callable[[], Result]) -> Result:
+def in_temporary_thread[Result](work: Callable[[], Result]) -> Result:
     """Run the work in a thread that then ends, as all tensor work outside the scheduler must.
 
     Each thread that uses torch keeps a team of OpenMP workers. With more of those than cores they

@@ -104,7 +104,7 @@ def serving(
             reporter.say("Cutting off the requests that have not finished")
 
 
-async def _drain(handle: "DeploymentHandle[Any]") -> None:
+async def _drain(handle: DeploymentHandle[Any]) -> None:
     """Ask the replicas until all have drained, which also reaches one that starts meanwhile.
 
     Serve's own ways do not do: `serve.shutdown` kills the proxy first, and during `serve.delete`

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, compress
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -27,7 +26,6 @@ _CHARACTERS_WORTH_A_THREAD = 10_000
 _NO_MODEL = "dummy"  # what huggingface_hub sends when it is given a URL and no model
 _BLANK = torch.empty(0)  # the logits of a blank text
 
-Result = TypeVar("Result")
 # A string, or its fields in order or by name. Null is an empty field.
 TextOrFields = str | Sequence[str | None] | Mapping[str, str | None]
 
@@ -183,7 +181,7 @@ class Router:
         raise ApiError(404, f"There is no such classifier. {listed}", "model")
 
 
-async def tokenize(texts: Iterable[str], encode: Callable[[], Result]) -> Result:
+async def tokenize[Result](texts: Iterable[str], encode: Callable[[], Result]) -> Result:
     """Call `encode`. Long texts go to a thread, so that other requests are not kept waiting."""
     if sum(map(len, texts)) < _CHARACTERS_WORTH_A_THREAD:
         return encode()

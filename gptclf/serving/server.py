@@ -76,7 +76,13 @@ class Server:
         for base, result in self.replay.results().items():
             differing.add_metric([base], result.differing)
             times.add_metric([base], result.at)
-        return [*counted, queue, refused, bases, differing, times]
+        pools = gauge("kv_cache_bytes", "Used, cached for reuse, and the budget.", "base", "state")
+        for base, engine in self.catalog.generators().items():
+            pool = engine.runner.pool
+            sizes = {"used": pool.used_bytes, "cached": pool.cached_bytes, "budget": pool.budget}
+            for state, size in sizes.items():
+                pools.add_metric([base, state], size)
+        return [*counted, queue, refused, bases, differing, times, pools]
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,8 @@ class SuiteReplayer:
         suite, baseline = self._baselines[engine]
         examiner = Examiner(engine, suite, baseline)
         replies = examiner.replies_as_served()
+        for reply in replies:  # each replay reads its prompts anew, and evicts nobody's prefix
+            reply.cache_scope = None
         futures = self.scheduler.generate(engine, replies, background=True)
         for reply, future in zip(replies, futures, strict=True):
             if error := future.exception():

@@ -125,7 +125,7 @@ class Inheritance:
     labels: list[str]  # the live version's, which a run must spell alike to be compared with it
 
     @classmethod
-    def of(cls, config: SettledConfig) -> "Inheritance":
+    def of(cls, config: SettledConfig) -> Inheritance:
         store = Store(files_at(store_location(config.store)))
         plan, labels = None, []
         if config.live_version and config.inherit:
@@ -168,7 +168,7 @@ class Inheritance:
         rows = [Row(row.text, tuple(usual[label] for label in row.labels)) for row in rows]
         return Pinned(rows=rows) if rows else None
 
-    def base(self, device: "torch.device") -> "Base | None":
+    def base(self, device: torch.device) -> Base | None:
         """Return the live version's very weights, or None if the run has a base of its own."""
         from gptclf.inference.load import stored_base
         from gptclf.model.checkpoint import load_base
@@ -191,7 +191,7 @@ class Inheritance:
                 "copy of it: give --base"
             ) from error
 
-    def suite(self, reporter: Reporter) -> tuple["Suite", list[str]]:
+    def suite(self, reporter: Reporter) -> tuple[Suite, list[str]]:
         """Return the suite, and the ids of the cases that `cases` adds to it.
 
         Inherited files are read again, as they may have gained cases, unless they are gone.
@@ -282,7 +282,7 @@ def _in_words(value: object) -> str:
     return "not set" if value is None else str(value)
 
 
-def _added_cases(plan: Plan, stored: "Suite") -> set[str]:
+def _added_cases(plan: Plan, stored: Suite) -> set[str]:
     """A plan of format 1 does not list them, so they are told from the rest of the suite."""
     from gptclf.gate.suite import load_suite
 
@@ -295,7 +295,7 @@ def _added_cases(plan: Plan, stored: "Suite") -> set[str]:
     return {key for key, category in stored.categories.items() if category in categories}
 
 
-def _saved(suite: "Suite", ids: Collection[str], folder: Path) -> Path:
+def _saved(suite: Suite, ids: Collection[str], folder: Path) -> Path:
     folder.mkdir()
     replace(suite, written={k: line for k, line in suite.written.items() if k in ids}).save(folder)
     return folder

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 from gptclf.choices import Device, Precision
 from gptclf.data.dataset import labels_in, some
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from gptclf.classifiers.tasks import Task
     from gptclf.inference.engine import Engine
 
-Item = TypeVar("Item")
 Label = str | list[str] | None
 
 ROWS_IN_A_CHUNK = 4096  # enough for texts of one length, and of one beginning, to find each other
@@ -47,7 +46,7 @@ class Scorer:
     approved: Sequence[Precision]
     lowest: Precision
 
-    def probs(self, texts: Sequence[str], reporter: Reporter = SILENT) -> "Tensor":
+    def probs(self, texts: Sequence[str], reporter: Reporter = SILENT) -> Tensor:
         """Return [texts, classes]. A text that recurs is scored once, and an empty one gets NaN."""
         import torch
 
@@ -96,13 +95,13 @@ class Scorer:
         return choose_precision(self.lowest, self.approved, device, method)
 
     @property
-    def _task(self) -> "Task":
+    def _task(self) -> Task:
         from gptclf.classifiers.tasks import task_of
 
         return task_of(self.manifest.spec)
 
     @cached_property
-    def _loaded(self) -> tuple["Engine", "Classifier"]:
+    def _loaded(self) -> tuple[Engine, Classifier]:
         from gptclf.backends import DTYPES, choose_device
         from gptclf.inference.engine import Engine
         from gptclf.inference.load import load_for_inference, stored_base
@@ -119,7 +118,7 @@ def text_columns(plan: Plan) -> tuple[str, ...]:
     return tuple(named or plan.config.text_column or ["text"])
 
 
-def in_chunks(items: Iterable[Item], size: int = ROWS_IN_A_CHUNK) -> Iterator[list[Item]]:
+def in_chunks[Item](items: Iterable[Item], size: int = ROWS_IN_A_CHUNK) -> Iterator[list[Item]]:
     stream = iter(items)
     while chunk := list(islice(stream, size)):
         yield chunk

@@ -15,7 +15,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from gptclf.errors import DamagedError
 from gptclf.records import Content
 from gptclf.store import s3
-from gptclf.store.files import Files, Loaded, Stat
+from gptclf.store.files import Files, Stat
 from gptclf.store.folder import Folder
 
 # Larger files go in parts of this size. AWS takes 5 GB in one PUT, and 10,000 parts.
@@ -93,7 +93,7 @@ class Bucket(Files):
                 with path.open("rb") as file:
                     self._upload(f"{key}/{path.name}", file)
 
-    def load_copies(self, key: str, load: Callable[[Path], Loaded]) -> Loaded:
+    def load_copies[Loaded](self, key: str, load: Callable[[Path], Loaded]) -> Loaded:
         """Such folders are named by hash, so a machine downloads each one once."""
 
         def download(staged: Path) -> None:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, NamedTuple, TypeVar, cast
+from typing import IO, NamedTuple, cast
 
 from pydantic import ValidationError
 from pydantic_core import from_json
@@ -19,9 +19,6 @@ from gptclf.progress import printable
 from gptclf.records import Content, Schema, describe, hash_bytes
 from gptclf.records.config import is_uri
 from gptclf.store.upgrade import upgrade
-
-Stored = TypeVar("Stored", bound=Schema)
-Loaded = TypeVar("Loaded")
 
 MARKER = "store.json"  # what makes a place a store
 
@@ -78,7 +75,7 @@ class Files(ABC):
         """Copy files into a folder, unless they are there already."""
 
     @abstractmethod
-    def load_copies(self, key: str, load: Callable[[Path], Loaded]) -> Loaded:
+    def load_copies[Loaded](self, key: str, load: Callable[[Path], Loaded]) -> Loaded:
         """Call `load` with a local folder of those files, named like the key's last part."""
 
     @abstractmethod
@@ -130,13 +127,15 @@ class Files(ABC):
             self._require_hash(key, found, expected_hash)
             yield file
 
-    def load(self, key: str, kind: type[Stored], expected_hash: str | None = None) -> Stored:
+    def load[Stored: Schema](
+        self, key: str, kind: type[Stored], expected_hash: str | None = None
+    ) -> Stored:
         content = self.read(key, expected_hash)
         try:
             return kind.model_validate(upgrade(kind, from_json(content), str(self)))
         except ValidationError as error:
             cause = describe(error.errors())
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except ValueError, LookupError, TypeError, AttributeError:
             cause = "it is not the JSON of such a record"
         raise DamagedError(f"{self.location(key)} is damaged, or is from a newer gptclf: {cause}")
 

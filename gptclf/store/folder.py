@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from gptclf.errors import GptclfError
 from gptclf.records import Content, hash_bytes
-from gptclf.store.files import Files, Loaded, Stat
+from gptclf.store.files import Files, Stat
 
 SECONDS_UNTIL_ABANDONED = 3600  # with no write
 _STAGED = re.compile(r"\.([0-9a-f]{16}-)?[0-9a-f]{32}")  # earlier releases wrote no prefix
@@ -34,7 +34,7 @@ class Folder(Files):
     def names(self, key: str) -> list[str]:
         try:
             return sorted(name for name in os.listdir(self.path(key)) if name[0] != ".")  # noqa: PTH208
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return []
 
     def walk(self, key: str) -> dict[str, Stat]:
@@ -93,7 +93,7 @@ class Folder(Files):
             with suppress(OSError):
                 remove(staged)
 
-    def load_copies(self, key: str, load: Callable[[Path], Loaded]) -> Loaded:
+    def load_copies[Loaded](self, key: str, load: Callable[[Path], Loaded]) -> Loaded:
         return load(self.path(key))
 
     def delete(self, key: str) -> None:

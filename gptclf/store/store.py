@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from os import PathLike, fspath
 from pathlib import Path
-from typing import IO, Literal, Protocol, Self, TypeVar
+from typing import IO, Literal, Protocol, Self
 
 from gptclf.errors import DamagedError, InputError
 from gptclf.records import Content, Schema, hash_bytes
@@ -24,9 +24,6 @@ KEPT = 20  # job records, for each classifier
 class HasHash(Protocol):
     @property
     def hash(self) -> str: ...
-
-
-Hashed = TypeVar("Hashed", bound=HasHash)
 
 
 @dataclass(frozen=True)
@@ -157,7 +154,7 @@ class Store:
         return store
 
     @classmethod
-    def of(cls, given: "str | PathLike[str] | Store | None", *, create: bool = False) -> "Store":
+    def of(cls, given: str | PathLike[str] | Store | None, *, create: bool = False) -> Store:
         """Open the given store, or else that of $GPTCLF_STORE, or else the one in this folder."""
         if isinstance(given, Store):
             return given
@@ -189,7 +186,7 @@ class Store:
     def pinned(self, key: str) -> Pinned:
         return self.folder.load(f"pinned/{key}.json", Pinned, key)
 
-    def jobs(self, name: str) -> "Jobs":
+    def jobs(self, name: str) -> Jobs:
         return Jobs(self.folder, name)
 
     def names(self) -> list[str]:
@@ -242,7 +239,7 @@ class Store:
             if claimed and create(f"{version.key}/plan.json", plan.to_bytes()):
                 return version
 
-    def load_verified(self, key: str, load: Callable[[Path], Hashed]) -> Hashed:
+    def load_verified[Hashed: HasHash](self, key: str, load: Callable[[Path], Hashed]) -> Hashed:
         """Load a folder that is named by the hash of its content."""
 
         def checked(path: Path) -> Hashed:

@@ -44,9 +44,9 @@ class Checkpoints:
             with self.files.reading(f"{self.folder}/latest.pt") as file:
                 # weights_only reads tensors and plain values, and runs no code.
                 return dict(torch.load(file, "cpu", weights_only=True))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+        except OSError, RuntimeError, EOFError, pickle.UnpicklingError:
             self.reporter.say("The last checkpoint is damaged, so training starts afresh")
             return None
 

@@ -3,7 +3,9 @@
 import json
 import os
 import subprocess
+import sys
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -34,17 +36,22 @@ def passed_on(flag, *names):
 
 @contextmanager
 def buildah_in(folder):
-    """The command, with its storage in the folder. A Debian made here is the base image."""
+    """The command, with its storage in the folder. The base image is Debian with this Python."""
     driver = "overlay" if "overlay" in Path("/proc/filesystems").read_text() else "vfs"
     command = ["env", "BUILDAH_ISOLATION=chroot", program("buildah"), f"--root={folder}/root"]
     command += [f"--runroot={folder}/run", f"--storage-driver={driver}"]
     if driver == "overlay":  # which would leave a mount behind
         command += ["--storage-opt=overlay.skip_mount_home=true"]
-    debian = [program("mmdebstrap"), "--variant=minbase", "--include=python3-venv,ca-certificates"]
+    debian = [
+        program("mmdebstrap"),
+        "--variant=minbase",
+        "--include=ca-certificates,libsqlite3-0,libffi8",
+    ]
     try:
         if "localhost/base" not in output(*command, "images"):
             output(*debian, "bookworm", archive := folder / "base.tar")
             output(*command, "add", empty := output(*command, "from", "scratch"), archive)
+            output(*command, "add", empty, sys.base_prefix, "/usr/local")  # Debian's is too old
             output(*command, "commit", "--rm", empty, "localhost/base")
         yield command
     finally:
@@ -53,7 +60,8 @@ def buildah_in(folder):
 
 def build(buildah, *arguments):
     options = passed_on("--build-arg", "PIP_CERT", "PIP_FIND_LINKS", "PIP_INDEX_URL", *HUB)
-    if (links := os.environ.get("PIP_FIND_LINKS")) and any(Path(links).glob("torch-*+cpu*")):
+    wheel = f"torch-{version('torch').partition('+')[0]}+cpu*"
+    if (links := os.environ.get("PIP_FIND_LINKS")) and any(Path(links).glob(wheel)):
         arguments += ("TORCH_CPU_INDEX=file:///run/PIP_FIND_LINKS",)  # so no index is asked
     options += [f"--build-arg={one}" for one in ("BASE_IMAGE=localhost/base", *arguments)]
     options += ["--layers", "--network=host", "--pull-never"]

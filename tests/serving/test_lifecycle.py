@@ -193,3 +193,13 @@ def test_a_draining_replica_refuses_new_requests_in_their_protocols_shape(client
     tei, openai = client.post("/predict", json={"inputs": "a"}), complete(client)
     assert (tei.status_code, tei.json()["error"]) == (503, "The server is stopping")
     assert (openai.json()["error"]["code"], openai.headers["retry-after"]) == (503, "1")
+
+
+def test_the_metrics_show_the_kv_pool_and_a_replay_leaves_nothing_in_it(job, client):
+    def cached():
+        return metrics(client)["gptclf_kv_cache_bytes", job["base"], "cached"]
+
+    client.server.replay.run_due()
+    assert cached() == 0
+    client.post("/v1/completions", json={"prompt": list(range(1, 40)), "max_tokens": 1})
+    assert cached() == 2 * client.catalog.generators()[job["base"]].runner.pool.block_bytes

@@ -26,7 +26,7 @@ def relabelled(rows, old, new):
 def test_a_classifier_of_shuffled_labels_is_refused(job):
     rows = toy_rows()
     labels = random.Random(0).sample([row.labels[0] for row in rows], len(rows))
-    save_rows(job["data"], map(row_of, (row.text for row in rows), labels))
+    save_rows(job["data"], map(row_of, (row.text for row in rows), labels, strict=True))
     store, version = run_here(job)
     assert "no better than guessing" in version.latest_report().reasons[0]
     assert live(store, "toy") is None

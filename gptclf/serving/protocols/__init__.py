@@ -82,7 +82,7 @@ class Usage(Schema):
     total_tokens: int
 
     @classmethod
-    def of(cls, prompt: int, completion: int = 0) -> "Usage":
+    def of(cls, prompt: int, completion: int = 0) -> Usage:
         total = prompt + completion
         return cls(prompt_tokens=prompt, completion_tokens=completion, total_tokens=total)
 

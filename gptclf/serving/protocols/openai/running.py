@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 from uuid import uuid4
 
 from starlette.responses import Response, StreamingResponse
@@ -33,7 +32,6 @@ from gptclf.serving.router import Call, Router
 # Each event costs Ray Serve as much as a tenth of a token, so those in between are sent together.
 SECONDS_BETWEEN_EVENTS = 0.05
 
-Result = TypeVar("Result")
 
 _STATUSES: dict[type, int] = {InputError: 400, OverloadedError: 429}
 # One thread, so that costly schemas keep waiting only the requests that have a schema too.
@@ -174,7 +172,7 @@ async def _events(
     yield f"{event(usage=usage) if body.stream_options.include_usage else ''}data: [DONE]\n\n"
 
 
-async def _write(writers: Sequence[Writer], write: Callable[[], Result]) -> Result:
+async def _write[Result](writers: Sequence[Writer], write: Callable[[], Result]) -> Result:
     """Logprobs can run to megabytes, so they are written in a thread."""
     if writers[0].generation.top_logprobs is None:
         return write()

@@ -69,7 +69,7 @@ class Toolbox:
     most: int  # calls
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, body: ChatRequest) -> "Toolbox | None":
+    def of(cls, tokenizer: Tokenizer, body: ChatRequest) -> Toolbox | None:
         """A base whose format is not known calls a function only when it is forced to."""
         functions = body.callable_functions()
         known = call_format(tokenizer) if functions else None
@@ -153,7 +153,7 @@ class Toolbox:
         decode, arguments = json.JSONDecoder().raw_decode, "{}"
         try:
             call, end = decode(text, start)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return None
         names = [function.name for function in self.functions]
         if not isinstance(call, dict) or call.get("name") not in names:
