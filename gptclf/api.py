@@ -1,5 +1,8 @@
 """What programs and notebooks call. The commands are a thin layer over it."""
 
+# Some types are imported only for type checkers, and `inspect.signature` must work without them.
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial

@@ -198,6 +198,7 @@ def simulated_device(total=2**30, hollow=False):
             patch.setitem(backends.BACKENDS, DEVICE.type, SimulatedBackend)
             patch.setattr(backends, "CUDA", DEVICE)
             patch.setattr(torch.cuda, "is_available", lambda: True)
+            patch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
             patch.setattr(torch, "tensor", tensor)
             patch.setattr(_device.DeviceContext, "__torch_function__", on_real_meta)
             patch.setattr(torch._C, "_InferenceMode", lambda _: torch.no_grad())  # for subclasses

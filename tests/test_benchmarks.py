@@ -42,6 +42,7 @@ def test_gpu_script_runs_on_the_cpu(script, capsys):
     assert sum("; eager " in line for line in capsys.readouterr().out.splitlines()) == 7
 
 
+@pytest.mark.parametrize("family_folder", ["gpt2", "llama3", "qwen3", "phi3"], indirect=True)
 def test_a_peers_sorted_batches_agree_with_plain_transformers(script, family_folder):
     peers = script("inference.peers")
     runtime = script("inference.body").Transformers(family_folder, torch.float32, CPU)

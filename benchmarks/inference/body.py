@@ -21,6 +21,7 @@ def _causal(
 
     transformers' own builds a mask when it is traced or compiled, which rules out faster kernels.
     """
+    assert (named.get("sliding_window") or query.shape[2]) >= query.shape[2], "it has no window"
     groups = getattr(module, "num_key_value_groups", 1)
     # The converters want as many keys as queries.
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]

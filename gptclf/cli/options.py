@@ -2,6 +2,7 @@
 
 import inspect
 import shlex
+from annotationlib import Format
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,7 +86,9 @@ class WithSettings:
         if not self.only_reading:
             options["config"] = _JobFile
         keyword = inspect.Parameter.KEYWORD_ONLY
-        _, *own = inspect.signature(self.action).parameters.values()
+        # The first argument's type is imported only for type checkers.
+        signature = inspect.signature(self.action, annotation_format=Format.FORWARDREF)
+        _, *own = signature.parameters.values()
         parameters = [parameter.replace(kind=keyword) for parameter in own]
         for key, annotation in options.items():
             parameters.append(inspect.Parameter(key, keyword, default=None, annotation=annotation))

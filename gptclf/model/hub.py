@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from gptclf.errors import InputError, UnreachableError, first_line
@@ -13,6 +13,8 @@ from gptclf.model.tokenizer import OPTIONAL_FILES, load_tokenizer, tokenizer_fil
 _SMALL_FILES = ["config.json", "tokenizer.json", "vocab.json", "merges.txt", *OPTIONAL_FILES]
 # Not Mistral's consolidated.safetensors, which holds the same weights again.
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+# In seconds. With HF_HUB_ETAG_TIMEOUT set to mean "never", the hub's client overflows its poll.
+_LONGEST_TIMEOUT = 2_000_000
 _HUB_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\w[\w.+-]*(?:/\w[\w.+-]*)*))?")
 
 
@@ -57,6 +59,7 @@ def _require_supported(folder: Path) -> None:
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=files))
     except GatedRepoError:

@@ -1,7 +1,5 @@
 """The second stage: train a prepared version, and store its artifact."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
@@ -73,31 +71,27 @@ def finetune_version(
         raise GptclfError("the base's weights changed during training, so nothing was stored")
     probes = record_probes(engine, trained.classifier)
     predictions = Predictions(rows=trained.predictions).to_bytes()
-    with _serialized(trained.classifier) as weights:
-        manifest = Manifest(
-            created=datetime.now(UTC),
-            base=plan.base,
-            spec=trained.classifier.spec,
-            weights=hash_bytes(weights),
-            predictions=hash_bytes(predictions),
-            probes=probes,
-            training=trained.training,
-            evaluation=trained.evaluation,
-        )
-        version.add_artifact(manifest, weights, predictions)
+    weights = _serialized(trained.classifier)
+    manifest = Manifest(
+        created=datetime.now(UTC),
+        base=plan.base,
+        spec=trained.classifier.spec,
+        weights=hash_bytes(weights),
+        predictions=hash_bytes(predictions),
+        probes=probes,
+        training=trained.training,
+        evaluation=trained.evaluation,
+    )
+    version.add_artifact(manifest, weights, predictions)
     checkpoints.clear()
 
 
-@contextmanager
-def _serialized(classifier: Classifier) -> Iterator[mmap]:
-    """Yield its weights' bytes from a file, since those of `full` are as large as a model."""
+def _serialized(classifier: Classifier) -> mmap:
+    """Return its weights' bytes from a file, since those of `full` are as large as a model."""
     with NamedTemporaryFile(prefix="gptclf-") as named:
         try:
             safetensors.torch.save_file(classifier.cpu().state_dict(), named.name)
         except SafetensorError as error:
             raise GptclfError(f"cannot write the weights to {named.name}: {error}") from None
-        with (
-            Path(named.name).open("rb") as file,
-            mmap(file.fileno(), 0, access=ACCESS_READ) as view,
-        ):
-            yield view
+        with Path(named.name).open("rb") as file:
+            return mmap(file.fileno(), 0, access=ACCESS_READ)  # which outlives the file's name

@@ -1,4 +1,5 @@
 import csv
+import inspect
 import json
 
 import numpy as np
@@ -149,3 +150,8 @@ def test_every_way_of_holding_rows_gives_the_same_rows(data, labels):
 def test_rows_that_do_not_add_up_are_refused(data, labels, words, tmp_path):
     with pytest.raises(InputError, match=words):
         gptclf.train(data, labels, store=tmp_path)
+
+
+def test_a_notebook_can_read_the_signatures():
+    assert "GateReport" in str(inspect.signature(gptclf.run_gate))
+    assert "NDArray" in str(inspect.signature(gptclf.Predictor.predict_proba))

@@ -185,3 +185,8 @@ def test_only_the_files_that_are_read_are_fetched(hub):
     assert set(hub.fetched) == {name for name in needed if "safetensors" not in name}
     locate_base("some/model")
     assert set(hub.fetched) == needed
+
+
+def test_a_timeout_of_many_years_does_not_stop_a_download(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    assert locate_base("some/model@v1.0").name == OLD

@@ -105,7 +105,7 @@ def test_in_a_browser_the_docs_load_nothing_else_and_another_page_is_refused(cli
         assert {"POST /classify", "POST /models/{name}", "GET /health"} <= set(headings)
         links = page.locator("a[href^='#']").all_inner_texts()
         assert {"ClassifyRequest"} <= set(links) <= set(headings)
-        assert "Required" in page.locator("#ClassifyRequest ~ table").first.inner_text()
+        assert "Required" in page.locator("#PredictRequest ~ table").first.inner_text()
 
         for site, status in (url, 200), (url.replace("127.0.0.1", "other.example"), 403):
             assert page.goto(f"{site}/health").status == status
