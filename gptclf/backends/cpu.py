@@ -27,10 +27,10 @@ from gptclf.backends.base import (
 
 _TYPICAL_ROWS = 64  # picks the packed layout. This one is also the quickest for 1 and 1,024 rows
 _INT8_TRAILER = 8  # bytes after each quantized row: its scale and its offset, in fp32
-_QUERY_BLOCK = 32
+_QUERY_BLOCK, _PROMPT_BLOCK = 32, 64
 _MAX_UNFUSED_LENGTH = 1024  # of a text whose attention scores are all held at once
 _FEW_LORA_ROWS = 4  # up to which a call to oneDNN costs more than the sums
-_MAX_KERNEL_ROWS = 96  # for more, it pays to widen tiles for torch's own matmul
+_MAX_KERNEL_ROWS = 192  # for more, it pays to widen tiles for torch's own matmul
 _MAX_STREAMS = 4  # they take turns at Python
 
 
@@ -95,9 +95,19 @@ class CpuBackend(Backend):
         return cast(Tensor, self.kernels.rotate(x, rotation, heads))
 
     def paged_attention(self, q: Tensor, blocks: Tensor, table: Tensor, mask: Tensor) -> Tensor:
-        if q.shape[0] > table.shape[0] or not self.kernels:
+        queries = mask.shape[2]
+        if queries == 1 and self.kernels:
+            return cast(Tensor, self.kernels.attend(q, blocks, table, mask))
+        if queries <= _PROMPT_BLOCK or len(table) > 1:
             return super().paged_attention(q, blocks, table, mask)
-        return cast(Tensor, self.kernels.attend(q, blocks, table, mask))
+        # A part at a time, without the later keys, which the fused kernel would multiply in vain.
+        parts, tokens = [], blocks.shape[1]
+        for start in range(0, queries, _PROMPT_BLOCK):
+            own = slice(start, min(start + _PROMPT_BLOCK, queries))
+            seen = table.shape[1] - (queries - own.stop) // tokens
+            own_mask = mask[:, :, own, : seen * tokens]
+            parts.append(super().paged_attention(q[own], blocks, table[:, :seen], own_mask))
+        return torch.cat(parts)
 
     def square_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         texts, heads, length, head_size = q.shape

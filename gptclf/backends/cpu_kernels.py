@@ -23,6 +23,7 @@ Array = Any  # NumPy's
 # NumPy has no bf16, so a weight travels as its bits, whose integer type says what they mean.
 _BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _ANY_ORDER = {"reassoc", "contract"}  # of sums. Infinities and NaN keep their meaning
+_TURN_ROWS = 8  # of each stream of weights. They stay in the cache while all of x passes
 _caller = threading.local()
 
 
@@ -39,37 +40,46 @@ def _widen(context: Any, bits: Any) -> tuple[Any, Callable[..., Any]]:
 
 
 @numba.njit(parallel=True, nogil=True, fastmath=_ANY_ORDER)
-def _matmul(x: Array, w: Array, y: Array) -> None:
-    """Set y to x @ w.T, widening each 16-bit weight in a register.
+def _matvec(x: Array, w: Array, y: Array) -> None:
+    """Set the one row of y to x @ w.T, widening each 16-bit weight in a register.
 
-    Four rows of w that lie far apart go together, as streams that the CPU prefetches well.
+    Four rows of w that lie far apart go together, as streams that the CPU prefetches well. Where
+    the last stream falls short, the last row is computed again.
     """
-    (rows, inputs), quarter, zero = x.shape, (len(w) + 3) // 4, np.float32(0)
+    quarter, last = (len(w) + 3) // 4, len(w) - 1
     for turn in numba.prange(quarter):
-        n = numba.int64(turn)
-        last = len(w) - 1  # which is computed again where the last quarter falls short
-        n0, n1 = n, min(n + quarter, last)
-        n2, n3 = min(n + 2 * quarter, last), min(n + 3 * quarter, last)
-        together = (rows + 1) // 4 * 4  # three rows cost less as four than one by one
-        for m0 in range(0, together, 4):
-            m1, m2, m3 = m0 + 1, m0 + 2, min(m0 + 3, rows - 1)
-            for i, j in ((n0, n2), (n1, n3)):
-                a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = zero
+        n0 = numba.int64(turn)
+        n1, n2 = min(n0 + quarter, last), min(n0 + 2 * quarter, last)
+        n3 = min(n0 + 3 * quarter, last)
+        a0 = a1 = a2 = a3 = np.float32(0)
+        for k in range(x.shape[1]):
+            a0 += _widen(w[n0, k]) * x[0, k]
+            a1 += _widen(w[n1, k]) * x[0, k]
+            a2 += _widen(w[n2, k]) * x[0, k]
+            a3 += _widen(w[n3, k]) * x[0, k]
+        y[0, n0], y[0, n1], y[0, n2], y[0, n3] = a0, a1, a2, a3
+
+
+@numba.njit(parallel=True, nogil=True, fastmath=_ANY_ORDER)
+def _matmul(x: Array, w: Array, y: Array) -> None:
+    """Do the same for four rows of x and three of w at a time, whose sums fill AVX2's registers."""
+    (rows, inputs), third, last = x.shape, (len(w) + 2) // 3, len(w) - 1
+    for turn in numba.prange((third + _TURN_ROWS - 1) // _TURN_ROWS):
+        start = numba.int64(turn) * _TURN_ROWS
+        for m0 in range(0, rows, 4):
+            m1, m2, m3 = min(m0 + 1, rows - 1), min(m0 + 2, rows - 1), min(m0 + 3, rows - 1)
+            for n0 in range(start, min(start + _TURN_ROWS, third)):
+                n1, n2 = min(n0 + third, last), min(n0 + 2 * third, last)
+                a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = c0 = c1 = c2 = c3 = np.float32(0)
                 for k in range(inputs):
-                    u, v = _widen(w[i, k]), _widen(w[j, k])
-                    x0, x1, x2, x3 = x[m0, k], x[m1, k], x[m2, k], x[m3, k]
-                    a0, a1, a2, a3 = a0 + u * x0, a1 + u * x1, a2 + u * x2, a3 + u * x3
-                    b0, b1, b2, b3 = b0 + v * x0, b1 + v * x1, b2 + v * x2, b3 + v * x3
-                y[m0, i], y[m1, i], y[m2, i], y[m3, i] = a0, a1, a2, a3
-                y[m0, j], y[m1, j], y[m2, j], y[m3, j] = b0, b1, b2, b3
-        for m in range(together, rows):
-            a0 = a1 = a2 = a3 = zero
-            for k in range(inputs):
-                a0 += _widen(w[n0, k]) * x[m, k]
-                a1 += _widen(w[n1, k]) * x[m, k]
-                a2 += _widen(w[n2, k]) * x[m, k]
-                a3 += _widen(w[n3, k]) * x[m, k]
-            y[m, n0], y[m, n1], y[m, n2], y[m, n3] = a0, a1, a2, a3
+                    a, b, c = _widen(w[n0, k]), _widen(w[n1, k]), _widen(w[n2, k])
+                    a0, b0, c0 = a0 + a * x[m0, k], b0 + b * x[m0, k], c0 + c * x[m0, k]
+                    a1, b1, c1 = a1 + a * x[m1, k], b1 + b * x[m1, k], c1 + c * x[m1, k]
+                    a2, b2, c2 = a2 + a * x[m2, k], b2 + b * x[m2, k], c2 + c * x[m2, k]
+                    a3, b3, c3 = a3 + a * x[m3, k], b3 + b * x[m3, k], c3 + c * x[m3, k]
+                y[m0, n0], y[m1, n0], y[m2, n0], y[m3, n0] = a0, a1, a2, a3
+                y[m0, n1], y[m1, n1], y[m2, n1], y[m3, n1] = b0, b1, b2, b3
+                y[m0, n2], y[m1, n2], y[m2, n2], y[m3, n2] = c0, c1, c2, c3
 
 
 @numba.njit(nogil=True, fastmath=_ANY_ORDER)
@@ -169,7 +179,7 @@ def start() -> bool:
         return False
     torch.set_num_threads(threads)  # Numba has just set OpenMP's to its own number
     with suppress(RuntimeError):  # no folder can be written, so each process compiles anew
-        for kernel in (_matmul, _attend, _rotate, _rms_norm):
+        for kernel in (_matvec, _matmul, _attend, _rotate, _rms_norm):
             kernel.enable_caching()
     return bool(numba.threading_layer() != "workqueue")
 
@@ -181,7 +191,7 @@ def bits_of(weight: Tensor) -> Array:
 def matmul(x: Tensor, bits: Array) -> Tensor:
     y = np.empty((x.shape[0], len(bits)), np.float32)
     _use_torchs_threads()
-    _matmul(_array(x), bits, y)
+    (_matvec if len(y) == 1 else _matmul)(_array(x), bits, y)
     return torch.from_numpy(y)
 
 

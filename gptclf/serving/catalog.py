@@ -145,7 +145,9 @@ class Catalog:
 
     def _start(self, base: Base) -> Engine:
         engine = Engine(base, self.device, kv_budget=self.kv_budget)
-        engine.step([Generation(base.tokenizer, [base.tokenizer.start], 1)])  # warm up
+        warm_up = Generation(base.tokenizer, [base.tokenizer.start] * 2, 2)  # a prompt and a token
+        while not warm_up.done:
+            engine.step([warm_up])
         return engine
 
 

@@ -18,7 +18,7 @@ PLAIN, QUICK = Backend(CPU), backend_for(CPU)
 
 
 @given(
-    rows=st.sampled_from([0, 1, 2, 3, 4, 5, 6, 7, 96, 97]),
+    rows=st.sampled_from([0, 1, 2, 3, 4, 5, 6, 7, 192, 193]),
     outputs=st.sampled_from([1, 2, 5, 8, 603]),
     inputs=st.integers(1, 70),
     dtype=st.sampled_from([torch.bfloat16, torch.float16]),
