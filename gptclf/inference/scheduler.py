@@ -16,16 +16,16 @@ from gptclf.classifiers.base import Classifier
 from gptclf.errors import OverloadedError
 from gptclf.inference.engine import Engine, grouped
 from gptclf.inference.generation import Generation
+from gptclf.inference.limits import EXTRA_RUNNING, MAX_RUNNING, Limits
 from gptclf.model.batch import Tokens
 
-MAX_RUNNING = 16  # generations at once, if the KV pool has room for them; the others wait
-# Beyond those, a request with nothing running may start one, so that no request can fill them all.
-EXTRA_RUNNING = 4
 # Texts interrupt a step between two layers, once generation has had this long since their last
 # pass, or half as long as that pass took.
 SECONDS_OF_GENERATION = 0.008
-# Background work waits for a lull, but takes a step this often whatever the load.
+# Background work waits for a lull. Whatever the load, it takes a step after this long, or after
+# ten times as long as its last step took. Its steps are short, as a request may wait for one.
 SECONDS_OF_LULL, SECONDS_BETWEEN_BACKGROUND_STEPS = 0.05, 1.0
+BACKGROUND_PROMPT_TOKENS = 32
 
 Tag = tuple[str, str]  # a route and a model, for metrics
 
@@ -35,13 +35,6 @@ class Ask(NamedTuple):
     classifier: Classifier
     tokens: Tokens
     tag: Tag = ("", "")
-
-
-@dataclass(frozen=True)
-class Limits:
-    requests: int = 256  # for classification, as is the next
-    texts: int = 4096
-    generations: int = 64
 
 
 @dataclass
@@ -83,6 +76,7 @@ class Scheduler:
         self._ended: list[_Prompt] = []  # whose places in the KV pool are still to be given up
         self._request_numbers = itertools.count()
         self._next_pass = self._worked = self._stepped_background = time.monotonic()
+        self._background_seconds = 0.0  # that its last step took
         threading.Thread(target=self._work, name="scheduler", daemon=True).start()
 
     def require_capacity(self, texts: int = 0, generations: int = 0) -> None:
@@ -152,8 +146,10 @@ class Scheduler:
         else:  # there is none, or all wait for the memory that background work holds
             self._pass()
         if self._background_is_due():
-            _step(self._background[:1], self._give_way)
+            started = time.monotonic()
+            _step(self._background[:1], self._give_way, BACKGROUND_PROMPT_TOKENS)
             self._stepped_background = time.monotonic()
+            self._background_seconds = self._stepped_background - started
 
     def _give_way(self) -> None:
         if self._requests and time.monotonic() >= self._next_pass:
@@ -172,11 +168,9 @@ class Scheduler:
             self._next_pass = now + max(SECONDS_OF_GENERATION, (now - started) / 2)
 
     def _background_is_due(self) -> bool:
-        now = time.monotonic()
-        return bool(self._background) and (
-            now - self._worked > SECONDS_OF_LULL
-            or now - self._stepped_background > SECONDS_BETWEEN_BACKGROUND_STEPS
-        )
+        now, pause = time.monotonic(), SECONDS_BETWEEN_BACKGROUND_STEPS
+        overdue = now - self._stepped_background > max(pause, 10 * self._background_seconds)
+        return bool(self._background) and (now - self._worked > SECONDS_OF_LULL or overdue)
 
     def _forget_finished(self) -> None:
         self._requests = deque(one for one in self._requests if not one.future.done())
@@ -241,12 +235,12 @@ def _classify(texts: Sequence[tuple[_Request, int, Ask]]) -> None:
                 request.future.set_result([request.logits[n] for n in range(request.size)])
 
 
-def _step(jobs: Sequence[_Prompt], pause: Callable[[], None]) -> bool:
+def _step(jobs: Sequence[_Prompt], pause: Callable[[], None], room: int | None = None) -> bool:
     """Return whether any of them advanced."""
     engine, running = jobs[0].engine, [job.generation for job in jobs]
     failures: dict[Generation, Exception] = {}
     try:
-        room = engine.backend.prompt_tokens_per_step
+        room = room or engine.backend.prompt_tokens_per_step
         advanced = engine.step(running, room, pause, failures.__setitem__)
     except Exception as error:  # the thread must outlive even a fault of the runner's own
         advanced, failures = True, dict.fromkeys(running, error)

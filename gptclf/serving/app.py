@@ -10,17 +10,14 @@ from pydantic import Field, model_validator
 from ray import serve
 
 from gptclf.access import Access
-from gptclf.backends import choose_device, describe_device
 from gptclf.choices import DEFAULT_BASE, Device, Precision
 from gptclf.cluster import patches, reaper
 from gptclf.errors import InputError
-from gptclf.inference.scheduler import MAX_RUNNING, Limits
+from gptclf.inference.limits import DRAIN_SECONDS, MAX_RUNNING, Limits
 from gptclf.process import configure_worker
 from gptclf.records import Schema
 from gptclf.records.config import store_location
-from gptclf.serving.catalog import Catalog, find_default_base
-from gptclf.serving.endpoint import DRAIN_SECONDS, InFlight
-from gptclf.serving.server import Server
+from gptclf.serving.default_base import find_default_base
 from gptclf.store.store import Store
 
 logger = logging.getLogger("ray.serve")
@@ -62,6 +59,12 @@ class ServeConfig(Schema):
 
 class Replica:
     def __init__(self, config: ServeConfig, store: Store, base: str) -> None:
+        # Imported here, so that only replicas hold torch.
+        from gptclf.backends import choose_device, describe_device
+        from gptclf.serving.catalog import Catalog
+        from gptclf.serving.endpoint import InFlight
+        from gptclf.serving.server import Server
+
         if reaper.TAG in os.environ:
             patches.keep_replica_on_loopback()
             patches.let_replica_reuse_its_port()

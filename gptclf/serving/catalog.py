@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,24 +13,22 @@ import torch
 from gptclf.backends import choose_precision, return_free_memory
 from gptclf.choices import Precision
 from gptclf.classifiers.base import Classifier
-from gptclf.errors import DamagedError, GptclfError, InputError, UnreachableError
+from gptclf.errors import DamagedError, UnreachableError
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.load import load_for_inference, stored_base
-from gptclf.model.checkpoint import Base, checkpoint_files, load_base, read_config
-from gptclf.model.hub import locate_base
+from gptclf.model.checkpoint import Base
 from gptclf.records.classifier import METHODS
 from gptclf.records.gate import BaseRef
 from gptclf.records.version import Pointer
+from gptclf.serving.default_base import DefaultBase
 from gptclf.stages.predict import text_columns
 from gptclf.store.live import Watcher, approved, live, read_log
-from gptclf.store.store import Store, Version
+from gptclf.store.store import Store
 
 SECONDS_BETWEEN_RETRIES = 30.0  # of a refused version, which can cost the loading of a base
 
 logger = logging.getLogger("ray.serve")
-
-DefaultBase = tuple[str, Callable[[torch.device], Base]]  # a base's id, and how to load it
 
 
 @dataclass(frozen=True)
@@ -151,26 +149,6 @@ class Catalog:
         return engine
 
 
-def find_default_base(store: Store, wanted: str | None) -> DefaultBase:
-    """Find the base with the wanted id, in the store if a classifier uses it.
-
-    With no id, take the base of the first live classifier, or else of the first prepared one.
-    """
-    for version in _live_versions_first(store):
-        for record in version.plan, version.manifest:
-            with suppress(GptclfError):  # one damaged record must not stop the server
-                ref = record().base
-                if wanted in (None, ref.id):
-                    return ref.id, partial(stored_base, store, ref)
-                break
-    if wanted is None:
-        raise InputError(f"{store} holds no classifier: run one, or give --base")
-    folder = locate_base(wanted).absolute()
-    read_config(folder)  # these two refuse a bad folder now, before anything is loaded
-    checkpoint_files(folder)
-    return wanted, partial(load_base, folder)
-
-
 def in_temporary_thread[Result](work: Callable[[], Result]) -> Result:
     """Run the work in a thread that then ends, as all tensor work outside the scheduler must.
 
@@ -182,18 +160,3 @@ def in_temporary_thread[Result](work: Callable[[], Result]) -> Result:
             return thread.submit(work).result()
     finally:
         return_free_memory()
-
-
-def _live_versions_first(store: Store) -> Iterator[Version]:
-    """Yield each classifier's live version, and then the versions of those that have none."""
-    others = []
-    for name in store.names():
-        pointer = None
-        with suppress(GptclfError):
-            pointer = live(store, name)
-        if pointer:
-            yield store.at(name, pointer.version)
-        else:
-            others.append(name)
-    for name in others:
-        yield from store.versions(name)

@@ -27,7 +27,6 @@ MAX_JSON_VALUES = 2**15  # parsing and validating take time and memory for each
 MAX_UPLOADS = 2048
 MAX_UPLOAD_BYTES = 128 * 2**20
 SECONDS_OF_SILENCE = 30.0
-DRAIN_SECONDS = 25  # Kubernetes kills a pod 30 s after SIGTERM
 _SECONDS_TO_DELIVER = 1.0  # for the last response to get through the proxy and out of its buffers
 _KEY_HEADERS = ("authorization", "x-api-key")
 

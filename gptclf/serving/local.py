@@ -12,9 +12,9 @@ from gptclf.access import KEYS_VARIABLE, Access, is_loopback, listen
 from gptclf.choices import Device
 from gptclf.cluster.connect import connected
 from gptclf.errors import GptclfError, InputError
+from gptclf.inference.limits import DRAIN_SECONDS
 from gptclf.progress import Reporter
-from gptclf.serving.catalog import find_default_base
-from gptclf.serving.endpoint import DRAIN_SECONDS
+from gptclf.serving.default_base import find_default_base
 from gptclf.store.store import Store
 
 if TYPE_CHECKING:

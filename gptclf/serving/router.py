@@ -15,7 +15,8 @@ from gptclf.access import ApiError
 from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
-from gptclf.inference.scheduler import Ask, Limits, Scheduler
+from gptclf.inference.limits import Limits
+from gptclf.inference.scheduler import Ask, Scheduler
 from gptclf.records.classifier import Tokenization, Tokenized
 from gptclf.records.data import join_fields, order_fields
 from gptclf.serving.catalog import Catalog, Served

@@ -20,7 +20,8 @@ from gptclf.gate.baseline import shipped_baselines
 from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import Suite, load_suite, stored_suite
 from gptclf.inference.engine import Engine
-from gptclf.inference.scheduler import Limits, Scheduler
+from gptclf.inference.limits import Limits
+from gptclf.inference.scheduler import Scheduler
 from gptclf.monitoring.collector import StoreCollector
 from gptclf.records.gate import Baseline
 from gptclf.serving.catalog import Catalog

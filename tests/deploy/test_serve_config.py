@@ -1,12 +1,15 @@
 """What the application's builder makes of a Serve config's `args`."""
 
+import subprocess
+import sys
+
 import pytest
 import yaml
 from ray._common.utils import import_attr
 
 from gptclf.choices import DEFAULT_BASE
 from gptclf.errors import InputError
-from gptclf.inference.scheduler import Limits
+from gptclf.inference.limits import Limits
 from gptclf.serving.app import ServeConfig, build
 from gptclf.store.store import Store
 from tests.support import ROOT, run_here
@@ -72,3 +75,8 @@ def test_max_replicas_turns_on_autoscaling(tmp_path):
     scaling = deployment(**args, max_replicas=5)._deployment_config.autoscaling_config
     assert (scaling.min_replicas, scaling.max_replicas) == (2, 5)
     assert scaling.target_ongoing_requests <= Limits.generations / 2  # grow before refusing
+
+
+def test_the_process_that_builds_the_application_imports_no_torch():
+    code = "import sys, gptclf.serving.app, gptclf.serving.local; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

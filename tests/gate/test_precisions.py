@@ -6,7 +6,8 @@ from gptclf.backends.cpu import Int8Linear
 from gptclf.errors import InputError
 from gptclf.gate.fitness import check_precision
 from gptclf.records.training import Prediction
-from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.serving.catalog import Catalog
+from gptclf.serving.default_base import find_default_base
 from gptclf.stages.gate import gate_version
 from tests.support import run_here, save_rows, toy_rows
 

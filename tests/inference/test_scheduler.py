@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 import torch
@@ -142,3 +143,16 @@ def test_a_generation_that_cannot_fit_fails_alone(engine):
     modest, vast = Scheduler().generate(engine, generations)
     assert modest.result(30).done
     assert "exceed 320 tokens" in str(vast.exception(30))
+
+
+def test_a_slow_background_step_is_not_repeated_at_once_under_load(held, tiny, monkeypatch):
+    engine, scheduler, generation, _ = held
+    monkeypatch.setattr(module, "SECONDS_BETWEEN_BACKGROUND_STEPS", 0)
+    monkeypatch.setattr(module, "SECONDS_OF_LULL", 1e9)
+    slow = Generation(tiny.tokenizer, [3], 5)
+    slow.choose = lambda logits: time.sleep(1) or 7
+    (background,) = scheduler.generate(engine, [slow], background=True)
+    engine.go.set()
+    generation.result(30)
+    assert background.cancel()
+    assert slow.tokens == [7]

@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from gptclf.errors import InputError
 from gptclf.model.hub import locate_base, split_revision
-from gptclf.serving.catalog import find_default_base
+from gptclf.serving.default_base import find_default_base
 from gptclf.stages.export import export
 from tests.support import GPTCLF, run_here, save_tiny_gpt
 

@@ -6,8 +6,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gptclf.access import Access
 from gptclf.backends import CPU
-from gptclf.inference.scheduler import Limits
-from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.inference.limits import Limits
+from gptclf.serving.catalog import Catalog
+from gptclf.serving.default_base import find_default_base
 from gptclf.serving.server import Server
 from gptclf.store.store import Store
 

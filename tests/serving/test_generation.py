@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from gptclf.access import Access, hash_keys
 from gptclf.inference.kv_pool import KVPool
-from gptclf.inference.scheduler import Limits
+from gptclf.inference.limits import Limits
 from gptclf.model.tokenizer import load_tokenizer
 from tests.serving.harness import as_openai, chat, complete, start_bare
 from tests.support import save_tiny_gpt

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from gptclf.access import Access, hash_keys
 from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
-from gptclf.inference.scheduler import Limits
+from gptclf.inference.limits import Limits
 from gptclf.records.classifier import Tokenization
 from gptclf.serving.local import replica_resources
 from tests.gate.test_page import QUIET

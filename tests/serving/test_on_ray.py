@@ -17,7 +17,7 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
 
 from gptclf.cluster import reaper
-from gptclf.serving.endpoint import DRAIN_SECONDS
+from gptclf.inference.limits import DRAIN_SECONDS
 from gptclf.store.live import roll_back
 from tests.processes import healthy, started
 from tests.serving.harness import classify, metrics

@@ -23,7 +23,8 @@ from gptclf.errors import (
 )
 from gptclf.progress import SILENT
 from gptclf.records.config import RunConfig
-from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.serving.catalog import Catalog
+from gptclf.serving.default_base import find_default_base
 from gptclf.stages import heartbeat
 from gptclf.stages.gate import gate_version
 from gptclf.store.folder import Folder

@@ -9,7 +9,8 @@ from gptclf.backends import CPU
 from gptclf.data.dataset import labels_in
 from gptclf.errors import InputError, RefusedError
 from gptclf.records.config import RunConfig
-from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.serving.catalog import Catalog
+from gptclf.serving.default_base import find_default_base
 from gptclf.stages.finetune import finetune_version
 from gptclf.stages.gate import gate_version
 from gptclf.stages.prepare import prepare, reread

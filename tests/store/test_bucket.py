@@ -9,7 +9,8 @@ import pytest
 
 from gptclf.backends import CPU
 from gptclf.errors import DamagedError, InputError, UnreachableError
-from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.serving.catalog import Catalog
+from gptclf.serving.default_base import find_default_base
 from gptclf.stages.gate import gate_version
 from gptclf.store import live as log
 from gptclf.store.bucket import Bucket

@@ -14,7 +14,8 @@ from gptclf.errors import DamagedError, GptclfError
 from gptclf.monitoring.collector import Survey
 from gptclf.records.config import RunConfig
 from gptclf.records.version import Pointer
-from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.serving.catalog import Catalog
+from gptclf.serving.default_base import find_default_base
 from gptclf.stages.prepare import prepare
 from gptclf.store.live import Log, live, prune, roll_back
 from gptclf.store.store import Store

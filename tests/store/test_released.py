@@ -10,7 +10,8 @@ import torch
 from gptclf.backends import CPU
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import load_classifier
-from gptclf.serving.catalog import Catalog, find_default_base
+from gptclf.serving.catalog import Catalog
+from gptclf.serving.default_base import find_default_base
 from gptclf.stages.gate import gate_version
 from gptclf.store.live import promote
 from gptclf.store.store import Store
