@@ -48,7 +48,9 @@ def remedies_elsewhere(decision: Decision, other_tokenizer: bool) -> Iterator[Re
         yield _COVER
     else:
         if other_tokenizer:
-            yield Remedy(name="Check its tokenizer and chat template, which are not the base's")
+            yield Remedy(
+                name="Check its tokenizer, chat template and end tokens, which are not the base's"
+            )
         for name in (_EARLIER, _SLOWER, _SMALLER, _MIX, "Send only the task to these weights"):
             yield Remedy(name=name)
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -28,6 +29,11 @@ _PREFIX = re.compile(r"^(base_model\.model\.)?((transformer|model|language_model
 _VISION = ("vision_tower.", "multi_modal_projector.")
 _HASHED_AT_ONCE = 2**18  # values
 _MAX_READERS = 8
+_CONVERT = (
+    "import sys, torch, safetensors.torch as s; s.save_file({k: v.contiguous().clone() "
+    'for f in sys.argv[2:] for k, v in torch.load(f, "cpu", weights_only=True).items()}, '
+    'sys.argv[1], {"format": "pt"})'
+)
 
 TensorHash = tuple[list[int], str]  # its shape, and the SHA-256 of its values as fp32
 
@@ -229,9 +235,22 @@ def weight_files(folder: Path) -> list[Path]:
         shards = {Path(name).name for name in read_json(index).get("weight_map", {}).values()}
         weights = [index, *(folder / name for name in sorted(shards))]
     for file in weights:
-        if not file.is_file():
-            raise InputError(f"{folder} has no {file.name} (pickled weights are never loaded)")
+        require_safetensors(file)
     return weights
+
+
+def require_safetensors(file: Path) -> None:
+    if file.is_file():
+        return
+    message, folder = (
+        f"{file.parent} has no {file.name} (pickled weights are never loaded)",
+        file.parent,
+    )
+    pattern = "adapter_model.bin" if file.name.startswith("adapter") else "pytorch_model*.bin"
+    if pickled := sorted(map(str, folder.glob(pattern))):
+        command = shlex.join(["python", "-c", _CONVERT, str(file), *pickled])
+        message += f". If you trust where it came from, this converts it: {command}"
+    raise InputError(message)
 
 
 def read_json(file: Path) -> dict[str, Any]:

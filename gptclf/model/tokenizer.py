@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -180,21 +180,24 @@ def tokenizer_files(folder: Path) -> list[Path]:
     raise InputError(f"{folder} has no tokenizer.json, and no vocab.json with merges.txt")
 
 
-def load_tokenizer(folder: Path, base: Path | None = None) -> Tokenizer:
-    """An adapter's folder has no model configs, and takes those of its `base`."""
+def load_tokenizer(folder: Path, base: Path | None = None, ends: Collection[int] = ()) -> Tokenizer:
+    """An adapter's folder has no model configs, and takes those of its `base`.
+
+    `ends` count as end tokens beside those that the files name.
+    """
     files = {file.name: file for file in [*tokenizer_files(folder), folder / "config.json"]}
     if base and not files["config.json"].is_file():
         configs = [base / "config.json", base / "generation_config.json"]
         files |= {file.name: file for file in configs if file.is_file()}
     try:
-        return _build({name: file.read_text("utf-8") for name, file in files.items()})
+        return _build({name: file.read_text("utf-8") for name, file in files.items()}, ends)
     except KeyError as error:
         raise InputError(f"{next(iter(files.values()))} is not usable: no {error}") from None
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{next(iter(files.values()))} is not usable: {error}") from None
 
 
-def _build(files: dict[str, str]) -> Tokenizer:
+def _build(files: dict[str, str], more_ends: Collection[int]) -> Tokenizer:
     config, settings, generation, processor = (
         json.loads(files.get(f"{name}.json", "{}"))
         for name in ("config", "tokenizer_config", "generation_config", "chat_template")
@@ -218,7 +221,7 @@ def _build(files: dict[str, str]) -> Tokenizer:
         for spelling, token in list(special.items()):
             if token >= text_config.get("vocab_size", inf) and spelling not in (template or ""):
                 del special[spelling], vocabulary[spelling]
-    ordered = sorted(token for token in special.values() if token in ends)
+    ordered = sorted({*more_ends, *(token for token in special.values() if token in ends)})
     if not ordered:
         raise ValueError("no special token ends a text")
     spelled = vocabulary if encoder.byte_level else map(str.encode, vocabulary)

@@ -15,7 +15,7 @@ from gptclf.classifiers.base import TunedBody
 from gptclf.classifiers.lora import BlockLora, Lora
 from gptclf.classifiers.tasks import task_of
 from gptclf.errors import InputError, RefusedError
-from gptclf.gate.foreign import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from gptclf.gate.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from gptclf.inference.load import load_classifier, stored_base
 from gptclf.model.checkpoint import Base, read_json
 from gptclf.model.config import ModelConfig

@@ -1,5 +1,8 @@
 import json
+import shlex
 import shutil
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -12,7 +15,8 @@ from gptclf.errors import InputError
 from gptclf.gate.foreign import load_tuned
 from gptclf.gate.tuned import runner_for
 from gptclf.inference.generation import Generation
-from tests.support import damage, save_tiny_gpt
+from gptclf.model.checkpoint import load_base
+from tests.support import damage, finish, reference_greedy, reference_model, save_tiny_gpt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 TOKENS = list(range(5, 25))
@@ -51,6 +55,8 @@ def save_adapter(base, folder, kind=transformers.AutoModelForCausalLM, grow=0, *
         {"bias": "all", "modules_to_save": ["lm_head"]},
         {"target_modules": ["wte", "embed_tokens", "lm_head"]},
         {"grow": 8},
+        {"grow": 1, "modules_to_save": ["wte", "embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [5, 17]},
     ],
     ids=lambda settings: "-".join(settings),
 )
@@ -116,6 +122,76 @@ def test_nothing_in_a_folder_is_silently_left_out(tiny, tiny_folder, tmp_path):
     refused(whole.parent, "has the tensor h.0.extra")
     save_adapter(tiny_folder, whole.parent)
     refused(whole.parent, "both an adapter and a whole model")
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_vocabulary_that_was_cut_to_the_tokenizer_leaves_the_base_untouched(tmp_path, tied):
+    base = save_tiny_gpt(
+        tmp_path / "base", family="llama", vocab_size=640, tie_word_embeddings=tied
+    )
+    model = reference_model(base)
+    model.resize_token_embeddings(600)
+    model.save_pretrained(tmp_path / "cut")
+    loaded = load_base(base)
+    assert load_tuned(tmp_path / "cut", loaded).hash == loaded.hash
+    model.resize_token_embeddings(599)
+    model.save_pretrained(tmp_path / "short")
+    with pytest.raises(InputError, match="another shape"):
+        load_tuned(tmp_path / "short", loaded)
+
+
+def test_a_value_head_plays_no_part(tiny, tiny_folder, tmp_path):
+    file = shutil.copytree(tiny_folder, tmp_path / "copy") / "model.safetensors"
+    save_file(load_file(file) | {"v_head.summary.weight": torch.ones(1, 32)}, file)
+    assert load_tuned(file.parent, tiny).hash == tiny.hash
+
+
+@pytest.mark.parametrize("role", ["pad_token", "sep_token"])
+def test_only_a_padding_token_may_lack_an_embedding(tiny, tiny_folder, tmp_path, role):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_folder)
+    damage(tiny_folder, tmp_path, 0)
+    tokenizer.add_special_tokens({role: "<filler>"})
+    tokenizer.save_pretrained(tmp_path)
+    if role == "pad_token":
+        assert logits_of(load_tuned(tmp_path, tiny)).equal(logits_of(tiny))
+    else:
+        with pytest.raises(InputError, match="the tokenizer has 601 tokens"):
+            load_tuned(tmp_path, tiny)
+
+
+@pytest.mark.parametrize("with_tokenizer", [True, False])
+def test_a_reply_ends_where_it_would_in_transformers(tmp_path, with_tokenizer):
+    base = load_base(folder := save_tiny_gpt(tmp_path / "base", family="llama"))
+    tuned = shutil.copytree(folder, tmp_path / "tuned")
+    if not with_tokenizer:
+        (tuned / "tokenizer.json").unlink()
+    end = reference_greedy(reference_model(folder), TOKENS, 3)[-1]
+    edit_json(tuned / "generation_config.json", eos_token_id=end)
+    model = load_tuned(tuned, base)
+    assert (model.tokenizer.ends, base.tokenizer.ends) == ([end], [2])
+    reply = finish(runner_for(model), Generation(model.tokenizer, TOKENS, 9))
+    assert reply.tokens == reference_greedy(reference_model(tuned), TOKENS, 9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["model", "adapter_model"])
+def test_the_command_in_the_error_converts_pickled_weights(tiny, tiny_folder, tmp_path, name):
+    folder = tmp_path / "it's here"
+    save_adapter(tiny_folder, folder) if name != "model" else damage(tiny_folder, folder, 0.1)
+    expected, file = load_tuned(folder, tiny).hash, folder / f"{name}.safetensors"
+    torch.save(
+        load_file(file), folder / ("pytorch_model.bin" if name == "model" else f"{name}.bin")
+    )
+    file.unlink()
+    with pytest.raises(InputError, match="this converts it") as refusal:
+        load_tuned(folder, tiny)
+    _, *arguments = shlex.split(str(refusal.value).partition("this converts it: ")[2])
+    subprocess.run([sys.executable, *arguments], check=True)
+    assert load_tuned(folder, tiny).hash == expected
 
 
 @pytest.fixture
