@@ -3,7 +3,7 @@
 It counts the bytes that the device holds, and refuses what CUDA refuses: an operation on tensors
 of both devices. It runs `CudaBackend`'s own code, but no CUDA kernel, and it times nothing.
 
-A *hollow* device keeps only the shapes of large tensors, and reads them as zeros. Its results mean
+A *hollow* device keeps only the shapes of large tensors, and reads them as ones. Its results mean
 nothing, but it counts the bytes of a model of any size.
 """
 
@@ -24,7 +24,8 @@ DEVICE = torch.device("meta")
 aten = torch.ops.aten
 # CUDA takes indexes from the host, and copies in both directions.
 _MAY_MIX = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten.copy_.default}
-_PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default}
+# These can make a large tensor from small ones.
+_GROWING = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.new_empty.default}
 _HOLLOW_FROM = 50_000  # values
 
 
@@ -133,7 +134,7 @@ def _hollow(operation, args, kwargs, lands_there):
     if (
         not any(one.is_meta for one in tensors)
         and (operation.is_view or "device" not in kwargs)
-        and operation not in _PRODUCTS
+        and operation not in _GROWING
     ):
         return _real(operation, args, kwargs)
     shapes, more = tree_map_only(torch.Tensor, lambda one: one.to("meta"), (args, kwargs))
@@ -147,7 +148,7 @@ def _hollow(operation, args, kwargs, lands_there):
     def filled(one):
         if lands_there and one.numel() >= _HOLLOW_FROM:
             return one
-        return torch.empty_like(one, device="cpu").fill_(one.dtype == torch.bool)
+        return torch.empty_like(one, device="cpu").fill_(1)
 
     return tree_map_only(torch.Tensor, filled, result)
 

@@ -6,6 +6,7 @@ Ray reads some settings as it is imported, so import it only inside `connected`.
 import logging
 import os
 import secrets
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -74,8 +75,6 @@ def _attached(address: str) -> Iterator[None]:
 
 @contextmanager
 def _private(reporter: Reporter) -> Iterator[None]:
-    import torch
-
     if "ray" in sys.modules:
         _require_ray_unused()
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
@@ -101,7 +100,7 @@ def _private(reporter: Reporter) -> Iterator[None]:
         try:
             with patches.keeping_sigterm_handler():
                 patches.init_on_loopback(
-                    num_gpus=torch.cuda.device_count(),
+                    num_gpus=_usable_gpus(),
                     object_store_memory=_OBJECT_STORE_BYTES,
                     labels={PRIVATE_LABEL: "true"},
                     log_to_driver=False,
@@ -118,6 +117,14 @@ def _private(reporter: Reporter) -> Iterator[None]:
             raise GptclfError(f"a private Ray did not start: {first_line(error)}") from None
         finally:
             ray.shutdown()
+
+
+def _usable_gpus() -> int:
+    """Ask torch. A process that has no other use for it asks in a child, and stays small."""
+    if torch := sys.modules.get("torch"):
+        return int(torch.cuda.device_count())
+    code = "import torch; print(torch.cuda.device_count())"
+    return int(subprocess.check_output([sys.executable, "-P", "-c", code]).split()[-1])
 
 
 def _require_ray_unused() -> None:

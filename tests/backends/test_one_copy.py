@@ -128,7 +128,7 @@ def test_8b_is_trained_gated_and_served_on_one_card(job, tmp_path, monkeypatch, 
 
     monkeypatch.setattr(checkpoint, "_read", read)
     rows = [row._replace(text=f"{n} {row.text * 60}") for n, row in enumerate(toy_rows(30))]
-    job |= {"base": str(folder), "suite": None, "data": save_rows(tmp_path / "long.csv", rows)}
+    job |= {"base": str(folder), "data": save_rows(tmp_path / "long.csv", rows)}
     with simulated_device(int(card - 1e9), hollow=True) as memory:
         outcome = run(
             RunConfig(**job | {"method": method, "device": "auto"}), None, said := Listener()
@@ -149,12 +149,9 @@ def test_8b_is_trained_gated_and_served_on_one_card(job, tmp_path, monkeypatch, 
         chats = [Generation(engine.base.tokenizer, [n] * 4000, 99) for n in range(16)]
         for chat in chats:
             chat.choose = lambda logits: 7
-        for _ in range(60):  # until the pool is full
+        pool = engine.runner.pool
+        while pool.used_bytes < 0.85 * pool.budget:
             engine.step(chats, engine.backend.prompt_tokens_per_step)
         engine.logits([(classifier, [n] * 256) for n in range(16)])
-        pool = engine.runner.pool
-        print(
-            f"\n{method}: run {trained / 1e9:.1f} GB, served {memory.peak / 1e9:.1f} GB",
-            pool.max_tokens,
-        )
-        assert pool.used_bytes > 0.8 * pool.budget
+        assert memory.peak < card - 1e9
+        print(f"\n{method}: {trained / 1e9:.1f} GB, and served {memory.peak / 1e9:.1f} GB")
