@@ -37,7 +37,8 @@ def results(script):
     return script("inference.results").Results.model_validate_json(saved)
 
 
-def test_gpu_script_runs_on_the_cpu(script, capsys):
+def test_gpu_script_runs_on_the_cpu(script, capsys, monkeypatch):
+    monkeypatch.setenv("GPTCLF_TUNED_CUDA", "0")  # so that what the script sets is undone
     script("gpu").main(["--device", "cpu", "--shape", "tiny", "--rows", "40"])
     assert sum("; eager " in line for line in capsys.readouterr().out.splitlines()) == 7
 

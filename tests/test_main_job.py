@@ -8,7 +8,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 from functools import partial
+from pathlib import Path
 
 import httpx
 import openai
@@ -34,6 +36,11 @@ def place(tmp_path_factory):
     for step in ["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]:
         run([*git, *step])
     run([sys.executable, "-m", "venv", "--without-pip", place / "venv"])
+    # torch and its CUDA libraries are gigabytes, so pip is to find them installed already.
+    (packages,) = place.glob("venv/lib/*/site-packages")
+    for pattern in ("torch", "torchgen", "functorch", "torch-*", "nvidia*", "triton*", "cuda*"):
+        for path in Path(sysconfig.get_path("purelib")).glob(pattern):
+            (packages / path.name).symlink_to(path)
     pip(place, "wheel", "--no-deps", "--wheel-dir", place, place / "source")
     pip(place, "install", "--no-compile", "-c", ROOT / "constraints.txt", *place.glob("*.whl"))
     yield place
@@ -61,8 +68,9 @@ def files(place):
     return {line for line in lines if not line.startswith(("gptclf-", "../../../bin/gptclf,"))}
 
 
+@pytest.mark.parametrize("forgets", [False, pytest.param(True, marks=pytest.mark.cluster)])
 def test_a_classifier_is_served_beside_gpt2_and_one_that_forgets_is_refused(
-    installed, gpt2_folder, tmp_path
+    installed, gpt2_folder, tmp_path, forgets
 ):
     gptclf = partial(processes.gptclf, program=installed)
     options = ["--name", "spam", "--store", tmp_path / "store"]
@@ -88,18 +96,19 @@ def test_a_classifier_is_served_beside_gpt2_and_one_that_forgets_is_refused(
         assert classify() == (1, ["spam", "ham"])
         assert server.listening_on() == {"127.0.0.1"}
 
-        forgetful = ["--method", "last-block", "--lr", 1e-3, "--reset", "epochs"]
-        code, second, progress = gptclf("run", *options, *forgetful)
-        assert (code, second["promoted"], second["gate"]["passed"]) == (3, False, False)
-        assert second["test"]["accuracy"] > 0.8
-        broken = second["gate"]["forgetting"]["differences"][0]
-        assert (broken["verdict"], broken["id"] in progress) == ("regressed", True)
-        assert classify() == (1, ["spam", "ham"])
-        assert 'gptclf_gate_passed{classifier="spam"} 0.0' in httpx.get(f"{url}/metrics").text
+        if forgets:
+            forgetful = ["--method", "last-block", "--lr", 1e-3, "--reset", "epochs"]
+            code, second, progress = gptclf("run", *options, *forgetful)
+            assert (code, second["promoted"], second["gate"]["passed"]) == (3, False, False)
+            assert second["test"]["accuracy"] > 0.8
+            broken = second["gate"]["forgetting"]["differences"][0]
+            assert (broken["verdict"], broken["id"] in progress) == ("regressed", True)
+            assert classify() == (1, ["spam", "ham"])
+            assert 'gptclf_gate_passed{classifier="spam"} 0.0' in httpx.get(f"{url}/metrics").text
 
-        assert gptclf("gate", "spam", "--on-forgetting", "route", *options[2:])[0] == 0
-        assert gptclf("promote", "spam", *options[2:])[0] == 0
-        eventually(lambda: classify()[0] == 2)
+            assert gptclf("gate", "spam", "--on-forgetting", "route", *options[2:])[0] == 0
+            assert gptclf("promote", "spam", *options[2:])[0] == 0
+            eventually(lambda: classify()[0] == 2)
 
         tokenizer = AutoTokenizer.from_pretrained(gpt2_folder)
         prompt = "The best way to learn a language is"

@@ -125,6 +125,7 @@ def test_a_ray_that_cannot_start_is_reported_in_one_line(job, monkeypatch):
     assert (code, "a private Ray did not start" in output["error"]) == (1, True)
 
 
+@pytest.mark.cluster
 def test_a_server_whose_base_has_changed_does_not_start(job):
     store, _ = run_here(job)
     flip_last_byte(next(store.folder.root.glob("bases/*/model.safetensors")))
@@ -140,7 +141,9 @@ def test_a_workers_failure_arrives_as_its_own_message(job):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has CUDA")
-@pytest.mark.parametrize("where", [[], [LOCAL, "--gpu-wait=1000"]])
+@pytest.mark.parametrize(
+    "where", [[], pytest.param([LOCAL, "--gpu-wait=1000"], marks=pytest.mark.cluster)]
+)
 def test_insisting_on_cuda_fails_and_does_not_wait_for_ever(job, where):
     code, output, _ = gptclf("run", *as_options(job | {"device": "cuda"}), *where)
     assert (code, "CUDA" in output["error"]) == (2, True)
@@ -149,9 +152,9 @@ def test_insisting_on_cuda_fails_and_does_not_wait_for_ever(job, where):
 @pytest.mark.parametrize(
     ("moment", "sent", "where"),
     [
-        ("start", signal.SIGINT, [LOCAL]),
+        pytest.param("start", signal.SIGINT, [LOCAL], marks=pytest.mark.cluster),
         ("training", signal.SIGINT, [LOCAL]),
-        ("training", signal.SIGTERM, [LOCAL]),
+        pytest.param("training", signal.SIGTERM, [LOCAL], marks=pytest.mark.cluster),
         ("training", signal.SIGKILL, [LOCAL]),
         ("training", signal.SIGINT, []),
     ],
@@ -181,7 +184,7 @@ def test_an_interrupted_run_leaves_no_process_and_promotes_nothing(
     assert not Path(job["store"], "classifiers/toy/live").exists()
 
 
-@pytest.mark.parametrize("serves", [False, True])
+@pytest.mark.parametrize("serves", [pytest.param(False, marks=pytest.mark.cluster), True])
 def test_ray_stays_on_loopback_and_leaves_the_home_folder_alone(job, tmp_path, serves):
     """The only test without the file that stops Ray's look-ups, so it has no network at all."""
     tools = all(map(shutil.which, ("unshare", "ip", "strace")))

@@ -2,15 +2,14 @@ import json
 import random
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 import tokenizers
-from huggingface_hub import snapshot_download
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gptclf.errors import InputError
+from gptclf.model.hub import _download
 from gptclf.model.tokenizer import load_tokenizer
 from gptclf.records.classifier import Tokenization
 from gptclf.records.data import join_fields
@@ -166,7 +165,7 @@ def test_a_folder_with_only_a_sentencepiece_model_gets_the_command_that_converts
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google-bert/bert-base-uncased"])
 def test_real_unigram_and_wordpiece_tokenizers(name):
     files = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-    folder = Path(snapshot_download(name, allow_patterns=files))
+    folder = _download(name, None, files)
     ours = load_tokenizer(folder)
     theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     text = "Naïve  cafés don't\nopen at 10:30, 日本"

@@ -40,7 +40,7 @@ def half_sent(port):
         yield connection
 
 
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.cluster)])
 def test_replicas_serve_through_promotions_disconnects_and_a_kill(job, tmp_path, count):
     base = job["base"] = str(save_tiny_gpt(tmp_path / "long", n_positions=8192))
     store, _ = run_here(job, epochs=6)
