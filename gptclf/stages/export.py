@@ -29,18 +29,26 @@ from gptclf.store.store import Store, Version
 _OUTER_SPACE = r"\A[\s\x1c-\x1f]++(?!\z)|(?<=[^\s\x1c-\x1f])[\s\x1c-\x1f]++\z"
 # How transformers starts a family's class names, where that is not its capitalized model_type.
 _CLASS_NAMES = {"gpt2": "GPT2", "gemma3_text": "Gemma3Text"}
+_PIPE_MODEL = """from transformers import pipeline
+
+classify = pipeline("text-classification", folder)"""
 _LOAD_MODEL = """from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 model = AutoModelForSequenceClassification.from_pretrained(folder)"""
-_LOAD_ADAPTER = """import json
+# transformers leaves the keys of a keyword argument as they are, and looks labels up by number.
+_WITH_HEAD = """import json
 from pathlib import Path
 
-from peft import AutoPeftModelForSequenceClassification
-from transformers import AutoTokenizer
+{imports}
 
 head = json.loads(Path(folder, "head.json").read_text())
-head["id2label"] = {int(at): label for at, label in head["id2label"].items()}
-model = AutoPeftModelForSequenceClassification.from_pretrained(folder, **head)"""
+head["id2label"] = {{int(at): label for at, label in head["id2label"].items()}}
+{call}"""
+_LOAD_ADAPTER = _WITH_HEAD.format(
+    imports="from peft import AutoPeftModelForSequenceClassification\n"
+    "from transformers import AutoTokenizer",
+    call="model = AutoPeftModelForSequenceClassification.from_pretrained(folder, **head)",
+)
 _CARD = """# A text classifier from gptclf
 
 With `folder` as this folder's path, and `texts` as a list of strings:
@@ -51,6 +59,18 @@ tokenizer = AutoTokenizer.from_pretrained(folder)
 batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
 probs = model(**batch).logits.{activation}  # in the order of model.config.id2label
 ```
+
+Or in a pipeline:
+
+```python
+{pipe}
+answers = classify(texts, truncation=True, top_k=None)  # each label's name and probability
+```
+"""
+_ADAPTER_NOTE = """
+Both programs need `peft` installed. Keep all their arguments, because neither library reads an
+adapter's labels by itself. From its path alone, an adapter of two labels loads with no error, but
+calls them `LABEL_0` and `LABEL_1` and can give wrong probabilities.
 """
 
 
@@ -114,7 +134,7 @@ def write_model(folder: Path, base: Base, classifier: TunedBody) -> None:
     _save(tensors, folder / "model.safetensors")
     _write_json(folder / "config.json", saved_config | _head(classifier.spec))
     _write_tokenizer(folder, base, classifier.spec.encoding)
-    _write_card(folder, classifier.spec, _LOAD_MODEL)
+    _write_card(folder, classifier.spec, _LOAD_MODEL, _PIPE_MODEL)
 
 
 def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> None:
@@ -152,7 +172,16 @@ def write_adapter(folder: Path, base: Base, base_id: str, classifier: Lora) -> N
     # Not config.json, with which transformers would take the folder for a whole model.
     _write_json(folder / "head.json", head)
     _write_tokenizer(folder, base, classifier.spec.encoding)
-    _write_card(folder, classifier.spec, _LOAD_ADAPTER)
+    _write_card(folder, classifier.spec, _LOAD_ADAPTER, _pipe_adapter(revision), _ADAPTER_NOTE)
+
+
+def _pipe_adapter(revision: str | None) -> str:
+    """Unless told otherwise, a pipeline takes the base's tokenizer and the base's main branch."""
+    arguments = "tokenizer=str(folder), model_kwargs=head"
+    if revision:
+        arguments += f', revision="{revision}"'
+    call = f'classify = pipeline("text-classification", folder, {arguments})'
+    return _WITH_HEAD.format(imports="from transformers import pipeline", call=call)
 
 
 def _require_no_forgetting(version: Version, has_adapters: bool) -> None:
@@ -198,9 +227,9 @@ def _head(spec: ClassifierSpec) -> dict[str, object]:
     }
 
 
-def _write_card(folder: Path, spec: ClassifierSpec, load: str) -> None:
+def _write_card(folder: Path, spec: ClassifierSpec, load: str, pipe: str, note: str = "") -> None:
     activation = "softmax(1)" if task_of(spec).exclusive else "sigmoid()"
-    card = _CARD.format(load=load, activation=activation)
+    card = _CARD.format(load=load, pipe=pipe, activation=activation) + note
     if spec.thresholds:
         card += f"\nA label is chosen only at or above its threshold: {spec.thresholds}\n"
     (folder / "README.md").write_text(card)

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 from hypothesis import example, given
 from hypothesis import strategies as st
+from peft import AutoPeftModelForSequenceClassification
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -19,9 +21,12 @@ from transformers import (
 )
 
 from gptclf.backends import CPU
+from gptclf.classifiers import swap_head
 from gptclf.errors import InputError, RefusedError
+from gptclf.gate.foreign import load_tuned
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import load_classifier, stored_base
+from gptclf.model.checkpoint import load_base
 from gptclf.model.tokenizer import load_tokenizer
 from gptclf.records.config import RunConfig
 from gptclf.records.data import join_fields
@@ -39,19 +44,39 @@ TEXTS = ["free prize", "  Cafe\u0301 at\r\nsix ", "<|endoftext|> good", "thanks 
 
 def ours(store, version):
     base = stored_base(store, version.plan().base)
-    engine, classifier = (
-        Engine(base, CPU, torch.float32),
-        load_classifier(version, version.manifest(), base),
-    )
+    return probabilities(base, load_classifier(version, version.manifest(), base))
+
+
+def probabilities(base, classifier):
+    engine = Engine(base, CPU, torch.float32)
     return engine.classify(classifier, [engine.encode(classifier, text).tokens for text in TEXTS])
 
 
-def by_its_readme(folder):
-    names = {"folder": str(folder), "texts": TEXTS}
-    exec((folder / "README.md").read_text().split("```")[1].removeprefix("python"), names)
-    labels = names["model"].config.id2label
-    assert [labels[at] for at in range(3)] == ["offer", "plans", "thanks"]
-    return names["probs"]
+def by_its_readme(folder, labels=("offer", "plans", "thanks")):
+    """Run both of its programs, which must agree, as must the pipeline on a padded batch."""
+    direct, piped = {"folder": str(folder), "texts": TEXTS}, {"folder": folder, "texts": TEXTS}
+    programs = (folder / "README.md").read_text().split("```")[1::2]
+    for program, names in zip(programs, (direct, piped), strict=True):
+        exec(program.removeprefix("python"), names)
+    assert direct["model"].config.id2label == dict(enumerate(labels))
+    padded = piped["classify"](TEXTS, truncation=True, top_k=None, batch_size=len(TEXTS))
+    for answer, probs in zip(piped["answers"] + padded, direct["probs"].tolist() * 2, strict=True):
+        found = {one["label"]: one["score"] for one in answer}
+        assert found == pytest.approx(dict(zip(labels, probs, strict=True)), abs=1e-4)
+    return direct["probs"]
+
+
+def save_adapter(folder, base, base_id, labels=("a", "b", "c"), multi_label=False):
+    """Export a random adapter, and return the probabilities that gptclf gives with it."""
+    spec = random_classifier(base, "lora").spec
+    changes = {"labels": list(labels), "multi_label": multi_label}
+    classifier = swap_head(base.model, spec.model_copy(update=changes)).requires_grad_(False).eval()
+    for parameter in classifier.parameters():
+        parameter += torch.randn_like(parameter) * 0.1
+    classifier.out_head.bias.zero_()
+    folder.mkdir()
+    write_adapter(folder, base, str(base_id), classifier)
+    return probabilities(base, classifier)
 
 
 @pytest.fixture
@@ -84,6 +109,56 @@ def test_peft_gives_the_same_probabilities_even_when_routed(job, family_folder, 
     store, version = run_here(job, method="lora", lr=0.02)
     assert export(store, version, tmp_path / "out") == "peft"
     assert torch.allclose(by_its_readme(tmp_path / "out"), ours(store, version), atol=1e-4)
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+@pytest.mark.parametrize("labels", [("ham", "spam"), ("caf\u00e9", 'a "b"', "0")])
+def test_an_adapter_gives_its_labels_names_wherever_it_is_moved(
+    tiny, tiny_folder, tmp_path, labels, multi_label
+):
+    expected = save_adapter(tmp_path / "out", tiny, tiny_folder, labels, multi_label)
+    moved = (tmp_path / "out").rename(tmp_path / "moved")
+    assert torch.allclose(by_its_readme(moved, labels), expected, atol=1e-4)
+
+
+def test_an_adapter_is_loaded_on_the_revision_that_it_was_trained_on(
+    tiny_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    cached, commit = tmp_path / "models--some--base", "a" * 40
+    base = load_base(shutil.copytree(tiny_folder, cached / "snapshots" / commit))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "v1").write_text(commit)  # and there is no main branch
+    expected = save_adapter(tmp_path / "out", base, "some/base@v1")
+    assert torch.allclose(by_its_readme(tmp_path / "out", "abc"), expected, atol=1e-4)
+
+
+def test_a_program_that_reads_head_json_keeps_working(tiny, tiny_folder, tmp_path):
+    expected = save_adapter(folder := tmp_path / "out", tiny, tiny_folder)
+    head = json.loads((folder / "head.json").read_text())
+    head["id2label"] = {int(at): label for at, label in head["id2label"].items()}
+    model = AutoPeftModelForSequenceClassification.from_pretrained(str(folder), **head)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer(TEXTS, padding=True, truncation=True, return_tensors="pt")
+    assert model.config.id2label == dict(enumerate("abc"))
+    assert torch.allclose(model(**batch).logits.softmax(1), expected, atol=1e-4)
+
+
+def test_the_gate_loads_an_exported_adapter(tiny, tiny_folder, tmp_path):
+    save_adapter(tmp_path / "out", tiny, tiny_folder)
+    assert load_tuned(tmp_path / "out", tiny).hash != tiny.hash
+
+
+def test_the_libraries_still_need_the_arguments_that_the_readme_passes(tiny, tiny_folder, tmp_path):
+    """If this fails, the exported README and docs/export.md can give a shorter call."""
+    save_adapter(folder := tmp_path / "out", tiny, tiny_folder, ("ham", "spam"))
+    piped = pipeline("text-classification", str(folder)).model
+    direct = AutoPeftModelForSequenceClassification.from_pretrained(str(folder))
+    assert piped.config.id2label == direct.config.id2label == {0: "LABEL_0", 1: "LABEL_1"}
+    shutil.copy(tiny_folder / "config.json", folder / "config.json")
+    with pytest.raises(ValueError, match=r"no file named model\.safetensors"):
+        pipeline("text-classification", str(folder))
 
 
 def save_multimodal_gemma(folder):
