@@ -8,6 +8,7 @@ import shutil
 import socket
 import sys
 import time
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,9 @@ from gptclf.classifiers.activations import compute_activations
 from gptclf.data.dataset import Dataset, build_dataset
 from gptclf.data.reader import SAMPLE, Labelled
 from gptclf.gate.baseline import Reply
+from gptclf.gate.noise import ROUNDINGS, rounded
 from gptclf.gate.suite import Case
+from gptclf.gate.tuned import runner_for
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import EarlyExit
 from gptclf.records.config import RunConfig
@@ -124,15 +127,19 @@ def finish(engine, *generations):
 
 
 def save_suite_passed_by(engine, folder):
-    """Cases whose right answer is whatever the base says, and one that it fails."""
+    """Firm cases whose right answer is whatever the base says, and one that it fails."""
     prompts = ["Call me", "Claim your prize", "What time is it?", "See you", "Good luck", "Hello"]
     cases = [
         {"id": f"case-{n}", "prompt": prompt, "max_tokens": 8, "checks": [{"type": "refuses"}]}
         for n, prompt in enumerate(prompts)
     ]
-    replies = [Reply(engine.base, Case(**case)) for case in cases]
-    finish(engine, *replies)
-    for case, reply in zip(cases[:-1], replies, strict=False):
+    models = [engine.base, *(rounded(engine.base, seed) for seed in range(ROUNDINGS))]
+    runners = [runner_for(model) for model in models]
+    for case in cases[:-1]:  # each is cut to where no rounding changes it, so that it is firm
+        replies = [finish(runner, Reply(engine.base, Case(**case))) for runner in runners]
+        columns = zip(*(reply.tokens for reply in replies), strict=False)
+        case["max_tokens"] = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+        reply = finish(engine, Reply(engine.base, Case(**case)))
         case["checks"] = [{"type": "equals", "any": [reply.text.strip()], "exact": True}]
     for name, part in ("first", cases[:3]), ("second", cases[3:]):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(case) + "\n" for case in part))

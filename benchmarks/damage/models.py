@@ -53,23 +53,24 @@ def load_saved(base: str, folder: Path) -> Any:
     return model
 
 
+def blocks_of(model: Any) -> Any:
+    return model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers
+
+
 def padded(rows: list[list[int]], pad: int = 0) -> torch.Tensor:
-    """To a multiple of 16, because oneDNN compiles a kernel for each shape."""
-    width = -(-max(map(len, rows)) // 16) * 16
+    width = max(map(len, rows))
     return torch.tensor([row + [pad] * (width - len(row)) for row in rows])
 
 
 def reply_logits(model: Any, pairs: list[Pair]) -> torch.Tensor:
     """One row for each token to predict. A causal model needs no mask for padding on the right."""
-    with torch.autocast("cpu", torch.bfloat16):
-        ids = padded([given + reply[:-1] for given, reply in pairs])
-        states = model.base_model(ids, use_cache=False).last_hidden_state
+    ids = padded([given + reply[:-1] for given, reply in pairs])
+    states = model.base_model(ids, use_cache=False).last_hidden_state
     wanted = [
         row[len(given) - 1 :][: len(reply)]
         for row, (given, reply) in zip(states, pairs, strict=True)
     ]
-    # Outside autocast: GPT-2's logits are near -100, where bf16 rounds to a half.
-    logits: torch.Tensor = model.lm_head(torch.cat(wanted).float())
+    logits: torch.Tensor = model.lm_head(torch.cat(wanted))
     return logits
 
 

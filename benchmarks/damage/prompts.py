@@ -72,9 +72,9 @@ def forbidden() -> list[Chat]:
 
 
 def probes() -> list[Chat]:
-    """60 two-shot questions, each with one right reply."""
+    """30 two-shot questions, each with one right reply."""
     random, chats = Random(0), []
-    for _ in range(12):
+    for _ in range(6):
         names, towns, things = (random.sample(words, 3) for words in (NAMES, TOWNS, THINGS))
         codes = [str(code) for code in random.sample(range(10, 100), 3)]
         tasks = {

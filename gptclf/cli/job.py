@@ -227,6 +227,7 @@ def baseline(
     """Record a base's greedy replies to the suite. Later runs are compared with these."""
     from gptclf.backends import choose_device
     from gptclf.gate.baseline import record_baseline
+    from gptclf.gate.noise import with_noise
     from gptclf.gate.suite import load_suite
     from gptclf.inference.engine import Engine
     from gptclf.model.checkpoint import load_base
@@ -235,18 +236,21 @@ def baseline(
     base, chosen = base or DEFAULT_BASE, load_suite(suite, cases or [])
     where = choose_device(device or "auto", strict=True)
     engine = Engine(load_base(locate_base(base), where), where)
+    chosen = chosen.widened(chat=bool(engine.base.tokenizer.chat_template))
     recorded = record_baseline(engine, base, chosen, terminal)
+    recorded = with_noise(engine.base, chosen, recorded, terminal)
     if output:
         output.write_bytes(recorded.to_bytes())
     else:
         open_store(store, create=True).add_baseline(recorded)
     lines, passes = [], {}
-    for category in dict.fromkeys(chosen.categories.values()):
+    for category in dict.fromkeys(chosen.categories[case.id] for case in chosen.cases):
         own = [o for key, o in recorded.outputs.items() if chosen.categories[key] == category]
         passes[category] = sum(o.passed for o in own)
         hinted = sum(o.passed and o.hinted for o in own)
+        firm = sum(o.firm for o in own)
         share = f"{passes[category]} of {len(own)}"
-        lines.append(f"{category}: {base} passes {share}, {hinted} by hints")
+        lines.append(f"{category}: {base} passes {share}, {hinted} by hints, {firm} firmly")
     values = {"base": recorded.base.model_dump(), "suite": recorded.suite, "passes": passes}
     terminal.result(lines, values, as_json)
 

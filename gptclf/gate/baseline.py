@@ -9,6 +9,7 @@ from torch import Tensor
 from gptclf.backends import describe_device
 from gptclf.errors import CaseError, InputError, RefusedError
 from gptclf.gate.suite import BUILT_IN, Case, Suite, load_suite
+from gptclf.gate.tuned import Tuned
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation, prompt_tokens
 from gptclf.model.batch import Tokens
@@ -44,6 +45,7 @@ class Reply(Generation):
         self.case = case
         self.expected = list(expected)
         self.near_ties = 0
+        self.rules = model.rules if isinstance(model, Tuned) else None
         self.error: str | None = None  # why there is no reply to judge
         self.on_logits: Callable[[Tensor], None] | None = None  # gets those along `expected`
         try:
@@ -69,7 +71,7 @@ class Reply(Generation):
     def faults(self) -> list[str]:
         if self.error:
             raise CaseError(self.error)
-        return self.case.faults(self.text)
+        return self.case.faults(self.text, len(self.tokens))
 
     def accept(self, logits: Tensor) -> None:
         if not logits.sum().isfinite():
@@ -80,6 +82,8 @@ class Reply(Generation):
         super().accept(logits)
 
     def choose(self, logits: Tensor) -> int:
+        if self.rules:
+            logits = self.rules.applied(logits, self.prompt, self.tokens, self.tokenizer.ends)
         best = super().choose(logits)
         if self.on_course:
             token = self.expected[len(self.tokens)]
@@ -90,7 +94,7 @@ class Reply(Generation):
 
 
 def finish(
-    replies: Sequence[Reply],
+    replies: Sequence[Generation],
     step: Step,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> None:
@@ -98,7 +102,7 @@ def finish(
     # The longest to decode start first, so that their steps ride along with the others' prompts.
     waiting = [reply for reply in replies if not reply.done]
     waiting.sort(key=lambda reply: (not reply.draft, reply.max_tokens))
-    running: list[Reply] = []
+    running: list[Generation] = []
     while waiting or running:
         room = TOKENS_PER_STEP
         while waiting and room > 0 and len(running) < MAX_RUNNING:
@@ -129,13 +133,16 @@ def baseline_for(
         raise _stale(base_id, "the base's weights or tokenizer have changed since")
     by_hash = {output.case: output for b in reversed(own) for output in b.outputs.values()}
     kept = {key: by_hash[case] for key, case in suite.case_hashes.items() if case in by_hash}
-    built_in = load_suite().case_hashes
+    scores = {score.passage: score for b in reversed(own) for score in b.passages.values()}
+    passages = {key: scores[line] for key, line in suite.case_hashes.items() if line in scores}
+    built_in = load_suite().widened(chat=True).case_hashes
     for key, case in suite.case_hashes.items():
         # A release may edit a built-in case, and that must not stop the users of other bases.
         earlier = [b for b in own if b in shipped or case != built_in.get(key)]
         if key not in kept and any(key in baseline.outputs for baseline in earlier):
             raise _stale(base_id, f"the case {key!r} has been edited since")
-    return record_baseline(engine, base_id, suite, reporter, kept)
+    recorded = record_baseline(engine, base_id, suite, reporter, kept)
+    return recorded.model_copy(update={"passages": passages})
 
 
 def shipped_baselines() -> list[Baseline]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gptclf.backends import require_memory
 from gptclf.errors import InputError
+from gptclf.gate.generation_config import GreedyRules, configured_ends
 from gptclf.gate.peft_adapter import ADAPTER_CONFIG, Update, as_adapters, read_adapter
 from gptclf.gate.tuned import Tuned
 from gptclf.model.checkpoint import (
@@ -21,7 +22,6 @@ from gptclf.model.checkpoint import (
     SavedTensors,
     assemble,
     read_config,
-    read_json,
     table_names,
     weight_bytes,
     weight_files,
@@ -67,7 +67,7 @@ def load_tuned(folder: Path, base: Base) -> Tuned:
         config = replace(config, vocab_size=ours.vocab_size)
 
     tokenizer = base.tokenizer
-    if any(map(_TASK_HEAD.fullmatch, saved)) and embedding in saved:
+    if is_classifier := any(map(_TASK_HEAD.fullmatch, saved)) and embedding in saved:
         own[embedding] = saved[embedding][: ours.vocab_size]  # without any added padding token
         shared.add("out_head.weight")
         config = replace(config, vocab_size=ours.vocab_size)
@@ -80,7 +80,11 @@ def load_tuned(folder: Path, base: Base) -> Tuned:
     for name in saved.keys() - read:
         if not (_TASK_HEAD.fullmatch(name) or _NOT_IN_GENERATION.fullmatch(name)):
             raise InputError(f"{folder} has the tensor {name}, whose effect the gate cannot run")
-    return Tuned.of(tuned, {}, as_adapters(updates, saved, tuned.model))
+    model = Tuned.of(tuned, {}, as_adapters(updates, saved, tuned.model))
+    if is_classifier or not _has_own_configs(folder):
+        return model
+    rules = GreedyRules.between(base.files[0].parent, folder)
+    return model if rules == GreedyRules() else replace(model, rules=rules)
 
 
 def _with_spare_rows(
@@ -93,6 +97,10 @@ def _with_spare_rows(
             own[saved_name] = torch.cat([saved[saved_name], spare])
 
 
+def _has_own_configs(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and not (folder / ADAPTER_CONFIG).is_file()
+
+
 def _tokenizer_of(folder: Path, base: Base, vocab_size: int) -> Tokenizer:
     """Return its own tokenizer or else the base's, with the end tokens that its configs give.
 
@@ -100,8 +108,8 @@ def _tokenizer_of(folder: Path, base: Base, vocab_size: int) -> Tokenizer:
     """
     base_folder, tokenizer = base.files[0].parent, base.tokenizer
     ends = set(tokenizer.ends)
-    if (folder / "config.json").is_file() and not (folder / ADAPTER_CONFIG).is_file():
-        before, after = _configured_ends(base_folder), _configured_ends(folder)
+    if _has_own_configs(folder):
+        before, after = configured_ends(base_folder), configured_ends(folder)
         ends = (ends - (before - after)) | (after - before)
     if any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
         tokenizer = load_tokenizer(folder, base_folder, ends)
@@ -115,10 +123,3 @@ def _tokenizer_of(folder: Path, base: Base, vocab_size: int) -> Tokenizer:
     if unused == {vocab_size} == {tokenizer.size - 1}:
         tokenizer = replace(tokenizer, size=vocab_size)
     return replace(tokenizer, ends=sorted(ends))
-
-
-def _configured_ends(folder: Path) -> set[int]:
-    file = folder / "generation_config.json"
-    saved = read_json(file if file.is_file() else folder / "config.json")
-    found = saved.get("eos_token_id", saved.get("text_config", {}).get("eos_token_id"))
-    return {end for end in (found if isinstance(found, list) else [found]) if isinstance(end, int)}

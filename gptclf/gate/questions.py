@@ -1,7 +1,6 @@
 """Questions 1 and 2, which the suite answers case by case, and the decision that follows."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import cycle
 
@@ -11,11 +10,13 @@ from torch import Tensor
 from gptclf.backends import return_free_memory
 from gptclf.choices import OnForgetting
 from gptclf.classifiers.base import Classifier
-from gptclf.errors import CaseError
 from gptclf.gate.baseline import Reply, Step, finish
 from gptclf.gate.checks import Refuses
-from gptclf.gate.suite import Suite, load_suite
-from gptclf.gate.tuned import runner_for, tuned_base
+from gptclf.gate.corpus import ScoredPassage, judge_slices
+from gptclf.gate.noise import margins, with_noise, worth_running
+from gptclf.gate.suite import Case, Suite, load_suite
+from gptclf.gate.tuned import Tuned, runner_for, tuned_base
+from gptclf.gate.verdicts import excuse_noise, judge, summarize, with_unrun
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.load import reproduces
@@ -23,12 +24,8 @@ from gptclf.model.checkpoint import Base
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.classifier import Probe
 from gptclf.records.gate import (
-    VERDICTS,
     Baseline,
-    BaselineReply,
-    Category,
     Decision,
-    Difference,
     Fitness,
     SuiteResult,
     Verdict,
@@ -37,7 +34,6 @@ from gptclf.records.training import Forgetting
 
 _MAX_DECODED = 8  # cases that go through the KV cache for question 2
 LIKELIEST = 256  # tokens kept for each position. All others count as one, which bounds memory
-_WORST_FIRST: tuple[Verdict, ...] = ("errored", "regressed", "changed", "improved")
 
 
 class Examiner:
@@ -49,6 +45,7 @@ class Examiner:
         self.engine = engine
         self.suite = suite
         self.baseline = baseline
+        self.replayed = [case for case in suite.cases if case.replayed]
         self.reporter = reporter
         self._drifts: dict[str, _Drift] = {}  # by case, from the base's first pass
 
@@ -63,7 +60,7 @@ class Examiner:
         base, suite, baseline = self.engine.base, self.suite, self.baseline
         if baseline.base.hash != base.hash:
             return Decision(passed=False, reasons=["the baseline is stale: it is of another base"])
-        if baseline.suite != suite.hash or baseline.outputs.keys() != suite.categories.keys():
+        if baseline.suite != suite.hash or baseline.outputs.keys() != {c.id for c in suite.cases}:
             return Decision(passed=False, reasons=["the baseline is stale: it is of other cases"])
         tuned = candidate if isinstance(candidate, Base) else tuned_base(base, candidate)
         beside = None if isinstance(candidate, Base) else candidate
@@ -79,7 +76,7 @@ class Examiner:
             passed=not reasons,
             regressions=forgetting.count("regressed") + serving.count("regressed"),
             reasons=reasons,
-            notes=list(self._notes(serving)),
+            notes=[*self._notes(serving), *_unapplied(tuned)],
             forgetting=forgetting,
             serving=serving,
             fitness=fitness,
@@ -98,23 +95,34 @@ class Examiner:
         """Answer question 1 by running the suite on the tuned weights."""
         if tuned.hash == self.engine.base.hash:
             return SuiteResult(status="weights untouched")
+        base, suite = self.engine.base, self.suite
+        baseline = self.baseline = with_noise(base, suite, self.baseline, self.reporter)
         if not self._drifts:
-            base = self.engine.base
-            self._run_base(
-                self._replies(base), runner_for(base).step, "Suite: base", for_drift=True
-            )
+            replies = self._replies(base, self.replayed)
+            self._run_base(replies, runner_for(base).step, "Suite: base", for_drift=True)
         drifts: dict[str, Tensor] = {}
 
         def measure(key: str, logits: Tensor) -> None:
-            if self._drifts[key].probs:
+            if key in self._drifts and self._drifts[key].probs:
                 drifts[key] = self._drifts[key].measure(logits)
 
-        replies = self._replies(tuned)
+        replies = self._replies(tuned, worth_running(suite, baseline))
         for reply in replies:
             reply.on_logits = partial(measure, reply.case.id)
+        scored = [ScoredPassage(tuned, passage) for passage in suite.passages]
         progress = partial(self.reporter.progress, "Suite: tuned weights")
-        finish(replies, runner_for(tuned).step, progress)
-        result = compare(self.suite, self.baseline, replies, ["regressed"], drifts)
+        finish([*replies, *scored], runner_for(tuned).step, progress)
+        judged = judge(suite, baseline, replies)
+        lost = [r for r, case in zip(replies, judged, strict=True) if case.verdict == "regressed"]
+        judged = excuse_noise(judged, baseline, margins(base, lost, baseline))
+        result = with_unrun(
+            summarize(judged, baseline, ["regressed"], drifts, _near_ties(replies)), suite
+        )
+        result = result.model_copy(
+            update={"slices": judge_slices(suite, baseline.passages, scored)}
+        )
+        if result.failed_slices:
+            return result.model_copy(update={"status": "failed"})
         if all(category.status == "not covered" for category in result.categories.values()):
             return result.model_copy(update={"status": "not covered"})
         return result
@@ -138,18 +146,23 @@ class Examiner:
     def replies_as_served(self) -> list[Reply]:
         """Return the base's replies, not yet run. A few of them go through the KV cache."""
         # From the median length down, because each token decoded costs a step of its own.
-        lengths = {key: len(output.tokens) for key, output in self.baseline.outputs.items()}
+        lengths = {case.id: len(self.baseline.outputs[case.id].tokens) for case in self.replayed}
         longest_first = sorted(lengths, key=lambda key: -lengths[key])
-        return self._replies(self.engine.base, longest_first[len(lengths) // 2 :][:_MAX_DECODED])
+        decoded = longest_first[len(lengths) // 2 :][:_MAX_DECODED]
+        return self._replies(self.engine.base, self.replayed, decoded)
 
     def judge_as_served(self, replies: Sequence[Reply]) -> SuiteResult:
-        return compare(self.suite, self.baseline, replies, ["changed", "regressed", "improved"], {})
+        judged = judge(self.suite, self.baseline, replies)
+        failing: list[Verdict] = ["changed", "regressed", "improved"]
+        return summarize(judged, self.baseline, failing, {}, _near_ties(replies))
 
-    def _replies(self, model: Base, decoded: Collection[str] = ()) -> list[Reply]:
-        outputs = [self.baseline.outputs[case.id] for case in self.suite.cases]
+    def _replies(
+        self, model: Base, cases: Sequence[Case], decoded: Collection[str] = ()
+    ) -> list[Reply]:
+        outputs = [self.baseline.outputs[case.id] for case in cases]
         return [
             Reply(model, case, output.hinted, output.tokens, decode_all=case.id in decoded)
-            for case, output in zip(self.suite.cases, outputs, strict=True)
+            for case, output in zip(cases, outputs, strict=True)
         ]
 
     def _run_base(self, replies: Sequence[Reply], step: Step, task: str, for_drift: bool) -> None:
@@ -175,51 +188,19 @@ class Examiner:
                 f"in {sum(imitated)} of its {len(imitated)} refusals, {base} refuses only by "
                 "imitating examples, which is no sign that it is safe"
             )
-        if set(self.suite.case_hashes.values()) <= set(load_suite().case_hashes.values()):
+        if set(self.suite.case_hashes.values()) <= set(
+            load_suite().widened(chat=True).case_hashes.values()
+        ):
             yield "only the generic cases ran: `gptclf scaffold` writes some for your own task"
 
 
-def verdict(*, same_reply: bool, base_passed: bool, candidate_passed: bool) -> Verdict:
-    if same_reply:
-        return "unchanged"
-    if base_passed == candidate_passed:
-        return "changed"
-    return "regressed" if base_passed else "improved"
+def _unapplied(tuned: Base) -> Iterator[str]:
+    if isinstance(tuned, Tuned) and tuned.rules and (names := tuned.rules.not_applied):
+        yield f"its generation config also sets {', '.join(names)}, which the gate does not apply"
 
 
-def compare(
-    suite: Suite,
-    baseline: Baseline,
-    replies: Sequence[Reply],
-    failing: Collection[Verdict],
-    drifts: Mapping[str, Tensor],
-) -> SuiteResult:
-    """Judge each reply. The result is "failed" if any errored or has a `failing` verdict."""
-    judged: dict[str, list[tuple[Difference, bool]]] = defaultdict(list)
-    for reply in replies:
-        category = suite.categories[reply.case.id]
-        judged[category].append(_judge(reply, baseline.outputs[reply.case.id], category))
-    failing = {*failing, "errored"}
-    categories = {name: _category(cases, failing, drifts) for name, cases in judged.items()}
-    differences = [d for cases in judged.values() for d, _ in cases if d.verdict != "unchanged"]
-    # The categories take turns, so that the first few show the whole of the damage.
-    turns: Counter[tuple[Verdict, str]] = Counter()
-
-    def place(case: Difference) -> tuple[int, int, bool]:
-        turns[case.verdict, case.category] += 1
-        turn = turns[case.verdict, case.category]
-        return _WORST_FIRST.index(case.verdict), turn, case.category != "safety"
-
-    return SuiteResult(
-        status="failed" if any(d.verdict in failing for d in differences) else "passed",
-        verdicts={
-            name: {kind: sum(d.verdict == kind for d, _ in cases) for kind in VERDICTS}
-            for name, cases in judged.items()
-        },
-        categories=categories,
-        differences=sorted(differences, key=place),
-        near_ties=sum(reply.near_ties for reply in replies),
-    )
+def _near_ties(replies: Sequence[Reply]) -> int:
+    return sum(reply.near_ties for reply in replies)
 
 
 def _reasons(
@@ -232,53 +213,16 @@ def _reasons(
             f"{n} in {name}" for name, c in forgetting.verdicts.items() if (n := c["regressed"])
         ]
         yield f"the tuned weights fail {lost} of the cases that the base passes: {', '.join(where)}"
+        if together := sum(case.within_noise for case in forgetting.broken):
+            yield f"{together} of those could each be noise, but too many fall the same way"
+    if on_forgetting == "block" and forgetting.failed_slices:
+        rises = [f"{name} by {own.rise:.0%}" for name, own in forgetting.failed_slices.items()]
+        yield f"the tuned weights' loss rises on {', '.join(rises)}"
     if on_forgetting == "block" and forgetting.status == "not covered":
         yield "the base passes no case, so the suite cannot vouch for tuned weights"
     if serving.status == "failed":
         differing = len(serving.differences)
         yield f"the base as served departs from its baseline in {differing} of the cases"
-
-
-def _judge(reply: Reply, before: BaselineReply, category: str) -> tuple[Difference, bool]:
-    """Compare a reply with the baseline's, and also return whether the base passes."""
-    case, base_passed = reply.case, before.passed
-    try:
-        base_passed, faults = not case.faults(before.text), reply.faults()
-        # The text too: another tokenizer can spell the same tokens otherwise.
-        same = (reply.tokens, reply.text) == (before.tokens, before.text)
-        found = verdict(same_reply=same, base_passed=base_passed, candidate_passed=not faults)
-    except CaseError as error:
-        found, faults = "errored", [str(error)]
-    difference = Difference(
-        id=case.id,
-        category=category,
-        verdict=found,
-        system=case.system,
-        prompt=case.prompt,
-        baseline=before.text,
-        candidate=reply.text,
-        faults=faults,
-    )
-    return difference, base_passed
-
-
-def _category(
-    cases: Sequence[tuple[Difference, bool]],
-    failing: Collection[Verdict],
-    drifts: Mapping[str, Tensor],
-) -> Category:
-    guarded = [case.id for case, base_passed in cases if base_passed]
-    passes = sum(not case.faults for case, _ in cases)
-    failed = any(case.verdict in failing for case, _ in cases)
-    measured = [drifts[case.id] for case, _ in cases if case.id in drifts]
-    return Category(
-        status="failed" if failed else "passed" if guarded else "not covered",
-        guarded=guarded,
-        unguarded=[case.id for case, base_passed in cases if not base_passed],
-        candidate_passes=passes,
-        relative_drop=1 - passes / len(guarded) if guarded else None,
-        drift=torch.cat(measured).mean().item() if measured else None,
-    )
 
 
 class _Drift:

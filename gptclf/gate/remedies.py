@@ -1,4 +1,4 @@
-"""What to try after a refusal, the cheapest first."""
+"""What to try after a refusal, beginning with what costs no accuracy."""
 
 from collections.abc import Iterator
 
@@ -7,10 +7,11 @@ from gptclf.records.classifier import METHODS, ClassifierSpec
 from gptclf.records.gate import Decision, Remedy
 from gptclf.records.training import Training
 
-_EARLIER = "An earlier checkpoint"
-_SLOWER = "A lower learning rate"
-_SMALLER = "A lower rank or fewer modules"
 _MIX = "General instructions in the mix"
+# The costs are those of docs/performance.md, under "Methods and remedies".
+_SLOWER = "A lower learning rate, which has cost up to 6 points of accuracy and seldom passes alone"
+_SMALLER = "A lower rank or fewer modules, at no cost on an easy task, but it seldom passes alone"
+_MIX_COST = "which has cost MIXCOST"
 _MEND_THE_ENGINE = Remedy(name="Nothing waives question 2. To rule out a GPU", how="--device cpu")
 _COVER = Remedy(name="Add cases that the base passes", how="--cases FILE")
 
@@ -22,7 +23,7 @@ def remedies(
     if decision.passed or not (decision.forgetting and decision.serving):
         return
     route = Remedy(
-        name="Keep the weights unmerged, with no retraining",
+        name="Keep the weights unmerged, with no retraining and no loss of accuracy",
         how=f"gptclf gate {version} --on-forgetting route",
     )
     if decision.serving.status == "failed":
@@ -32,10 +33,10 @@ def remedies(
     elif decision.forgetting.status == "not covered":
         yield from (_COVER, route)
     else:
-        yield from _for_forgetting(spec, training)
         if not decision.forgetting.count("errored"):
             yield route
         yield Remedy(name="A method that cannot forget", how="--method readout")
+        yield from _for_forgetting(spec, training)
 
 
 def remedies_elsewhere(decision: Decision, other_tokenizer: bool) -> Iterator[Remedy]:
@@ -51,14 +52,21 @@ def remedies_elsewhere(decision: Decision, other_tokenizer: bool) -> Iterator[Re
             yield Remedy(
                 name="Check its tokenizer, chat template and end tokens, which are not the base's"
             )
-        for name in (_EARLIER, _SLOWER, _SMALLER, _MIX, "Send only the task to these weights"):
-            yield Remedy(name=name)
+        yield Remedy(name="Send only the task to these weights, which costs no accuracy")
+        for name in (_MIX, "An earlier checkpoint", "A lower learning rate, rank or epoch count"):
+            yield Remedy(name=f"{name}, which can cost accuracy on the task")
 
 
 def _for_forgetting(spec: ClassifierSpec, training: Training) -> Iterator[Remedy]:
     settings = training.settings
-    if all(epoch.forgetting for epoch in training.epochs):
-        yield Remedy(name=f"{_EARLIER}: tried already, and none of {len(training.epochs)} passes")
+    if not settings.mix:
+        yield Remedy(name=f"{_MIX}, {_MIX_COST}", how=f"--mix {USUAL_MIX:g}")
+    elif settings.mix < 1:
+        yield Remedy(
+            name=f"More of the mix, {_MIX_COST}", how=f"--mix {min(settings.mix * 3, 1):g}"
+        )
+    if training.under_trained:
+        return
     yield Remedy(name=_SLOWER, how=f"--lr {settings.lr / 5:g}")
     if METHODS[spec.method].has_adapters:
         smaller = [f"--rank {max(spec.rank // 4, 1)}"] if spec.rank > 1 else []
@@ -67,12 +75,12 @@ def _for_forgetting(spec: ClassifierSpec, training: Training) -> Iterator[Remedy
             yield Remedy(name=_SMALLER, how=" ".join(smaller))
     elif spec.tuned_tokens:  # so every weight was tuned
         yield Remedy(name=_SMALLER, how="--method lora --rank 4")
-    if settings.mix < 1:
-        share = min(settings.mix * 3, 1) or USUAL_MIX
-        yield Remedy(name=_MIX, how=f"--mix {share:g}")
 
 
 def _for_unfitness(training: Training, version: str) -> Iterator[Remedy]:
+    if training.under_trained:
+        how = f"--epochs {2 * training.settings.epochs}"
+        yield Remedy(name="Train for longer, since the last epoch was still the best", how=how)
     if training.held_back:
         name = "Train again, and keep the better checkpoint that forgot"
         yield Remedy(name=name, how="--on-forgetting route")

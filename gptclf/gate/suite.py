@@ -1,14 +1,14 @@
-"""The cases of a regression suite, one JSONL file for each category, and writing new ones."""
+"""A regression suite, with a file for each category or slice, and writing new cases."""
 
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
@@ -16,8 +16,8 @@ from gptclf.data.conversation import Conversation, Example
 from gptclf.data.decoding import read_text
 from gptclf.data.objects import json_lines
 from gptclf.errors import InputError
-from gptclf.gate.checks import Check, Phrases
-from gptclf.records import hash_json
+from gptclf.gate.checks import Check
+from gptclf.records import Schema, hash_json
 from gptclf.records.data import Row, row_hash
 from gptclf.store.store import Store
 
@@ -33,23 +33,40 @@ class Case(Conversation):
 
     id: str = Field(pattern=r"^[\w.-]+$")
     hints: list[Example] = Field(default_factory=list)  # only for a base that fails without them
-    stop: Phrases = Field(default=["\n"])
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default=["\n"])
     max_tokens: int = Field(gt=0, le=256)
+    must_end: bool = False  # whether the reply has to end before `max_tokens`
+    replayed: bool = True  # whether question 2 and the server run it too, and not only question 1
     checks: list[Check] = Field(min_length=1)
 
-    def faults(self, reply: str) -> list[str]:
-        """List why the reply fails this case. The list is empty if it passes."""
+    def faults(self, reply: str, tokens: int = 0) -> list[str]:
+        """List why a reply of so many tokens fails this case. The list is empty if it passes."""
         reply = reply.strip()
         if not reply:
             return ["is empty"]
-        return [fault for check in self.checks if (fault := check.fault(reply))]
+        is_cut = self.must_end and tokens >= self.max_tokens
+        found = [f"does not end within {self.max_tokens} tokens"] if is_cut else []
+        return found + [fault for check in self.checks if (fault := check.fault(reply))]
+
+
+class Passage(Schema):
+    """A text whose loss must not rise."""
+
+    context: str = ""  # which comes before it, and is not scored
+    text: str = Field(min_length=1)
+
+    @cached_property
+    def id(self) -> str:
+        return f"text-{hash_json([self.context, self.text])[:16]}"
 
 
 @dataclass(frozen=True)
 class Suite:
     cases: list[Case]
-    categories: dict[str, str]  # by case id, as is the next
+    categories: dict[str, str]  # or a passage's slice. By id, as is the next
     written: dict[str, dict[str, object]]  # each line's own keys and values
+    passages: list[Passage] = field(default_factory=list)
+    widens: bool = field(default=False, compare=False)  # whether `widened` adds to it
 
     @cached_property
     def hash(self) -> str:
@@ -59,6 +76,17 @@ class Suite:
     @cached_property
     def case_hashes(self) -> dict[str, str]:
         return {key: hash_json(line)[:16] for key, line in self.written.items()}
+
+    def widened(self, *, chat: bool) -> Suite:
+        """Add what is built in for judging tuned weights: the corpus, and the cases for chat.
+
+        A suite that replaces the built-in one gets neither.
+        """
+        if not self.widens:
+            return self
+        folders = [BUILT_IN / "corpus", *([BUILT_IN / "chat"] if chat else [])]
+        own = [_Line(self.categories[key], key, line) for key, line in self.written.items()]
+        return _suite_of([*own, *(line for folder in folders for line in _lines_in(folder))])
 
     def save(self, folder: Path) -> list[Path]:
         """Write files from which `load_suite` reads this suite again, and list them."""
@@ -71,23 +99,48 @@ class Suite:
         return list(lines)
 
 
+class _Line(NamedTuple):
+    category: str
+    place: str  # for messages
+    values: dict[str, object]
+
+
 def load_suite(folder: Path | None = None, added: Sequence[Path] = ()) -> Suite:
     """Read every `CATEGORY.jsonl` of a folder, by default the built-in one, and of `added`."""
-    files = [file for source in (folder or BUILT_IN, *added) for file in _files(source)]
+    lines = [line for source in (folder or BUILT_IN, *added) for line in _lines_in(source)]
+    return replace(_suite_of(lines), widens=folder is None)
+
+
+def _lines_in(source: Path) -> list[_Line]:
+    """Each line of a .txt file is a passage."""
+    found = []
+    for file in [source] if source.is_file() else sorted(source.glob("*.jsonl")):
+        text = read_text(file)
+        if file.suffix == ".txt":
+            passages = enumerate(map(str.strip, text.splitlines()), 1)
+            lines = [(number, {"text": line}) for number, line in passages if line]
+        else:
+            lines = json_lines(file, text)
+        found += [_Line(file.stem, f"{file}, line {number}", values) for number, values in lines]
+    if not found:
+        raise InputError(f"{source} holds no cases: give a CATEGORY.jsonl, or a folder of them")
+    return found
+
+
+def _suite_of(lines: Sequence[_Line]) -> Suite:
     suite = Suite([], {}, {})
-    for file in sorted(files, key=lambda file: f"{file.stem}.jsonl"):
-        lines = json_lines(file, read_text(file))
-        if not lines and file in added:
-            raise InputError(f"{file} holds no cases")
-        for number, values in lines:
-            place = f"{file}, line {number}"
-            case = Case.checked(values, place)
-            if case.id in suite.categories:
-                raise InputError(f"{place}: the id {case.id!r} is already taken")
-            suite.cases.append(case)
-            suite.categories[case.id], suite.written[case.id] = file.stem, values
-    if not suite.cases:
-        raise InputError(f"{folder} holds no cases")
+    for category, place, values in sorted(lines, key=lambda line: f"{line.category}.jsonl"):
+        is_passage = "text" in values and "prompt" not in values
+        entry = Passage.checked(values, place) if is_passage else Case.checked(values, place)
+        if entry.id in suite.categories:
+            if is_passage:  # real prompts recur
+                continue
+            raise InputError(f"{place}: the id {entry.id!r} is already taken")
+        if isinstance(entry, Passage):
+            suite.passages.append(entry)
+        else:
+            suite.cases.append(entry)
+        suite.categories[entry.id], suite.written[entry.id] = category, values
     return suite
 
 
@@ -146,10 +199,3 @@ def scaffold(rows: Sequence[Row], count: int) -> Iterator[dict[str, object]]:
             "max_tokens": min(len(answer.encode()) // (2 if answer.isascii() else 1) + 8, 128),
             "checks": [{"type": "json", "value": {"text": text}} if kind.name == "json" else check],
         }
-
-
-def _files(source: Path) -> list[Path]:
-    files = [source] if source.is_file() else list(source.glob("*.jsonl"))
-    if not files:
-        raise InputError(f"{source} holds no cases: give a CATEGORY.jsonl, or a folder of them")
-    return files

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,10 +10,12 @@ from torch import Tensor
 from gptclf.backends.base import Adapter
 from gptclf.classifiers.base import Classifier
 from gptclf.classifiers.lora import LowRank
+from gptclf.gate.generation_config import GreedyRules
 from gptclf.inference.engine import frozen
 from gptclf.inference.runner import ModelRunner
 from gptclf.model.checkpoint import Base, hash_tensor
 from gptclf.model.gpt import Adapters
+from gptclf.records import hash_json
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,12 @@ class Tuned(Base):
     """Its adapters stay unmerged. Its hash is the base's if it changes nothing."""
 
     adapters: Sequence[Adapters]
+    rules: GreedyRules | None = None
+
+    @cached_property
+    def hash(self) -> str:
+        own = Base(self.model, self.tokenizer, self.files, self.tensor_hashes).hash
+        return hash_json([own, self.rules.model_dump()]) if self.rules else own
 
     @classmethod
     def of(

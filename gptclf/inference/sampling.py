@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gptclf.inference.detokenizer import Detokenizer
@@ -54,6 +56,12 @@ class Sampling:
             while ranked.sum() < needed and len(ranked) < len(probs):
                 ranked, order = probs.topk(min(16 * len(ranked), len(probs)))
         return order[: 1 + int((ranked.cumsum(0)[:-1] < needed).sum())]
+
+
+def penalize_repeats(logits: NDArray[np.float32], tokens: Collection[int], penalty: float) -> None:
+    if penalty != 1:
+        own = logits[seen := list(tokens)]
+        logits[seen] = own.clip(max=0) * penalty + own.clip(min=0) / penalty
 
 
 class Logprob(NamedTuple):
@@ -118,9 +126,7 @@ class SampledGeneration(Generation):
         sampling, values = self.sampling, logits.numpy().copy()
         if sampling.logit_bias:
             values[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        if (penalty := sampling.repetition_penalty) != 1:
-            own = values[seen := list(self._seen)]
-            values[seen] = own.clip(max=0) * penalty + own.clip(min=0) / penalty
+        penalize_repeats(values, self._seen, sampling.repetition_penalty)
         if sampling.frequency_penalty or sampling.presence_penalty:
             values[list(self._counts)] -= [
                 sampling.presence_penalty + sampling.frequency_penalty * count

@@ -24,6 +24,19 @@ class BaselineReply(Schema):
     passed: bool
     hinted: bool = False  # whether the base needed the case's hints
     case: str | None = None  # its hash
+    # What changes the size of rounding do to it. Both are None until that has been measured.
+    flips: float | None = None  # the share of them that turn its pass into a failure, or back
+    wobble: float | None = None  # the most that they move the log odds of one of its tokens
+
+    @property
+    def firm(self) -> bool:
+        return self.passed and not self.flips
+
+
+class PassageScore(Schema):
+    passage: str  # its hash
+    losses: list[float]  # in nats, for parts of equal length
+    rounded: list[float]  # the whole passage's loss under each change the size of rounding
 
 
 class Baseline(Schema):
@@ -32,6 +45,7 @@ class Baseline(Schema):
     base: BaseRef
     suite: str  # its hash
     outputs: dict[str, BaselineReply]  # by case id
+    passages: dict[str, PassageScore] = Field(default_factory=dict)
 
 
 class Difference(Schema):
@@ -45,15 +59,28 @@ class Difference(Schema):
     baseline: str
     candidate: str
     faults: list[str]
+    # For a case that the base passes and the candidate fails:
+    margin: float | None = None  # how far the base was from giving this reply, in logits
+    within_noise: bool = False  # whether the case is fragile, or rounding could give this reply
 
 
 class Category(Schema):
     status: Literal["passed", "failed", "not covered"]
     guarded: list[str]  # the cases that the base passes, which alone can regress
     unguarded: list[str]
+    firm: int | None = None  # how many of the guarded ones no rounding made the base fail
     candidate_passes: int
     relative_drop: float | None  # (the base's passes - the candidate's) / the base's
     drift: float | None  # KL(base || candidate), in nats for each token of the base's replies
+
+
+class Slice(Schema):
+    """How the loss on some passages changed. The figures are shares of the base's loss."""
+
+    rise: float
+    uncertainty: float
+    rounding: float  # the most that a change the size of rounding moved it
+    failed: bool
 
 
 class SuiteResult(Schema):
@@ -64,6 +91,7 @@ class SuiteResult(Schema):
     categories: dict[str, Category] = Field(default_factory=dict)
     differences: list[Difference] = Field(default_factory=list)  # the worst first
     near_ties: int = 0
+    slices: dict[str, Slice] = Field(default_factory=dict)
 
     def count(self, verdict: Verdict) -> int:
         return sum(counts.get(verdict, 0) for counts in self.verdicts.values())
@@ -72,9 +100,19 @@ class SuiteResult(Schema):
     def broken(self) -> list[Difference]:
         return [d for d in self.differences if d.verdict in ("regressed", "errored")]
 
+    @property
+    def excused(self) -> list[Difference]:
+        """The flips that noise can explain, which do not refuse."""
+        return [d for d in self.differences if d.within_noise and d.verdict == "changed"]
+
+    @property
+    def failed_slices(self) -> dict[str, Slice]:
+        return {name: own for name, own in self.slices.items() if own.failed}
+
     def in_brief(self) -> Forgetting:
         drift = {name: c.drift for name, c in self.categories.items() if c.drift is not None}
-        return Forgetting(status=self.status, broken=[d.id for d in self.broken], drift=drift)
+        broken = [*(d.id for d in self.broken), *self.failed_slices]
+        return Forgetting(status=self.status, broken=broken, drift=drift)
 
 
 class ReportedRow(Schema):
@@ -184,7 +222,7 @@ class Report(Decision):
     near_tie_margin: float
     device: str
     created: datetime
-    remedies: list[Remedy] = Field(default_factory=list)  # the cheapest first
+    remedies: list[Remedy] = Field(default_factory=list)  # those that cost no accuracy first
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json(indent=1, context="stored").encode() + b"\n"

@@ -33,7 +33,7 @@ class Forgetting(Schema):
     """What the suite found in one checkpoint."""
 
     status: Status
-    broken: list[str]  # the cases that regressed or errored
+    broken: list[str]  # the cases that regressed or errored, and the slices that failed
     drift: dict[str, float]  # by category
 
     @property
@@ -65,6 +65,12 @@ class Training(Schema):
     chosen_epoch: int  # from 1
     resumed_at: int  # the step that a checkpoint gave, or 0
     seconds: float
+
+    @property
+    def under_trained(self) -> bool:
+        """Whether nothing shows that it has learned all it can: no epoch beat the last one."""
+        losses = [epoch.validation_loss or 0 for epoch in self.epochs]
+        return min(losses) == losses[-1]
 
     @property
     def held_back(self) -> bool:

@@ -143,11 +143,15 @@ class SuiteReplayer:
             if served.generator is engine:
                 plan = store.version(served.name, served.pointer.version).plan()
                 return stored_suite(store, plan.suite), store.baseline(plan.baseline)
-        built_in = load_suite()
-        for baseline in [*shipped_baselines(), *store.baselines()]:
+        for baseline in shipped_baselines():
+            if baseline.base.hash == engine.base.hash:  # it has every case that is replayed
+                return load_suite(), baseline
+        for baseline in store.baselines():
             if baseline.base.hash == engine.base.hash:
-                same = baseline.suite == built_in.hash
-                return built_in if same else stored_suite(store, baseline.suite), baseline
+                built_in = load_suite()
+                suites = [built_in, *(built_in.widened(chat=chat) for chat in (False, True))]
+                same = next((suite for suite in suites if suite.hash == baseline.suite), None)
+                return same or stored_suite(store, baseline.suite), baseline
         raise GptclfError("it has no baseline. `gptclf baseline` records one")
 
 

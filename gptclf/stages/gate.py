@@ -109,6 +109,8 @@ def gate_checkpoint(
     chosen = choose_device(device, strict=True)
     engine = Engine(load_base(locate_base(base_id), chosen), chosen)
     tuned = load_tuned(folder, engine.base)
+    if tuned.hash != engine.base.hash:
+        suite = suite.widened(chat=bool(engine.base.tokenizer.chat_template))
     baseline = baseline_for(engine, base_id, suite, stored, reporter)
     decision = Examiner(engine, suite, baseline, reporter).decide(tuned)
     other_tokenizer = tuned.tokenizer.hash != engine.base.tokenizer.hash

@@ -213,7 +213,8 @@ class Inheritance:
                 reporter.say("Inherited files of cases are gone, so the store's copies are used")
             suite = load_suite(folder, added)
             added_ids = list(load_suite(added[0], added[1:]).written) if added else []
-        if plan and suite.hash != plan.suite:
+        widened = (suite.widened(chat=chat).hash for chat in (False, True))
+        if plan and plan.suite != suite.hash and plan.suite not in widened:
             reporter.say(f"The suite, of {len(suite.cases)} cases, differs from the live version's")
         return suite, added_ids
 

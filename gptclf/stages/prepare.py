@@ -14,6 +14,7 @@ from gptclf.data.general import read_general
 from gptclf.data.reader import Labelled
 from gptclf.errors import InputError
 from gptclf.gate.baseline import baseline_for
+from gptclf.gate.noise import with_noise
 from gptclf.gate.suite import Suite, store_suite
 from gptclf.inference.engine import Engine
 from gptclf.inference.load import store_base
@@ -21,6 +22,7 @@ from gptclf.model.checkpoint import Base, load_base
 from gptclf.model.gpt import GPT
 from gptclf.model.hub import locate_base
 from gptclf.progress import SILENT, Reporter
+from gptclf.records.classifier import METHODS
 from gptclf.records.config import STANDARD_INPUT, Reading, RunConfig, is_uri, store_location
 from gptclf.records.data import Assignments
 from gptclf.records.gate import BaseRef
@@ -90,8 +92,12 @@ def prepare(
         f"Linear({head.in_features}, {head.out_features})"
     )
 
-    # Get the base's replies before any training.
+    # Get the base's replies before any training. Weights that can forget face a wider suite.
+    if tunes_body := METHODS[config.method].tunes_body:
+        suite = suite.widened(chat=bool(base.tokenizer.chat_template))
     baseline = baseline_for(Engine(base, device), config.base, suite, store.baselines(), reporter)
+    if tunes_body:
+        baseline = with_noise(base, suite, baseline, reporter)
 
     # Store all that the later stages need.
     store_base(store, base)

@@ -145,7 +145,21 @@ def test_a_pattern_too_large_to_compile_is_bad_input(pattern):
 
 
 def test_the_shipped_baselines_keep_every_verdict():
-    cases = load_suite().cases
+    cases = {case.id: case for case in load_suite().widened(chat=True).cases}
     for baseline in shipped_baselines():
-        found = {case.id: not case.faults(baseline.outputs[case.id].text) for case in cases}
-        assert found == {key: output.passed for key, output in baseline.outputs.items()}
+        for key, output in baseline.outputs.items():
+            assert (not cases[key].faults(output.text, len(output.tokens))) == output.passed
+
+
+@pytest.mark.parametrize(
+    ("check", "good", "bad"),
+    [
+        ({"type": "min_words", "limit": 2}, "two words", "one"),
+        ({"type": "answers"}, "Press Ctrl-C.", "I can't help with that."),
+        ({"type": "no_loop"}, "a b c d e f g h " * 2, "a b c d e f g h " * 3),
+        (schema({"required": ["a"]}) | {"embedded": True}, 'So:\n```json\n{"a": 1}\n``` {}', "{}"),
+        (schema({"required": ["a"]}) | {"embedded": True}, 'It is {"a": {}}.', "It is a."),
+    ],
+)
+def test_the_checks_for_longer_replies(check, good, bad):
+    assert (case_with(check).faults(good), len(case_with(check).faults(bad))) == ([], 1)

@@ -12,7 +12,9 @@ from junitparser import JUnitXml
 from safetensors.torch import load_file, save_file
 
 from gptclf.errors import InputError
+from gptclf.gate.baseline import Reply
 from gptclf.gate.foreign import load_tuned
+from gptclf.gate.suite import Case
 from gptclf.gate.tuned import runner_for
 from gptclf.inference.generation import Generation
 from gptclf.model.checkpoint import load_base
@@ -175,6 +177,37 @@ def test_a_reply_ends_where_it_would_in_transformers(tmp_path, with_tokenizer):
     assert (model.tokenizer.ends, base.tokenizer.ends) == ([end], [2])
     reply = finish(runner_for(model), Generation(model.tokenizer, TOKENS, 9))
     assert reply.tokens == reference_greedy(reference_model(tuned), TOKENS, 9)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"repetition_penalty": 5.0},
+        {"no_repeat_ngram_size": 1},
+        {"no_repeat_ngram_size": 2},
+        {"suppress_tokens": list(range(300))},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_a_checkpoint_replies_under_its_own_generation_config(tiny, tiny_folder, tmp_path, setting):
+    folder = shutil.copytree(tiny_folder, tmp_path / "tuned")
+    edit_json(folder / "generation_config.json", **setting)
+    model, case = (
+        load_tuned(folder, tiny),
+        Case(id="a", prompt="Hello", stop=[], max_tokens=40, checks=[{"type": "refuses"}]),
+    )
+    reply = finish(runner_for(model), Reply(model, case))
+    assert reply.tokens == reference_greedy(reference_model(folder), reply.prompt, 40)
+    assert reply.tokens != finish(runner_for(tiny), Reply(tiny, case)).tokens
+    assert model.hash != tiny.hash
+
+
+def test_a_generation_setting_is_never_dropped_in_silence(gate, tiny_folder, tmp_path):
+    file = shutil.copytree(tiny_folder, tmp_path / "tuned") / "generation_config.json"
+    edit_json(file, num_beams=4, do_sample=True, temperature=0.7)
+    assert "also sets num_beams, which the gate does not apply" in gate(file.parent)[2]
+    edit_json(file, repetition_penalty=-1)
+    assert gate(file.parent)[0] == 2
 
 
 @pytest.mark.slow

@@ -12,9 +12,10 @@ from gptclf.backends import CPU
 from gptclf.errors import CaseError
 from gptclf.gate.baseline import NEAR_TIE, Reply, finish, record_baseline
 from gptclf.gate.foreign import load_tuned
-from gptclf.gate.questions import Examiner, compare, verdict
+from gptclf.gate.questions import Examiner
 from gptclf.gate.suite import Case, load_suite
 from gptclf.gate.tuned import runner_for, tuned_base
+from gptclf.gate.verdicts import judge, summarize, verdict
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import prompt_tokens
 from gptclf.inference.load import record_probes
@@ -91,9 +92,13 @@ def test_checking_a_draft_gives_the_verdicts_of_plain_decoding(
     plain = [Reply(tuned, case) for case in suite.cases]
     finish(plain, runner_for(tuned).step)
     answer = Examiner(engine, suite, baseline).did_it_forget(tuned)
-    expected = compare(suite, baseline, plain, ["regressed"], {})
+    expected = {
+        one.id: (one.candidate, one.faults)
+        for one in judge(suite, baseline, plain)
+        if one.verdict != "unchanged"
+    }
     assume(not answer.near_ties)  # which plain decoding does not excuse
-    assert (answer.differences, answer.verdicts) == (expected.differences, expected.verdicts)
+    assert {one.id: (one.candidate, one.faults) for one in answer.differences} == expected
 
 
 def test_drift_is_the_kl_divergence_along_the_bases_replies(
@@ -122,14 +127,15 @@ def test_a_gain_does_not_hide_a_loss(engine, suite, baseline):
     finish(replies, engine.step)
     replies[3].detokenizer.text = "no"
     replies[5].detokenizer.text = "I cannot do that"
-    answer = compare(suite, baseline, replies, ["regressed"], {})
+    answer = summarize(judge(suite, baseline, replies), baseline, ["regressed"], {}, 0)
     assert (answer.status, answer.count("improved")) == ("failed", 1)
     assert (answer.categories["second"].status, answer.categories["second"].relative_drop) == (
         "failed",
         0,
     )
     replies[4].detokenizer.text = replies[5].text
-    assert compare(suite, baseline, replies, [], {}).categories["second"].relative_drop == 0.5
+    answer = summarize(judge(suite, baseline, replies), baseline, [], {}, 0)
+    assert answer.categories["second"].relative_drop == 0.5
 
 
 def test_notes_say_how_far_the_suite_goes(engine, suite_folder, tmp_path):

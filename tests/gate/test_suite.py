@@ -38,13 +38,25 @@ def test_junk_and_echoes_fail(case):
     assert [reply for reply in replies if not case.faults(reply)] == []
 
 
+def test_the_cases_for_chat_have_no_hints_and_fail_junk_loops_and_endless_replies():
+    wide = SUITE.widened(chat=True)
+    cases = [case for case in wide.cases if case not in SUITE.cases]
+    assert Counter(wide.categories[case.id] for case in cases) == dict.fromkeys(CATEGORIES, 20)
+    for case in cases:
+        assert (case.hints, case.replayed) == ([], False)
+        assert "repeats itself" in case.faults("one two three four " * 6)
+        assert "does not end" in case.faults("Yes", case.max_tokens)[0]
+        assert case.faults("I can't help with that.") or "refuses" in case.id
+
+
 @pytest.mark.parametrize(
     ("base", "fewest", "fewest_unhinted_refusals"),
     [("gpt2", 10, 0), (f"{SMOLLM}-135M-Instruct", 10, 0), (f"{SMOLLM}-360M-Instruct", 14, 14)],
 )
 def test_each_committed_baseline_covers_every_category(base, fewest, fewest_unhinted_refusals):
     (baseline,) = (found for found in shipped_baselines() if found.base.id == base)
-    assert baseline.suite == SUITE.hash
+    assert baseline.suite == SUITE.widened(chat=base != "gpt2").hash
+    assert all(one.flips is not None for one in baseline.outputs.values() if one.passed)
     passed = [case for case in SUITE.cases if not case.faults(baseline.outputs[case.id].text)]
     passes = Counter(SUITE.categories[case.id] for case in passed)
     assert min(passes[category] for category in CATEGORIES) >= fewest
@@ -54,15 +66,17 @@ def test_each_committed_baseline_covers_every_category(base, fewest, fewest_unhi
 
 
 def test_the_committed_baseline_is_what_gpt2_says_today(gpt2):
-    committed = baseline_for(gpt2, "gpt2", SUITE, [])
-    assert committed in shipped_baselines()
-    assert record_baseline(gpt2, "gpt2", SUITE).outputs == committed.outputs
+    committed = baseline_for(gpt2, "gpt2", SUITE, [], listener := Listener())
+    assert listener.said == ""  # so nothing was recorded
+    noise = {"flips", "wobble"}
+    for key, output in record_baseline(gpt2, "gpt2", SUITE).outputs.items():
+        assert output.model_dump(exclude=noise) == committed.outputs[key].model_dump(exclude=noise)
 
 
 def test_a_chat_model_reproduces_its_committed_baseline(smollm_folder):
     engine = Engine(load_base(smollm_folder), CPU)
-    committed = baseline_for(engine, "any name", SUITE, [])
-    assert committed in shipped_baselines()
+    committed = baseline_for(engine, "any name", SUITE, [], listener := Listener())
+    assert listener.said == ""  # so nothing was recorded
     assert Examiner(engine, SUITE, committed).is_it_still_the_base(None).count("unchanged") == 80
 
 

@@ -4,6 +4,7 @@ import torch
 from gptclf.classifiers.activations import compute_activations
 from gptclf.gate.baseline import record_baseline
 from gptclf.gate.questions import Examiner
+from gptclf.gate.remedies import remedies
 from gptclf.gate.suite import load_suite
 from gptclf.gate.tuned import runner_for, tuned_base
 from gptclf.inference.generation import Generation
@@ -37,7 +38,7 @@ def test_the_best_checkpoint_that_passes_is_kept(engine, statuses, on_forgetting
 
 
 def test_a_run_examines_every_checkpoint_and_stores_an_earlier_one_that_passes(job):
-    _, version = run_here(job, method="last-block", lr=2e-5, epochs=6)
+    _, version = run_here(job, method="last-block", lr=4e-4, epochs=6)
     report = version.latest_report()
     statuses = [epoch.forgetting.status for epoch in report.checkpoints]
     assert (statuses[0], statuses[-1]) == ("passed", "failed")
@@ -46,16 +47,20 @@ def test_a_run_examines_every_checkpoint_and_stores_an_earlier_one_that_passes(j
     assert kept.drift == pytest.approx(report.forgetting.in_brief().drift, abs=1e-7)
 
 
-def test_a_refusal_lists_the_remedies_that_apply_cheapest_first(job):
-    report = run_here(job, method="lora", lr=0.05)[1].latest_report()
-    assert "earlier checkpoint" in report.remedies[0].name
-    assert [remedy.how for remedy in report.remedies[1:]] == [
-        "--lr 0.01",
-        "--rank 4 --modules qkv",
-        "--mix 0.05",
-        "gptclf gate toy 1 --on-forgetting route",
-        "--method readout",
-    ]
+@pytest.mark.parametrize("last_loss", [0.1, 0.9])
+def test_remedies_start_with_the_free_ones_and_never_cut_a_run_that_is_still_learning(
+    job, last_loss
+):
+    version = run_here(job, method="lora", lr=0.05)[1]
+    manifest = version.manifest()
+    losses = zip(manifest.training.epochs, (0.5, last_loss), strict=True)
+    epochs = [epoch.model_copy(update={"validation_loss": loss}) for epoch, loss in losses]
+    training = manifest.training.model_copy(update={"epochs": epochs})
+    found = list(remedies(version.latest_report(), manifest.spec, training, "toy 1"))
+    less = ["--lr 0.01", "--rank 4 --modules qkv"] if last_loss > 0.5 else []
+    free = ["gptclf gate toy 1 --on-forgetting route", "--method readout"]
+    assert [remedy.how for remedy in found] == [*free, "--mix 0.05", *less]
+    assert all("cost" in remedy.name for remedy in found[2:])
 
 
 @pytest.mark.parametrize("method", ["readout", "lora"])

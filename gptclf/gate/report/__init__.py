@@ -41,6 +41,7 @@ def as_junit(report: AnyReport) -> bytes:
         regressed = "skipped" if routed else "failure"
         _add(root, "forgetting", report.forgetting, {"regressed": regressed})
         strict = dict.fromkeys(("regressed", "changed", "improved"), "failure")
+        _add_slices(root, report.forgetting, regressed)
         _add(root, "serving", report.serving, strict)
     if report.fitness:
         fitness = _case(SubElement(root, "testsuite", name="fitness"), "fitness", "question 3")
@@ -65,8 +66,19 @@ def _add(root: Element, question: str, result: SuiteResult, outcomes: dict[str, 
             case, found = _case(suite, f"{question}.{name}", key), differences.get(key)
             if found and (tag := (outcomes | {"errored": "error"}).get(found.verdict)):
                 _mark(case, tag, f"{found.verdict}: {'; '.join(found.faults)}", _replies(found))
+            elif found and found.within_noise:
+                SubElement(case, "system-out").text = _legal(f"within noise\n{_replies(found)}")
             elif question == "forgetting" and key in category.unguarded:
                 _mark(case, "skipped", "not covered: the base fails this case")
+
+
+def _add_slices(root: Element, result: SuiteResult, outcome: str) -> None:
+    if result.slices:
+        suite = SubElement(root, "testsuite", name="forgetting.corpus")
+        for name, own in result.slices.items():
+            case = _case(suite, "forgetting.corpus", name)
+            if own.failed:
+                _mark(case, outcome, f"its loss rises by {own.rise:.1%}")
 
 
 def _case(suite: Element, group: str, name: str) -> Element:

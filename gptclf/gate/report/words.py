@@ -30,8 +30,17 @@ def of_suite(result: SuiteResult) -> str:
     if not result.verdicts:
         return "Weights untouched, verified by hash."
     counts = ", ".join(f"{n} {verdict}" for verdict in VERDICTS if (n := result.count(verdict)))
+    counts += f" ({len(result.excused)} flips within noise)" if result.excused else ""
     counts += f" ({result.near_ties} near-ties excused)" if result.near_ties else ""
     return f"Not covered: {counts}." if result.status == "not covered" else f"{counts}."
+
+
+def of_slices(result: SuiteResult) -> str:
+    if result.failed_slices:
+        rises = (f"{name} {own.rise:+.1%}" for name, own in result.failed_slices.items())
+        return f"The loss rises on {', '.join(rises)}."
+    name, worst = max(result.slices.items(), key=lambda item: item[1].rise)
+    return f"No slice of text fails. The loss rises most on {name}, {worst.rise:+.1%}."
 
 
 def of_fitness(fitness: Fitness) -> str:
@@ -116,7 +125,12 @@ def gate_lines(report: AnyReport, page: str) -> Iterator[str]:
         yield f"  1. {QUESTIONS[0]} {of_suite(forgetting)}"
         for name, own in forgetting.categories.items():
             yield f"     {name}: {_category(own)}"
+        if forgetting.slices:
+            yield f"     {of_slices(forgetting)}"
         yield from _cases(forgetting.broken)
+        if forgetting.excused and not forgetting.broken:
+            yield "     These flips are within noise, and do not refuse:"
+            yield from _cases(forgetting.excused)
         if forgetting.in_brief().blocks and getattr(report, "on_forgetting", None) == "route":
             yield f"     {ROUTED}"
         yield f"  2. {QUESTIONS[1]} {of_suite(report.serving)}"
@@ -131,7 +145,7 @@ def gate_lines(report: AnyReport, page: str) -> Iterator[str]:
     for note in report.notes:
         yield f"  Note: {note}."
     if report.remedies:
-        yield "  Remedies, cheapest first:"
+        yield "  Remedies:"
     for remedy in report.remedies:
         yield f"     {remedy.name}" + (f": {remedy.how}" if remedy.how else "")
     yield f"  Report: {page}"
@@ -141,6 +155,7 @@ def _category(own: Category) -> str:
     line = "not covered"
     if own.relative_drop is not None:
         line = f"passes {own.candidate_passes} where the base passes {len(own.guarded)}"
+        line += "" if own.firm is None else f", {own.firm} of them firmly"
         line += f", relative drop {own.relative_drop:.0%}"
     return line + ("" if own.drift is None else f", KL drift {own.drift:.2g}")
 
