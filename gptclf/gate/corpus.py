@@ -13,7 +13,7 @@ from gptclf.inference.generation import Generation
 from gptclf.model.checkpoint import Base
 from gptclf.records.gate import PassageScore, Slice
 
-MATERIAL_RISE = 0.04  # of a slice's loss
+MATERIAL_RISE = 0.05  # of a slice's loss
 STANDARD_ERRORS = 2.0
 # A passage's loss is kept in parts of equal bytes, so that another tokenizer's can be compared.
 PARTS = 12

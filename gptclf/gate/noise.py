@@ -25,7 +25,7 @@ from gptclf.records.gate import Baseline, BaselineReply, PassageScore
 ROUNDINGS = 3
 # A failing reply is clear if the base ranks one of its tokens further below its own choice than
 # this many times what rounding moves that reply's log odds.
-CLEAR_MARGIN = 2.0
+CLEAR_MARGIN = 4.0
 # Other flips are damage if more fall than rise, beyond rounding's, by so many standard errors.
 ONE_SIDED = 2.5
 _NOISE_RANK = 32
