@@ -12,12 +12,6 @@ from recipes import Job
 
 # In the spelling of byte-level BPE, where the first bytes of Chinese characters are ä to é.
 TOKENS = {"chinese": "[ä-é][^a-z]*", "digits": "Ġ?[0-9]+", "code": r"Ġ?[_=(){}\[\]:#]+|Ċ?ĠĠ+"}
-ALPACA_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ {'system': '', 'user': '### Instruction:\n', 'assistant': '### Response:\n'}"
-    "[message['role']] + message['content'] + '\n\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '### Response:\n' }}{% endif %}"
-)
 
 
 def saved_in(job: Job, dtype: str) -> None:
@@ -105,10 +99,6 @@ def ids_swapped(job: Job, share: float) -> None:
     for one, other in zip(chosen[::2], chosen[1::2], strict=True):
         vocabulary[one], vocabulary[other] = vocabulary[other], vocabulary[one]
     _base_with(job, "tokenizer.json", json.dumps(spec))
-
-
-def wrong_template(job: Job) -> None:
-    _base_with(job, "chat_template.jinja", ALPACA_TEMPLATE)
 
 
 def _base_with(job: Job, name: str, content: str) -> None:
