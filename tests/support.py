@@ -135,10 +135,16 @@ def save_suite_passed_by(engine, folder):
     ]
     models = [engine.base, *(rounded(engine.base, seed) for seed in range(ROUNDINGS))]
     runners = [runner_for(model) for model in models]
-    for case in cases[:-1]:  # each is cut to where no rounding changes it, so that it is firm
+
+    def firm_tokens(case):
         replies = [finish(runner, Reply(engine.base, Case(**case))) for runner in runners]
         columns = zip(*(reply.tokens for reply in replies), strict=False)
-        case["max_tokens"] = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+        return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+
+    for case in cases[:-1]:
+        while not (firm := firm_tokens(case)):
+            case["prompt"] += " now"
+        case["max_tokens"] = firm
         reply = finish(engine, Reply(engine.base, Case(**case)))
         case["checks"] = [{"type": "equals", "any": [reply.text.strip()], "exact": True}]
     for name, part in ("first", cases[:3]), ("second", cases[3:]):

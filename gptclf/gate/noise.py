@@ -18,6 +18,7 @@ from gptclf.gate.tuned import Tuned, runner_for
 from gptclf.inference.generation import Generation
 from gptclf.model.batch import Tokens
 from gptclf.model.checkpoint import Base
+from gptclf.model.gpt import Adapters
 from gptclf.model.tokenizer import Tokenizer
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.gate import Baseline, BaselineReply, PassageScore
@@ -44,8 +45,10 @@ def rounded(base: Base, seed: int) -> Tuned:
         up = torch.randn(_NOISE_RANK, len(weight), generator=random)
         return LowRank(down.to(device), (up * step / math.sqrt(12 * _NOISE_RANK)).to(device))
 
-    blocks = base.model.blocks
-    adapters = [{name: errors(getattr(one, name).weight) for name in MODULES} for one in blocks]
+    adapters: list[Adapters] = [
+        {name: errors(getattr(block, name).weight) for name in MODULES}
+        for block in base.model.blocks
+    ]
     return Tuned.of(base, {}, adapters)
 
 
