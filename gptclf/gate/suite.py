@@ -117,7 +117,7 @@ def _lines_in(source: Path) -> list[_Line]:
     for file in [source] if source.is_file() else sorted(source.glob("*.jsonl")):
         text = read_text(file)
         lines: list[tuple[int, dict[str, object]]]
-        if file.suffix == ".txt":
+        if file.suffix.lower() == ".txt":
             passages = enumerate(map(str.strip, text.splitlines()), 1)
             lines = [(number, {"text": line}) for number, line in passages if line]
         else:

@@ -26,9 +26,8 @@ from gptclf.records.training import Settings
 from gptclf.training.activation_cache import ActivationCache
 from gptclf.training.distributed import WorkerGroup
 
-MIX_WEIGHT = (
-    100.0  # of a nat of drift for each token, against a nat of the task's loss for each row
-)
+# Of a nat of drift for each token, against a nat of the task's loss for each row.
+MIX_WEIGHT = 10.0
 MAX_MIX_TOKENS = 256  # of an instruction and its reply. A longer one keeps its start
 _MIX_TOKENS_PER_BATCH = 512  # each of which has a row of logits
 

@@ -75,8 +75,8 @@ def test_damage_to_late_positions_is_named_though_every_case_passes(
 
 
 def test_a_run_stores_the_users_passages_and_scores_each_checkpoint_on_them(job, tmp_path):
-    (tmp_path / "prompts.txt").write_text(TEXT)
-    store, version = run_here(job, method="lora", lr=1e-6, cases=[tmp_path / "prompts.txt"])
+    (tmp_path / "prompts.TXT").write_text(TEXT)
+    store, version = run_here(job, method="lora", lr=1e-6, cases=[tmp_path / "prompts.TXT"])
     assert [one.text for one in stored_suite(store, version.plan().suite).passages] == [
         TEXT.strip()
     ]
