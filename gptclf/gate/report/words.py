@@ -30,7 +30,7 @@ def of_suite(result: SuiteResult) -> str:
     if not result.verdicts:
         return "Weights untouched, verified by hash."
     counts = ", ".join(f"{n} {verdict}" for verdict in VERDICTS if (n := result.count(verdict)))
-    counts += f" ({len(result.excused)} flips within noise)" if result.excused else ""
+    counts += f"; {len(result.excused)} failed within noise" if result.excused else ""
     counts += f" ({result.near_ties} near-ties excused)" if result.near_ties else ""
     return f"Not covered: {counts}." if result.status == "not covered" else f"{counts}."
 
