@@ -41,6 +41,8 @@ BATCH_SIZE = 32
 # Few rows get more epochs, to reach a useful number of steps. Very many get one.
 MIN_STEPS, MAX_EPOCHS, ROWS_FOR_ONE_EPOCH = 150, 10, 48_000
 ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 3e-3
+# A mix holds the body near the base, so the head must do more of the learning.
+MIXED_HEAD_RATE = 10
 
 
 def make_encoding(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> Tokenization:
@@ -76,6 +78,8 @@ def make_settings(config: RunConfig, rows: int) -> Settings:
     if method.large_batches and rows >= ROWS_FOR_LARGE_BATCHES:
         batch_size, lr, head_lr = LARGE_BATCH_SIZE, LARGE_BATCH_RATE, LARGE_BATCH_RATE
     batch_size = config.batch_size or batch_size
+    if mix := config.mix or (USUAL_MIX if config.mix_data else 0):
+        head_lr *= MIXED_HEAD_RATE
     steps = math.ceil(rows / batch_size)
     usual = 1 if rows >= ROWS_FOR_ONE_EPOCH else method.epochs
     return Settings(
@@ -85,7 +89,7 @@ def make_settings(config: RunConfig, rows: int) -> Settings:
         batch_size=batch_size,
         seed=config.seed,
         target_precision=config.target_precision,
-        mix=config.mix or (USUAL_MIX if config.mix_data else 0),
+        mix=mix,
         on_forgetting=config.on_forgetting,
         early_exit=config.early_exit,
         max_exit_cost=config.max_exit_cost,
