@@ -15,11 +15,12 @@ from gptclf.choices import Device, OnForgetting, Precision
 from gptclf.data.cells import CellError, plain, spelled
 from gptclf.data.reader import INFERRED, Labelled, labelled_records, read_labelled
 from gptclf.data.texts import open_texts
+from gptclf.data.unlabelled import as_unlabelled
 from gptclf.data.writers import writing
 from gptclf.errors import InputError
 from gptclf.progress import Reporter, reporter_for
 from gptclf.records.config import STANDARD_INPUT, Reading, RunConfig, load_config
-from gptclf.records.data import SPLITS, Split, join_fields, order_fields
+from gptclf.records.data import SPLITS, Source, Split, join_fields, order_fields
 from gptclf.records.training import Scores
 from gptclf.stages.inputs import inherit, noting_absent, split_columns
 from gptclf.stages.predict import Answer, Label, Scorer, in_chunks, text_columns
@@ -56,6 +57,7 @@ def train(
     *,
     validation: Data | None = None,
     test: Data | None = None,
+    unlabelled: FilePath | Iterable[str] | None = None,
     config: FilePath | RunConfig | None = None,
     address: str | None = None,
     progress: bool | Reporter = True,
@@ -63,8 +65,11 @@ def train(
 ) -> job.Outcome:
     """Prepare, fine-tune, gate and promote, as `gptclf run` does. A refusal is no exception.
 
-    The settings are the fields of RunConfig. They override those of `config`, a job file.
+    The settings are the fields of RunConfig. They override those of `config`, a job file. With
+    `unlabelled` texts, `labels` are the classes' names, unless `data` is bare texts.
     """
+    if unlabelled is not None and labels is not None and not _may_be_texts(data):
+        settings["labels"], labels = labels if isinstance(labels, str) else list(labels), None
     if labels is not None and data is None:
         raise InputError("there are labels but no texts")
     if labels is not None and isinstance(data, str | PathLike):
@@ -77,12 +82,16 @@ def train(
             values[key] = fspath(rows)
         elif rows is not None:  # like a pipe, they cannot be read again
             values[key], in_memory[split] = STANDARD_INPUT, rows
+    given: dict[Source, Labelled] = {}
+    if isinstance(unlabelled, str | PathLike):
+        values["unlabelled"] = fspath(unlabelled)
+    elif unlabelled is not None:
+        values["unlabelled"], given["unlabelled"] = STANDARD_INPUT, _read_texts(unlabelled)
     wanted = load_config(config if isinstance(config, RunConfig | None) else Path(config), values)
     reporter = reporter_for(progress)
     if in_memory:
         wanted = inherit(wanted, reporter)  # the live version's settings may name their columns
     reading, likely = split_columns(wanted)
-    given: dict[Split, Labelled] = {}
     for split, rows in in_memory.items():
         own_labels = labels if split == "train" else None
         found = read_rows(rows, own_labels, reading, f"the {split} data", likely)
@@ -279,6 +288,23 @@ class Predictor:
     def _text(self, row: object) -> str:
         cells = order_fields(row, self.text_columns) if isinstance(row, Mapping | list) else [row]
         return join_fields([spelled(plain(cell), "text") for cell in cells])
+
+
+def _may_be_texts(data: Any) -> bool:
+    """Return whether the data could be texts that need their labels given beside them."""
+    if isinstance(data, list | tuple):
+        return not any(isinstance(row, list | tuple | Mapping) for row in data)
+    return not (isinstance(data, str | PathLike | Mapping | None) or hasattr(data, "columns"))
+
+
+def _read_texts(given: Iterable[Any]) -> Labelled:
+    if hasattr(given, "columns") or isinstance(given, Mapping):
+        raise InputError("give one column of unlabelled texts, or a file")
+    try:
+        texts = [text for cell in given if (text := join_fields([spelled(plain(cell), "text")]))]
+    except CellError as error:
+        raise InputError(f"the unlabelled texts: {error}") from None
+    return as_unlabelled(texts, f"the unlabelled texts: {len(texts):,} rows", ["text"])
 
 
 def read_rows(

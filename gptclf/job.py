@@ -14,6 +14,7 @@ from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError, NotComparedError, RefusedError
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.config import RunConfig, SettledConfig, store_location
+from gptclf.records.data import as_lines, row_hash
 from gptclf.stages.heartbeat import Heartbeat, recorded
 from gptclf.stages.inputs import Given, inherit, name_of, read_splits
 from gptclf.store.files import files_at
@@ -35,6 +36,7 @@ class Outcome:
     manifest: Manifest
     report: GateReport
     promoted: bool
+    to_label: list[str]  # the unlabelled texts that are most worth labelling, the best first
 
     def __repr__(self) -> str:
         state = "promoted" if self.promoted else "passed" if self.report.passed else "refused"
@@ -99,7 +101,7 @@ def run(
         with _runner(store, version, address, job, base) as runner:
             manifest = _finetune(runner, dataset)
             report, promoted = _gate_and_promote(runner, dataset)
-            return Outcome(store, version, manifest, report, promoted)
+            return Outcome(store, version, manifest, report, promoted, _to_label(manifest, dataset))
 
 
 def run_prepare(config: RunConfig, reporter: Reporter = SILENT) -> Prepared:
@@ -167,11 +169,17 @@ def _finetune(runner: Runner, dataset: Dataset) -> Manifest:
     return manifest
 
 
+def _to_label(manifest: Manifest, dataset: Dataset) -> list[str]:
+    texts = {row_hash(text): as_lines(text) for text in dataset.unlabelled}
+    guessing = manifest.training.guessing
+    return [texts[key] for key in guessing.to_label] if guessing else []
+
+
 def _gate(
     runner: Runner, on_forgetting: OnForgetting | None, dataset: Dataset | None
 ) -> GateReport:
     if dataset:  # The gate reads only held-out rows, so no others are sent to it.
-        dataset = replace(dataset, splits=dataset.splits | {"train": []}, general=())
+        dataset = replace(dataset, splits=dataset.splits | {"train": []}, general=(), unlabelled=())
     report = runner.gate(on_forgetting, dataset)
     if not report.passed:
         runner.job.note(exit_code=RefusedError.exit_code)

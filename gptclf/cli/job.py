@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,13 +24,24 @@ Url = Annotated[str, Option(metavar="URL", help="Ray's API, such as http://HOST:
 
 
 @with_config
-def run(config: RunConfig, address: options.Address = None, as_json: options.Json = False) -> None:
+def run(
+    config: RunConfig,
+    address: options.Address = None,
+    to_label: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Gets the unlabelled rows that are most worth labelling."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
     """Prepare, fine-tune, gate and promote a classifier. Exits with 3 if the gate refuses."""
     from gptclf.api import train
-    from gptclf.gate.report.words import gate_lines, training_lines
+    from gptclf.data.unlabelled import sheet_to_label
+    from gptclf.gate.report.words import gate_lines, to_label_lines, training_lines
     from gptclf.store.live import live
 
-    done = train(config=config, address=address, progress=terminal)
+    with sheet_to_label(to_label, config) if to_label else nullcontext() as write:
+        done = train(config=config, address=address, progress=terminal)
+        written = write(done.to_label) if write else 0
     version = done.version
     lines = ["", *training_lines(done.manifest), *gate_lines(done.report, version.latest_page())]
     if done.promoted:
@@ -47,12 +59,17 @@ def run(config: RunConfig, address: options.Address = None, as_json: options.Jso
         stays = f" Version {pointer.version} stays live." if pointer else ""
         lines.append(f"Nothing was promoted.{stays}")
         lines.append("Next: the same command, with a remedy or a reason from above dealt with")
+    if to_label:
+        lines.append(f"Wrote the {written:,} rows that are most worth labelling to {to_label}.")
+    elif done.to_label:
+        lines += to_label_lines(done.to_label, version.plan().config.examples)
     values = {
         "name": version.name,
         "version": version.number,
         "promoted": done.promoted,
         "gate": done.report.model_dump(mode="json"),
         "training": done.manifest.training.model_dump(),
+        "to_label": done.to_label if version.plan().config.examples else [],
         "exits": [one.model_dump() for one in done.manifest.spec.exits],
         **done.manifest.evaluation.model_dump(),
     }

@@ -125,7 +125,7 @@ def _option(key: str, field: FieldInfo) -> object:
         words = f"{words} By default, {field.default}."
     if key == "data":
         return Annotated[kind | None, Argument(metavar=field.title, help=words)]
-    flag = "--minimum" if key == "minimums" else f"--{name}"
+    flag = f"--{name.removesuffix('s')}" if key in ("minimums", "descriptions") else f"--{name}"
     if kind is bool:
         flag = f"--{name}/--no-{name}"
     return Annotated[kind | None, Option(flag, metavar=field.title, help=words)]

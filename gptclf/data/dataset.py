@@ -2,15 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 from gptclf.data.general import Exchange
-from gptclf.data.profile import count_conflicts, is_multi_label, respell, spellings
+from gptclf.data.profile import count_conflicts, is_multi_label, match_spellings, respell, spellings
 from gptclf.data.reader import Labelled
 from gptclf.data.splits import MIN_TO_SPLIT, assign_splits
+from gptclf.data.unlabelled import are_few, worth_guessing
 from gptclf.errors import InputError, listed
-from gptclf.records.data import SPLITS, Row, Split, row_hash
+from gptclf.records.data import SPLITS, Row, Source, Split, row_hash
 
 MAX_CLASSES = 1000
 
@@ -22,28 +23,35 @@ class Dataset:
     splits: dict[Split, list[Row]]  # a held-out row's label may be missing from `labels`
     notes: list[str]
     general: Sequence[Exchange] = ()  # instructions to mix into training
+    unlabelled: Sequence[str] = ()  # texts whose labels training is to guess
+    descriptions: Mapping[str, str] = field(default_factory=dict)  # of classes, for guessing
 
 
 def build_dataset(
-    files: Mapping[Split, Labelled],
+    files: Mapping[Source, Labelled],
     earlier: Mapping[str, Split],
     seed: int,
     known: Sequence[str] = (),
+    named: Sequence[str] = (),
 ) -> Dataset:
     """A held-out split that has no file of its own is drawn from the training file.
 
-    A label that is `known` in any letter case is spelled that way.
+    A label that is `known` in any letter case is spelled that way. The `named` classes need no
+    labelled row.
     """
     notes = [file.summary for file in files.values()]
-    splits = _merge_spellings({split: file.rows for split, file in files.items()}, known, notes)
+    named = list(match_spellings(named, known).values())
+    given: dict[Split, list[Row]] = {split: files[split].rows for split in SPLITS if split in files}
+    splits = _merge_spellings({"train": [], **given}, [*named, *known], notes)
     multi_label = is_multi_label(chain(*splits.values()))
     splits |= assign_splits(
         splits["train"], [split for split in SPLITS if split not in files], earlier, seed
     )
-    labels = sorted(labels_in(splits["train"]))
+    labels = sorted(labels_in(splits["train"]).union(named))
     if len(labels) < 2:
         raise InputError(f"a classifier needs two classes, and the training rows have {labels}")
-    texts = len({row.text for row in splits["train"]})
+    unlabelled = _to_guess(files, splits, len(labels), seed, notes)
+    texts = len({row.text for row in splits["train"]}) + len(unlabelled)
     if len(labels) > MAX_CLASSES or (not multi_label and len(labels) > max(20, texts * 0.9)):
         raise InputError(
             f"{len(labels):,} classes for {texts:,} training texts: is --label-column right? "
@@ -52,6 +60,7 @@ def build_dataset(
     notes.append(
         f"{len(labels)} classes{', multi-label' if multi_label else ''}; rows: "
         + ", ".join(f"{len(splits[s]):,} {s}" for s in SPLITS)
+        + (f", {len(unlabelled):,} unlabelled" if unlabelled else "")
     )
     for split in SPLITS[1:]:
         found = labels_in(splits[split])
@@ -64,16 +73,39 @@ def build_dataset(
             notes.append(f"{split} rows count as wrong where no training row has their label: "
                          f"{some(unknown)}")  # fmt: skip
     sizes = Counter(label for row in splits["train"] for label in row.labels)
-    if scarce := [label for label in labels if sizes[label] < 3]:
+    if not unlabelled and (scarce := [label for label in labels if sizes[label] < 3]):
         notes.append(f"One or two training rows are too few to learn much from: {some(scarce)}")
     if unevaluated := set(labels) - labels_in(splits["test"]):
-        why = "" if "test" in files else f" (a split needs {MIN_TO_SPLIT} distinct new texts)"
+        drawn = "train" in files and "test" not in files
+        why = "" if not drawn else f" (a split needs {MIN_TO_SPLIT} distinct new texts)"
         notes.append(f"Trained but unevaluated, with no test row{why}: {some(unevaluated)}")
-    return Dataset(labels, multi_label, splits, notes + _repeats(splits))
+    return Dataset(labels, multi_label, splits, notes + _repeats(splits), unlabelled=unlabelled)
 
 
 def labels_in(rows: Iterable[Row]) -> set[str]:
     return {label for row in rows for label in row.labels}
+
+
+def _to_guess(
+    files: Mapping[Source, Labelled],
+    splits: Mapping[Split, list[Row]],
+    classes: int,
+    seed: int,
+    notes: list[str],
+) -> list[str]:
+    """The training file's own rows with no label count too, once a run has unlabelled texts."""
+    if "unlabelled" not in files:
+        return []
+    labelled = list(chain(*splits.values()))
+    if is_multi_label(labelled):
+        raise InputError("--unlabelled needs one label for each text, and some rows have several")
+    if not are_few(len(splits["train"]), classes):
+        if len(labels_in(splits["train"])) < classes:
+            raise InputError("with so many labelled rows, each of --labels needs some of its own")
+        notes.append("With so many labelled rows, the unlabelled texts are not used")
+        return []
+    texts = chain(*(files[key].unlabelled for key in files if key in ("train", "unlabelled")))
+    return worth_guessing(texts, labelled, classes, seed)
 
 
 def _merge_spellings(

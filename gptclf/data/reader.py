@@ -31,6 +31,7 @@ class Labelled:
     text_columns: list[str | int] = field(default_factory=list)
     label_column: str | int | None = None
     set_aside: dict[str, int] = field(default_factory=dict)  # by reason
+    unlabelled: list[str] = field(default_factory=list)  # the texts that have no label
 
 
 def read_labelled(
@@ -71,7 +72,9 @@ def _labelled(table: Table, reading: Reading, likely: Reading) -> Labelled:
     if not records:
         raise InputError(f"{table.source} has no row with both a text and a label")
     text_at, label_at = _choose(layout, reading)
-    rows, set_aside, notes = _rows(layout, records, text_at, label_at, reading.label_separator)
+    rows, unlabelled, set_aside, notes = _rows(
+        layout, records, text_at, label_at, reading.label_separator
+    )
     if not rows:
         raise InputError(f"{table.source} has no row with both a text and a label")
     shown = layout.shown
@@ -84,7 +87,15 @@ def _labelled(table: Table, reading: Reading, likely: Reading) -> Labelled:
         *(f"set aside {count:,} {why}" for why, count in set_aside.items()),
     ]
     return Labelled(
-        rows, table.hash(), "; ".join(summary), len(records), shown, texts, label, set_aside
+        rows,
+        table.hash(),
+        "; ".join(summary),
+        len(records),
+        shown,
+        texts,
+        label,
+        set_aside,
+        unlabelled,
     )
 
 
@@ -101,12 +112,12 @@ def _choose(layout: Layout, reading: Reading) -> tuple[list[int], int]:
 
 def _rows(
     layout: Layout, records: Sequence[Record], text_at: list[int], label_at: int, split: str | None
-) -> tuple[list[Row], dict[str, int], list[str]]:
+) -> tuple[list[Row], list[str], dict[str, int], list[str]]:
     needed = max(*text_at, label_at) + 1
     layout = replace(layout, overflow=max(layout.overflow, needed))
     mends, header = layout.mends(text_at), layout.header
     heading = text_of(header, text_at) if header else None
-    rows, spilled = [], []
+    rows, unlabelled, spilled = [], [], []
     set_aside: Counter[str] = Counter()
     for number, typed in records:
         cells = layout.fitted(number, typed, needed)
@@ -119,8 +130,11 @@ def _rows(
             raise InputError(f"{layout.table.place(number)}: {error}") from None
         if header and text == heading and cells[label_at] == header[label_at]:
             set_aside["repeating the header"] += 1
-        elif not text or labels is None:
-            set_aside["with no label" if text else "with no text"] += 1
+        elif not text:
+            set_aside["with no text"] += 1
+        elif labels is None:
+            set_aside["with no label"] += 1
+            unlabelled.append(text)
         else:
             rows.append(Row(text, labels))
     if spilled and label_at > min(text_at):
@@ -128,7 +142,7 @@ def _rows(
     what = f"joined {len(spilled):,} texts that ran on into unnamed columns"
     if not mends:
         what = f"did not read the cells that {len(spilled):,} rows have in unnamed columns"
-    return rows, dict(set_aside), [what] * bool(spilled)
+    return rows, unlabelled, dict(set_aside), [what] * bool(spilled)
 
 
 def _refuse_shifted(layout: Layout, spilled: list[Record], label_at: int, rows: list[Row]) -> None:

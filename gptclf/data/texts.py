@@ -33,7 +33,8 @@ class Texts:
         self.bytes_hash = layout.table.bytes_hash
         # A bad row is found now, and not after hours of scoring.
         self.count = sum(1 for _ in self)
-        source, columns = layout.table.source, (repr(layout.shown[at]) for at in text_at)
+        self.text_columns = [layout.shown[at] for at in text_at]
+        source, columns = layout.table.source, map(repr, self.text_columns)
         summary = [
             f"{PurePath(source).name or source}: {self.count:,} rows, "
             f"text in column {' + '.join(columns)}",

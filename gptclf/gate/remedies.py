@@ -29,7 +29,7 @@ def remedies(
     if decision.serving.status == "failed":
         yield _MEND_THE_ENGINE
     elif decision.waivable:
-        yield from _for_unfitness(training, version)
+        yield from _for_unfitness(training, version, _has_held_out_rows(decision))
     elif decision.forgetting.status == "not covered":
         yield from (_COVER, route)
     else:
@@ -77,14 +77,21 @@ def _for_forgetting(spec: ClassifierSpec, training: Training) -> Iterator[Remedy
         yield Remedy(name=_SMALLER, how="--method lora --rank 4")
 
 
-def _for_unfitness(training: Training, version: str) -> Iterator[Remedy]:
-    if training.under_trained:
+def _has_held_out_rows(decision: Decision) -> bool:
+    return bool(decision.fitness and decision.fitness.guessing.found is not None)
+
+
+def _for_unfitness(training: Training, version: str, is_scored: bool) -> Iterator[Remedy]:
+    if is_scored and training.under_trained and not training.guessing:
         how = f"--epochs {2 * training.settings.epochs}"
         yield Remedy(name="Train for longer, since the last epoch was still the best", how=how)
     if training.held_back:
         name = "Train again, and keep the better checkpoint that forgot"
         yield Remedy(name=name, how="--on-forgetting route")
-    yield Remedy(name="Add rows or mend labels, going by the report's examples")
+    if is_scored:
+        yield Remedy(name="Add rows or mend labels, going by the report's examples")
+    else:
+        yield Remedy(name="Label some texts, so that it can be scored", how="--test FILE")
     yield Remedy(
         name="Accept it as it is, on the record", how=f"gptclf promote {version} --accept REASON"
     )

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
 from gptclf.choices import (
     DEFAULT_BASE,
@@ -86,14 +86,25 @@ def _words(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-def _score_pairs(value: object) -> object:
-    """The command line gives a list such as ["accuracy=0.9"]."""
-    if not isinstance(value, list):
-        return value
-    pairs = [str(item).rpartition("=") for item in value]
-    if not all(score for score, _, _ in pairs):
-        raise ValueError("give SCORE=X, such as accuracy=0.9")
-    return {score: least for score, _, least in pairs}
+def _pairs(split: Callable[[str, str], tuple[str, str, str]], form: str) -> BeforeValidator:
+    """Accept a dict as the command line gives it, which is a list such as ["accuracy=0.9"]."""
+
+    def as_dict(value: object) -> object:
+        if not isinstance(value, list):
+            return value
+        pairs = [split(str(item), "=") for item in value]
+        if not all(key and equals for key, equals, _ in pairs):
+            raise ValueError(f"give {form}")
+        return {key: own for key, _, own in pairs}
+
+    return BeforeValidator(as_dict)
+
+
+def _class_names(value: object) -> object:
+    """Split a lone string at its commas. In a longer list, a name may have one."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return value.split(",") if isinstance(value, str) else value
 
 
 def _absolute(path: Path) -> Path:
@@ -112,6 +123,8 @@ _AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str | int)
 Columns = Annotated[list[Column], Field(min_length=1), _AS_LIST]
 File = Annotated[Path, AfterValidator(_absolute)]
 Minimums = dict[Annotated[str, AfterValidator(_check_score)], Annotated[float, Field(ge=0, le=1)]]
+Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+ClassNames = Annotated[list[Words], Field(min_length=2), BeforeValidator(_class_names)]
 Modules = Annotated[list[Module], Field(min_length=1), BeforeValidator(_words)]
 Keys = Annotated[list[Annotated[str, AfterValidator(_check_inheritable)]], BeforeValidator(_words)]
 
@@ -151,6 +164,15 @@ class RunConfig(Reading):
     data: Location | None = _setting(f"{FORMATS} By default, a built-in sample.", "DATA")
     validation: Location | None = _setting("By default, a tenth of DATA.", "FILE")
     test: Location | None = _setting("By default, a tenth of DATA.", "FILE")
+    unlabelled: Location | None = _setting(
+        "Texts to learn from when labelled rows are few, or there are none.", "FILE"
+    )
+    labels: ClassNames | None = _setting("The classes of the unlabelled texts.", "A,B,C")
+    descriptions: Annotated[dict[str, Words], _pairs(str.partition, "LABEL=WORDS")] = Field(
+        default_factory=dict,
+        title="LABEL=WORDS",
+        description="What a class means, if its name does not say. Repeatable.",
+    )
     name: Annotated[str, AfterValidator(check_name)] | None = _setting(
         "By default, from the file's name."
     )
@@ -193,7 +215,7 @@ class RunConfig(Reading):
         "block refuses tuned weights that forgot. route reports it and lets them pass.",
         default="block",
     )
-    minimums: Annotated[Minimums, BeforeValidator(_score_pairs)] = Field(
+    minimums: Annotated[Minimums, _pairs(str.rpartition, "SCORE=X, such as accuracy=0.9")] = Field(
         default_factory=dict,
         title="SCORE=X",
         description="Such as accuracy=0.9 or recall:spam=0.95. Repeatable.",
@@ -218,8 +240,16 @@ class RunConfig(Reading):
 
     @model_validator(mode="after")
     def _held_out_files_need_data(self) -> Self:
-        if self.data is None and (self.validation or self.test):
+        if self.data is None and not self.unlabelled and (self.validation or self.test):
             raise ValueError("a validation or test file needs a training file, DATA")
+        return self
+
+    @model_validator(mode="after")
+    def _unlabelled_texts_have_classes(self) -> Self:
+        if self.labels and not self.unlabelled:
+            raise ValueError("labels name the classes of unlabelled texts: give --unlabelled FILE")
+        if self.unlabelled and not (self.data or self.labels):
+            raise ValueError("unlabelled texts need classes: give --labels A,B,C, or DATA")
         return self
 
     @model_validator(mode="after")
@@ -243,7 +273,8 @@ class SettledConfig(RunConfig):
 
 
 DEFAULTS = RunConfig().model_dump(mode="json")
-_OF_ONE_RUN = {"data", "validation", "test", "name", "inherit", "reset", "promote"}
+_ITS_ROWS = {"data", "validation", "test", "unlabelled", "labels"}
+_OF_ONE_RUN = _ITS_ROWS | {"name", "inherit", "reset", "promote"}
 _OF_ONE_PLACE = {"device", "gpu_wait", "workers", "store"}
 INHERITABLE = [key for key in DEFAULTS if key not in _OF_ONE_RUN | _OF_ONE_PLACE]
 

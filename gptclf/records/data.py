@@ -20,6 +20,7 @@ _MAYBE_MANY_MARKS = re.compile(rf"[^\w\s]{{{_FEW_MARKS}}}")
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
+Source = Split | Literal["unlabelled"]  # what a run's file is for
 
 
 class Row(NamedTuple):

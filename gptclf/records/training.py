@@ -53,6 +53,13 @@ class Epoch(Schema):
     forgetting: Forgetting | None = None
 
 
+class Guessing(Schema):
+    """What a run made of its unlabelled texts."""
+
+    rows: int  # that it trained on, with guessed labels
+    to_label: list[str]  # the hashes of the texts that are most worth labelling, the best first
+
+
 class Training(Schema):
     settings: Settings
     device: str  # in words, for people
@@ -65,6 +72,7 @@ class Training(Schema):
     chosen_epoch: int  # from 1
     resumed_at: int  # the step that a checkpoint gave, or 0
     seconds: float
+    guessing: Guessing | None = None
 
     @property
     def under_trained(self) -> bool:

@@ -9,7 +9,7 @@ from gptclf.errors import DamagedError, InputError
 from gptclf.records import Schema
 from gptclf.records.classifier import ClassifierSpec, Probe
 from gptclf.records.config import Reading, RunConfig, SettledConfig
-from gptclf.records.data import Row, Split
+from gptclf.records.data import Row, Source
 from gptclf.records.gate import BaseRef
 from gptclf.records.training import Evaluation, Prediction, Training
 
@@ -26,7 +26,7 @@ class Plan(Schema):
     created: datetime
     settings: dict[str, JsonValue]  # those that were given or inherited, and no defaults
     inherited: list[str] = Field(default_factory=list)  # the keys of the inherited settings
-    files: dict[Split, str]  # hashes, as are `suite` and `baseline`
+    files: dict[Source, str]  # hashes, as are `suite` and `baseline`
     base: BaseRef
     suite: str
     added_cases: list[str] | None = None  # the ids of those that `cases` added to the suite

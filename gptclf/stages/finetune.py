@@ -28,6 +28,7 @@ from gptclf.training.distributed import ONE_WORKER, WorkerGroup
 from gptclf.training.finetune import Trainer, make_settings
 from gptclf.training.loop import as_tokens
 from gptclf.training.memory import require_room
+from gptclf.training.pseudo_labels import with_guesses
 
 
 def finetune_version(
@@ -52,6 +53,9 @@ def finetune_version(
     engine = Engine(base, device)
     suite, baseline = stored_suite(store, plan.suite), store.baseline(plan.baseline)
     examiner = Examiner(engine, suite, baseline, reporter)
+    guessing = None
+    if dataset.unlabelled:
+        dataset, guessing = with_guesses(engine, plan.spec, dataset, workers, reporter)
     settings = make_settings(plan.config, len(dataset.splits["train"]))
     general = [as_tokens(row, base) for row in dataset.general]
     # Named by all that decides the run's course, so that the same command finds it again.
@@ -79,7 +83,7 @@ def finetune_version(
         weights=hash_bytes(weights),
         predictions=hash_bytes(predictions),
         probes=probes,
-        training=trained.training,
+        training=trained.training.model_copy(update={"guessing": guessing}),
         evaluation=trained.evaluation,
     )
     version.add_artifact(manifest, weights, predictions)

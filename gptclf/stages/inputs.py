@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from gptclf.data.profile import match_spellings
 from gptclf.data.reader import SAMPLE, Labelled, read_labelled
+from gptclf.data.unlabelled import read_unlabelled
 from gptclf.errors import DamagedError, InputError
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.config import (
@@ -24,7 +25,7 @@ from gptclf.records.config import (
     store_location,
     unused_by,
 )
-from gptclf.records.data import SPLITS, Row, Split
+from gptclf.records.data import SPLITS, Row, Source
 from gptclf.records.version import Pinned, Plan
 from gptclf.store.files import files_at
 from gptclf.store.live import live
@@ -36,14 +37,29 @@ if TYPE_CHECKING:
     from gptclf.gate.suite import Suite
     from gptclf.model.checkpoint import Base
 
-Given = Mapping[Split, Labelled]
+Given = Mapping[Source, Labelled]
 
 
 def read_splits(config: RunConfig, given: Given | None = None) -> Given:
-    """Read each split's file, unless `given` has that split in memory already."""
-    given = given or {}
-    places = dict(zip(SPLITS, (config.data or SAMPLE, config.validation, config.test), strict=True))
-    return {s: given.get(s) or _read_file(place, config) for s, place in places.items() if place}
+    """Read each of the run's files, unless `given` has it in memory already."""
+    given, data = given or {}, config.data or (None if config.unlabelled else SAMPLE)
+    places = zip(SPLITS, (data, config.validation, config.test), strict=True)
+    files: dict[Source, Labelled] = {
+        split: given.get(split) or _read_file(place, config) for split, place in places if place
+    }
+    if config.unlabelled:
+        reading, likely = split_columns(config)
+        columns = files["train"].text_columns if data else likely.text_column or []
+        own = given.get("unlabelled") or read_unlabelled(
+            config.unlabelled, reading, [name for name in columns if isinstance(name, str)]
+        )
+        if data and len(own.text_columns) != len(columns):
+            raise InputError(
+                f"the labelled rows have {len(columns)} text columns, and the unlabelled have "
+                f"{len(own.text_columns)}: give --text-column for each"
+            )
+        files["unlabelled"] = own
+    return files
 
 
 def split_columns(config: RunConfig) -> tuple[Reading, Reading]:
@@ -66,7 +82,7 @@ def noting_absent(file: Labelled, likely: Reading) -> Labelled:
 
 
 def name_of(config: RunConfig) -> str:
-    stem = Path(str(config.data or SAMPLE).removesuffix(".gz")).stem
+    stem = Path(str(config.data or config.unlabelled or SAMPLE).removesuffix(".gz")).stem
     words = re.findall(r"[A-Za-z0-9_]+", stem)
     return config.name or "-".join(words).lstrip("_-")[:64] or "classifier"
 
@@ -275,7 +291,10 @@ def _respelled(minimums: Mapping[str, float], labels: list[str]) -> dict[str, fl
 
 def _in_words(value: object) -> str:
     if isinstance(value, dict):
-        value = [f"{score} >= {least:g}" for score, least in value.items()]
+        value = [
+            f"{key}={own}" if isinstance(own, str) else f"{key} >= {own:g}"
+            for key, own in value.items()
+        ]
     if isinstance(value, list):
         return ", ".join(value) or "none"
     if isinstance(value, bool):

@@ -9,9 +9,10 @@ import torch
 
 from gptclf.backends import choose_device
 from gptclf.classifiers import swap_head
-from gptclf.data.dataset import Dataset, build_dataset
+from gptclf.data.dataset import Dataset, build_dataset, labels_in
 from gptclf.data.general import read_general
 from gptclf.data.reader import Labelled
+from gptclf.data.unlabelled import descriptions_of
 from gptclf.errors import InputError
 from gptclf.gate.baseline import baseline_for
 from gptclf.gate.noise import with_noise
@@ -60,13 +61,14 @@ def prepare(
     store = Store.open(store_location(config.store), create=True)
     name = name_of(config)
     earlier = store.earlier_splits(name)
-    dataset = build_dataset(files, earlier, config.seed, inheritance.labels)
+    dataset = build_dataset(files, earlier, config.seed, inheritance.labels, config.labels or ())
+    dataset = _with_descriptions(dataset, config)
     dataset = with_general(dataset, config, suite, reporter)
-    _require_a_row_for_each_worker(config, len(dataset.splits["train"]))
+    _require_a_row_for_each_worker(config, len(dataset.splits["train"]) + len(dataset.unlabelled))
     dataset = replace(dataset, labels=inheritance.class_order(dataset.labels))
     minimums = inheritance.minimums(dataset.labels)
     pinned = inheritance.pinned(pinned_file, dataset.labels)
-    if config.data is None:
+    if config.data is None and not config.unlabelled:
         reporter.say("No DATA: using the built-in sample, model-written and model-labelled")
     for note in dataset.notes:
         reporter.say(note)
@@ -112,7 +114,7 @@ def prepare(
         added_cases=added_cases,
         baseline=store.add_baseline(baseline),
         spec=spec,
-        columns=_named_columns(files["train"], config),
+        columns=_named_columns(files.get("train") or files["unlabelled"], config),
         minimums=minimums,
         pinned=store.add_pinned(pinned) if pinned else None,
     )
@@ -123,16 +125,17 @@ def prepare(
 def reread(version: Version) -> Dataset:
     """Read the rows that a version was prepared with. The store holds only their hashes."""
     plan = version.plan()
-    if STANDARD_INPUT in (plan.config.data, plan.config.validation, plan.config.test):
+    config = plan.config
+    if STANDARD_INPUT in (config.data, config.validation, config.test, config.unlabelled):
         raise InputError(f"the rows of {version} came from a pipe or from Python, and are gone")
-    files = read_splits(plan.config)
+    files = read_splits(config)
     if changed := [split for split, file in files.items() if file.hash != plan.files[split]]:
         raise InputError(
             f"the {changed[0]} file has changed since {version} was prepared: prepare again"
         )
     earlier = version.assignments().splits()
-    dataset = build_dataset(files, earlier, plan.config.seed, plan.spec.labels)
-    return replace(dataset, labels=plan.spec.labels)
+    dataset = build_dataset(files, earlier, config.seed, plan.spec.labels, config.labels or ())
+    return _with_descriptions(replace(dataset, labels=plan.spec.labels), config)
 
 
 def with_general(dataset: Dataset, config: RunConfig, suite: Suite, reporter: Reporter) -> Dataset:
@@ -147,6 +150,14 @@ def with_general(dataset: Dataset, config: RunConfig, suite: Suite, reporter: Re
         )
     encoding = None if config.is_inherited("encoding") else config.encoding
     return replace(dataset, general=read_general(place, encoding, suite.cases, reporter))
+
+
+def _with_descriptions(dataset: Dataset, config: RunConfig) -> Dataset:
+    inherited, taught = config.is_inherited("descriptions"), labels_in(dataset.splits["train"])
+    if config.descriptions and not (config.unlabelled or inherited):
+        raise InputError("--description helps to guess labels, so it needs --unlabelled FILE")
+    found = descriptions_of(config.descriptions, dataset.labels, taught, inherited=inherited)
+    return replace(dataset, descriptions=found)
 
 
 def _require_a_row_for_each_worker(config: RunConfig, rows: int) -> None:

@@ -37,9 +37,10 @@ def memory_needed(
     """`itemsize` is that of the saved weights. A GPU with more to spare caches more."""
     backend = backend_for(device)
     dtype, method = DTYPES[backend.training_precision], METHODS[config.method]
-    rows = [*dataset.splits["train"], *dataset.splits["validation"]]
+    texts = [row.text for row in dataset.splits["train"] + dataset.splits["validation"]]
+    texts += dataset.unlabelled
     limit = config.max_tokens or MAX_TOKENS
-    lengths = [min(len(row.text) // _CHARACTERS_PER_TOKEN, limit) + 2 for row in rows]
+    lengths = [min(len(text) // _CHARACTERS_PER_TOKEN, limit) + 2 for text in texts]
 
     # A small base is also held as it is quickest to multiply, forwards and backwards.
     copies = (
@@ -47,16 +48,21 @@ def memory_needed(
     )
     trained = trained_weights(model, config.method, config.rank or RANK)
     mix = model.vocab_size * model.width * 8 if config.mix or config.mix_data else 0
-    pooled = 0 if method.tunes_body else min(len(rows), MAX_POOLED) * _POOLED_FEATURES * model.width
+    pooled = (
+        0 if method.tunes_body else min(len(texts), MAX_POOLED) * _POOLED_FEATURES * model.width
+    )
 
     kept = model.kv_size * dtype.itemsize if config.method == "readout" else model.width * 4
     cache = sum(lengths) * kept if sum(lengths) * kept <= ACTIVATION_BUDGET else 0  # or on disk
-    batch_size = make_settings(config, max(len(dataset.splits["train"]), 1)).batch_size
+    rows = len(dataset.splits["train"]) + len(dataset.unlabelled)
+    batch_size = make_settings(config, max(rows, 1)).batch_size
     step = _step(lengths, batch_size, step_bytes(model, config.method, dtype))
     frozen_pass = min(sum(lengths), backend.tokens_per_batch) * (kept + 16 * model.mlp_width)
     training = cache + max(step, frozen_pass) + 6 * pooled + mix
+    # Three copies of the features, and four matrices that compare each text with every other.
+    guessing = 4 * len(texts) * (18 * model.width + 4 * len(texts)) if dataset.unlabelled else 0
     gate = _SUITE_TOKENS * model.kv_size * 4
-    rest = copies + trained * _BYTES_PER_TRAINED_WEIGHT + max(training, gate)
+    rest = copies + trained * _BYTES_PER_TRAINED_WEIGHT + max(training, gate, guessing)
     return Need(model.size * itemsize, rest)
 
 

@@ -82,6 +82,10 @@ def training_lines(manifest: Manifest) -> Iterator[str]:
     training, scores = manifest.training, manifest.evaluation
     why = ", because those that do better on validation forgot" if training.held_back else ""
     yield f"Kept epoch {training.chosen_epoch} of {len(training.epochs)}{why}."
+    if guessing := training.guessing:
+        yield f"Of its {training.rows:,} training rows, {guessing.rows:,} had guessed labels."
+        if not scores.validation:
+            yield "With no validation rows, its confidence is not calibrated."
     if exits := manifest.spec.exits:
         shares = ", ".join(f"{one.leaving:.0%} after {one.depth}" for one in exits)
         yield f"Validation texts that need fewer than {manifest.spec.depth} blocks: {shares}."
@@ -96,6 +100,12 @@ def training_lines(manifest: Manifest) -> Iterator[str]:
         yield f"  {unseen.accuracy:.2%} right on the {unseen.rows:,} rows not also in training"
     if scores.unevaluated:
         yield f"  Unevaluated classes: {', '.join(scores.unevaluated)}"
+
+
+def to_label_lines(texts: Sequence[str], shown: bool) -> Iterator[str]:
+    yield f"{len(texts):,} texts are most worth labelling next. --to-label FILE writes them all."
+    for text in texts[:_MAX_SHOWN] if shown else ():
+        yield f"  {_short(text)}"
 
 
 def score_lines(subject: str, test: Scores, multi_label: bool) -> Iterator[str]:

@@ -1,0 +1,89 @@
+"""Texts with no label, and classes that have a name but perhaps no labelled row."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from gptclf.data.profile import match_spellings
+from gptclf.data.reader import Labelled
+from gptclf.data.texts import open_texts
+from gptclf.data.writers import writing
+from gptclf.errors import InputError, listed
+from gptclf.records import hash_bytes, hash_json
+from gptclf.records.config import STANDARD_INPUT, Reading, RunConfig
+from gptclf.records.data import Row, row_hash
+
+MIN_TEXTS, MIN_TEXTS_PER_CLASS = 20, 2
+MAX_TEXTS = 4000  # every text is compared with every other
+# With more labelled rows than either of these, guessed labels would add more noise than knowledge.
+FEW_ROWS, FEW_ROWS_PER_CLASS = 2500, 32
+
+
+def read_unlabelled(location: str | Path, reading: Reading, likely: Sequence[str]) -> Labelled:
+    """A column of labels is ignored. `likely` names the text columns to prefer."""
+    with open_texts(location, reading, likely) as texts:
+        found = [text for text, _ in texts if text]
+    return as_unlabelled(found, texts.summary, texts.text_columns)
+
+
+def as_unlabelled(texts: list[str], summary: str, columns: Sequence[str | int]) -> Labelled:
+    return Labelled([], hash_json(texts), summary, text_columns=list(columns), unlabelled=texts)
+
+
+def worth_guessing(
+    texts: Iterable[str], labelled: Iterable[Row], classes: int, seed: int
+) -> list[str]:
+    """Return a sample of the texts that have no label on any split, in no order of the file's."""
+    taken = {row_hash(row.text) for row in labelled}
+    new = {key: text for text in texts if (key := row_hash(text)) not in taken}
+    if len(new) < (needed := max(MIN_TEXTS, MIN_TEXTS_PER_CLASS * classes)):
+        raise InputError(
+            f"--unlabelled needs at least {needed:,} distinct texts that no other file labels, "
+            f"and has {len(new):,}"
+        )
+    order = sorted(new, key=lambda key: hash_bytes(f"{seed}:{key}".encode()))
+    return [new[key] for key in order[:MAX_TEXTS]]
+
+
+def are_few(rows: int, classes: int) -> bool:
+    return rows <= min(FEW_ROWS, FEW_ROWS_PER_CLASS * classes)
+
+
+def descriptions_of(
+    given: Mapping[str, str], labels: Sequence[str], taught: Collection[str], *, inherited: bool
+) -> dict[str, str]:
+    """Spell the labels as the run does. A class that is not `taught` by rows needs words."""
+    spelled = match_spellings(given, labels)
+    if not inherited and (unknown := [key for key in given if spelled[key] not in labels]):
+        raise InputError(f"--description names {unknown[0]!r}, which is not a class")
+    found = {spelled[key]: words for key, words in given.items() if spelled[key] in labels}
+    untaught = [label for label in labels if label not in taught]
+    if mute := [x for x in untaught if not any(map(str.isalpha, found.get(x, x)))]:
+        raise InputError(
+            f"a class with no labelled row needs words, and {listed(list(map(repr, mute)))} has "
+            "none: give --description LABEL=WORDS"
+        )
+    return found
+
+
+@contextmanager
+def sheet_to_label(output: Path, config: RunConfig) -> Iterator[Callable[[Iterable[str]], int]]:
+    """Give a function that writes the rows of some unlabelled texts, with a column for labels."""
+    if config.unlabelled in (None, STANDARD_INPUT):
+        raise InputError("--to-label copies rows from a file: give --unlabelled FILE")
+    if output.exists():
+        raise InputError(f"{output} exists, and may hold labels. Give --to-label a new file")
+    with open_texts(str(config.unlabelled), config) as texts:
+        column = config.label_column or "label"
+        has_column = column.casefold() in {name.strip().casefold() for name in texts.names}
+        added: dict[str, type] = {} if has_column else {column: str}
+        with writing(output, texts, added) as write:
+
+            def write_rows(chosen: Iterable[str]) -> int:
+                wanted = dict.fromkeys(map(row_hash, chosen))
+                rows = {key: cells for text, cells in texts if (key := row_hash(text)) in wanted}
+                for key in filter(rows.__contains__, wanted):  # the best first
+                    write([*rows[key], *[None] * len(added)])
+                return len(rows)
+
+            yield write_rows
