@@ -42,15 +42,20 @@ def build_dataset(
     notes = [file.summary for file in files.values()]
     named = list(match_spellings(named, known).values())
     given: dict[Split, list[Row]] = {split: files[split].rows for split in SPLITS if split in files}
-    splits = _merge_spellings({"train": [], **given}, [*named, *known], notes)
+    splits = _merge_spellings({"train": [], "validation": [], **given}, [*named, *known], notes)
     multi_label = is_multi_label(chain(*splits.values()))
-    splits |= assign_splits(
-        splits["train"], [split for split in SPLITS if split not in files], earlier, seed
-    )
+    drawn = [split for split in SPLITS[1:] if split not in files]
+    guesses = "unlabelled" in files and _can_guess(splits["train"], named, multi_label, notes)
+    if guesses and "validation" in drawn:  # so few rows would choose the epoch by chance
+        drawn.remove("validation")
+    splits |= assign_splits(splits["train"], drawn, earlier, seed)
     labels = sorted(labels_in(splits["train"]).union(named))
     if len(labels) < 2:
         raise InputError(f"a classifier needs two classes, and the training rows have {labels}")
-    unlabelled = _to_guess(files, splits, len(labels), seed, notes)
+    unlabelled = []
+    if guesses:  # the training file's own rows with no label count too
+        bare = chain(*(files[key].unlabelled for key in files if key in ("train", "unlabelled")))
+        unlabelled = worth_guessing(bare, chain(*splits.values()), len(labels), seed)
     texts = len({row.text for row in splits["train"]}) + len(unlabelled)
     if len(labels) > MAX_CLASSES or (not multi_label and len(labels) > max(20, texts * 0.9)):
         raise InputError(
@@ -76,8 +81,8 @@ def build_dataset(
     if not unlabelled and (scarce := [label for label in labels if sizes[label] < 3]):
         notes.append(f"One or two training rows are too few to learn much from: {some(scarce)}")
     if unevaluated := set(labels) - labels_in(splits["test"]):
-        drawn = "train" in files and "test" not in files
-        why = "" if not drawn else f" (a split needs {MIN_TO_SPLIT} distinct new texts)"
+        is_drawn = "train" in files and "test" in drawn
+        why = f" (a split needs {MIN_TO_SPLIT} distinct new texts)" if is_drawn else ""
         notes.append(f"Trained but unevaluated, with no test row{why}: {some(unevaluated)}")
     return Dataset(labels, multi_label, splits, notes + _repeats(splits), unlabelled=unlabelled)
 
@@ -86,26 +91,16 @@ def labels_in(rows: Iterable[Row]) -> set[str]:
     return {label for row in rows for label in row.labels}
 
 
-def _to_guess(
-    files: Mapping[Source, Labelled],
-    splits: Mapping[Split, list[Row]],
-    classes: int,
-    seed: int,
-    notes: list[str],
-) -> list[str]:
-    """The training file's own rows with no label count too, once a run has unlabelled texts."""
-    if "unlabelled" not in files:
-        return []
-    labelled = list(chain(*splits.values()))
-    if is_multi_label(labelled):
+def _can_guess(rows: list[Row], named: Sequence[str], multi_label: bool, notes: list[str]) -> bool:
+    if multi_label:
         raise InputError("--unlabelled needs one label for each text, and some rows have several")
-    if not are_few(len(splits["train"]), classes):
-        if len(labels_in(splits["train"])) < classes:
-            raise InputError("with so many labelled rows, each of --labels needs some of its own")
-        notes.append("With so many labelled rows, the unlabelled texts are not used")
-        return []
-    texts = chain(*(files[key].unlabelled for key in files if key in ("train", "unlabelled")))
-    return worth_guessing(texts, labelled, classes, seed)
+    taught = labels_in(rows)
+    if are_few(len(rows), len(taught.union(named))):
+        return True
+    if not taught.issuperset(named):
+        raise InputError("with so many labelled rows, each of --labels needs some of its own")
+    notes.append("With so many labelled rows, the unlabelled texts are not used")
+    return False
 
 
 def _merge_spellings(

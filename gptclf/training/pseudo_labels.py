@@ -141,7 +141,7 @@ def _leave_one_out(similarity: Tensor, ridge: Tensor) -> Tensor:
     """
     fitted = len(ridge)
     gram = similarity[:fitted, :fitted] + ridge.diag()
-    hat = torch.linalg.solve(gram, similarity[:fitted]).T
+    hat: Tensor = torch.linalg.solve(gram, similarity[:fitted]).T
     hat[:fitted] /= (1 - hat.diagonal())[:, None]
     hat.diagonal().zero_()
     return hat

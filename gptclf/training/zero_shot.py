@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gptclf.backends import upload
 from gptclf.classifiers.activations import Needs, compute_activations
 from gptclf.classifiers.base import FrozenBody
 from gptclf.inference.engine import Engine
@@ -93,7 +94,7 @@ def _read(
 ) -> Tensor:
     """Return a row for each text: each class's mean logit as the next token, then the features."""
     backbone, vocabulary = engine.backbone, engine.base.model.out_head.weight
-    classes = torch.stack([vocabulary[list(own)].float().mean(0) for own in words])
+    classes = torch.stack([vocabulary[upload(own, engine.device)].float().mean(0) for own in words])
     # Only differences between classes count, and without the rest no precision is lost.
     classes -= classes.mean(0)
     found = torch.empty(len(texts), len(words) + len(needs.pooled) * backbone.config.width)

@@ -143,6 +143,11 @@ def test_the_texts_to_guess_are_distinct_new_bounded_and_in_no_order_of_the_file
     assert (len(forwards), forwards) == (MAX_TEXTS, backwards)
 
 
+def test_few_rows_are_not_spent_on_validation():
+    found = dataset_with(toy_rows(each=10), [f"text {n}" for n in range(30)])
+    assert [len(found.splits[split]) for split in ("train", "validation", "test")] == [27, 0, 3]
+
+
 def test_guessing_is_only_for_few_rows_with_one_label_each():
     texts, many = [f"text {n}" for n in range(30)], toy_rows(each=80)
     found = dataset_with(many, texts)

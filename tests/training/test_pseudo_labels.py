@@ -2,14 +2,22 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from gptclf.backends import CPU
 from gptclf.classifiers.tasks import SingleLabel
+from gptclf.data.dataset import Dataset
+from gptclf.inference.engine import Engine
+from gptclf.model.checkpoint import load_base
 from gptclf.progress import SILENT
 from gptclf.records.classifier import Tokenization
+from gptclf.records.config import RunConfig
 from gptclf.training import pseudo_labels
 from gptclf.training.distributed import ONE_WORKER
-from gptclf.training.pseudo_labels import class_shares, guess, most_telling, surest
+from gptclf.training.finetune import make_spec
+from gptclf.training.pseudo_labels import class_shares, guess, most_telling, surest, with_guesses
 from gptclf.training.zero_shot import QUESTION, ZeroShot, as_words, standard_scores, zero_shot
-from tests.support import reference_model
+from tests.simulated_device import DEVICE, simulated_device
+from tests.support import WORDS, reference_model, toy_rows
+from tests.training.test_distributed import together
 
 TASK = SingleLabel(["a", "b", "c"])
 
@@ -92,6 +100,38 @@ def test_the_texts_to_label_cover_the_classes_and_avoid_what_is_known():
 )
 def test_a_name_is_read_as_words(label, words):
     assert as_words(label) == words
+
+
+def guessed(engine, workers=ONE_WORKER):
+    rows = toy_rows(each=15)
+    splits = {"train": rows[::15], "validation": [], "test": []}
+    texts = [row.text for row in rows if row not in splits["train"]]
+    described = {label: " ".join(words) for label, words in WORDS.items()}
+    dataset = Dataset(sorted(WORDS), False, splits, [], unlabelled=texts, descriptions=described)
+    spec = make_spec(RunConfig(), engine.base, dataset)
+    dataset, guessing = with_guesses(engine, spec, dataset, workers, SILENT)
+    return dataset.splits["train"], guessing
+
+
+def test_every_family_guesses_better_than_chance(family):
+    rows, guessing = guessed(family)
+    assert len(rows) == 3 + guessing.rows
+    assert len(set(rows) & set(toy_rows(each=15))) > 0.6 * len(rows)
+
+
+def test_a_gpu_reads_the_texts_as_the_cpu_does(engine, tiny_folder):
+    encoding = Tokenization(start_token=engine.base.tokenizer.start, max_tokens=20)
+    asked = encoding, [row.text for row in toy_rows(each=15)], list(WORDS), ONE_WORKER, SILENT
+    with simulated_device():
+        found = zero_shot(Engine(load_base(tiny_folder, DEVICE), DEVICE), *asked)
+    torch.testing.assert_close(found, zero_shot(engine, *asked), atol=0.15, rtol=0)  # in bf16
+
+
+def test_workers_share_the_texts_and_agree_on_the_guesses(engine, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    first, second = together(2, lambda team: guessed(Engine(engine.base, CPU), team))
+    assert first == second
+    assert first[0] == guessed(engine)[0]
 
 
 def test_the_names_likelihoods_are_those_of_transformers(engine, tiny_folder, monkeypatch):
