@@ -7,7 +7,7 @@ DEFAULT_STORE = "gptclf-store"
 USUAL_MIX = 0.05
 FORMATS = "CSV, TSV, JSON, JSONL, Parquet, xlsx, fastText, a folder for each class, s3://..., or -."
 
-MethodName = Literal["readout", "linear", "last-block", "lora", "full"]
+MethodName = Literal["readout", "few-shot", "linear", "last-block", "lora", "full"]
 OnForgetting = Literal["block", "route"]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["int8", "bf16", "fp32"]  # of a classifier's matmuls, the fastest first

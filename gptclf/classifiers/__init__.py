@@ -2,6 +2,7 @@
 
 from gptclf.choices import MethodName
 from gptclf.classifiers.base import Classifier
+from gptclf.classifiers.few_shot import FewShot
 from gptclf.classifiers.finetuned import Full, LastBlock
 from gptclf.classifiers.linear import LinearProbe
 from gptclf.classifiers.lora import Lora
@@ -11,6 +12,7 @@ from gptclf.records.classifier import ClassifierSpec
 
 CLASSIFIERS: dict[MethodName, type[Classifier]] = {
     "readout": Readout,
+    "few-shot": FewShot,
     "linear": LinearProbe,
     "last-block": LastBlock,
     "lora": Lora,

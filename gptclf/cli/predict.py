@@ -28,6 +28,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show how a file will be read, what it holds, and about how long training would take."""
+    from gptclf.data.few_rows import is_few_shot
     from gptclf.data.profile import profile
     from gptclf.data.reader import read_labelled
     from gptclf.records.config import load_config
@@ -59,6 +60,8 @@ def inspect(
 
     from gptclf.stages.inspection import estimate  # only now, because it imports torch
 
+    if is_few_shot(found.rows, facts.labels, facts.multi_label, config.wants_few_shot):
+        config = config.model_copy(update={"method": "few-shot"})
     try:
         cost = estimate(found.rows, config)
     except UnreachableError as error:

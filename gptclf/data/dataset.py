@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
+from gptclf.data.few_rows import are_few, is_few_shot, to_cross_validate
 from gptclf.data.general import Exchange
 from gptclf.data.profile import count_conflicts, is_multi_label, match_spellings, respell, spellings
 from gptclf.data.reader import Labelled
 from gptclf.data.splits import MIN_TO_SPLIT, assign_splits
-from gptclf.data.unlabelled import are_few, worth_guessing
+from gptclf.data.unlabelled import worth_guessing
 from gptclf.errors import InputError, listed
 from gptclf.records.data import SPLITS, Row, Source, Split, row_hash
 
@@ -24,7 +25,13 @@ class Dataset:
     notes: list[str]
     general: Sequence[Exchange] = ()  # instructions to mix into training
     unlabelled: Sequence[str] = ()  # texts whose labels training is to guess
-    descriptions: Mapping[str, str] = field(default_factory=dict)  # of classes, for guessing
+    descriptions: Mapping[str, str] = field(default_factory=dict)  # of classes, for `few-shot`
+    few_shot: bool = False
+    # The training rows, under the held-out split whose scores they join by cross-validation.
+    cross_validated: Mapping[Split, list[Row]] = field(default_factory=dict)
+
+    def scored(self, split: Split) -> list[Row]:
+        return self.splits[split] + self.cross_validated.get(split, [])
 
 
 def build_dataset(
@@ -33,27 +40,30 @@ def build_dataset(
     seed: int,
     known: Sequence[str] = (),
     named: Sequence[str] = (),
+    few_shot: bool | None = False,
 ) -> Dataset:
     """A held-out split that has no file of its own is drawn from the training file.
 
     A label that is `known` in any letter case is spelled that way. The `named` classes need no
-    labelled row.
+    labelled row. With `few_shot`, nothing is drawn. None chooses that if the rows are few.
     """
     notes = [file.summary for file in files.values()]
     named = list(match_spellings(named, known).values())
     given: dict[Split, list[Row]] = {split: files[split].rows for split in SPLITS if split in files}
-    splits = _merge_spellings({"train": [], "validation": [], **given}, [*named, *known], notes)
+    splits = _merge_spellings({split: [] for split in SPLITS} | given, [*named, *known], notes)
     multi_label = is_multi_label(chain(*splits.values()))
-    drawn = [split for split in SPLITS[1:] if split not in files]
-    guesses = "unlabelled" in files and _can_guess(splits["train"], named, multi_label, notes)
-    if guesses and "validation" in drawn:  # so few rows would choose the epoch by chance
-        drawn.remove("validation")
+    classes = labels_in(splits["train"]).union(named)
+    few_shot = is_few_shot(splits["train"], classes, multi_label, few_shot)
+    if "unlabelled" in files and not few_shot:
+        _require_no_need_of_unlabelled(splits["train"], classes, multi_label)
+        notes.append("With so many labelled rows, the unlabelled texts are not used")
+    drawn = [] if few_shot else [split for split in SPLITS[1:] if split not in files]
     splits |= assign_splits(splits["train"], drawn, earlier, seed)
     labels = sorted(labels_in(splits["train"]).union(named))
     if len(labels) < 2:
         raise InputError(f"a classifier needs two classes, and the training rows have {labels}")
     unlabelled = []
-    if guesses:  # the training file's own rows with no label count too
+    if few_shot and "unlabelled" in files:  # the training file's own rows with no label count too
         bare = chain(*(files[key].unlabelled for key in files if key in ("train", "unlabelled")))
         unlabelled = worth_guessing(bare, chain(*splits.values()), len(labels), seed)
     texts = len({row.text for row in splits["train"]}) + len(unlabelled)
@@ -78,29 +88,39 @@ def build_dataset(
             notes.append(f"{split} rows count as wrong where no training row has their label: "
                          f"{some(unknown)}")  # fmt: skip
     sizes = Counter(label for row in splits["train"] for label in row.labels)
-    if not unlabelled and (scarce := [label for label in labels if sizes[label] < 3]):
+    if not few_shot and (scarce := [label for label in labels if sizes[label] < 3]):
         notes.append(f"One or two training rows are too few to learn much from: {some(scarce)}")
-    if unevaluated := set(labels) - labels_in(splits["test"]):
-        is_drawn = "train" in files and "test" in drawn
-        why = f" (a split needs {MIN_TO_SPLIT} distinct new texts)" if is_drawn else ""
+    cross_validated: dict[Split, list[Row]] = {}
+    if few_shot and (rows := to_cross_validate(splits["train"])):
+        cross_validated["validation" if "test" in files else "test"] = rows
+    if unevaluated := set(labels) - labels_in(splits["test"] + cross_validated.get("test", [])):
+        why = f" (a split needs {MIN_TO_SPLIT} distinct new texts)" if "test" in drawn else ""
         notes.append(f"Trained but unevaluated, with no test row{why}: {some(unevaluated)}")
-    return Dataset(labels, multi_label, splits, notes + _repeats(splits), unlabelled=unlabelled)
+    return Dataset(
+        labels,
+        multi_label,
+        splits,
+        notes + _repeats(splits),
+        unlabelled=unlabelled,
+        few_shot=few_shot,
+        cross_validated=cross_validated,
+    )
 
 
 def labels_in(rows: Iterable[Row]) -> set[str]:
     return {label for row in rows for label in row.labels}
 
 
-def _can_guess(rows: list[Row], named: Sequence[str], multi_label: bool, notes: list[str]) -> bool:
+def _require_no_need_of_unlabelled(rows: list[Row], classes: set[str], multi_label: bool) -> None:
     if multi_label:
         raise InputError("--unlabelled needs one label for each text, and some rows have several")
-    taught = labels_in(rows)
-    if are_few(len(rows), len(taught.union(named))):
-        return True
-    if not taught.issuperset(named):
+    if are_few(rows, classes):
+        raise InputError(
+            "only few-shot learns from unlabelled texts, and the run has settings of another "
+            "method: give --method few-shot"
+        )
+    if labels_in(rows) != classes:
         raise InputError("with so many labelled rows, each of --labels needs some of its own")
-    notes.append("With so many labelled rows, the unlabelled texts are not used")
-    return False
 
 
 def _merge_spellings(

@@ -15,8 +15,6 @@ from gptclf.records.data import Row, row_hash
 
 MIN_TEXTS, MIN_TEXTS_PER_CLASS = 20, 2
 MAX_TEXTS = 4000  # every text is compared with every other
-# With more labelled rows than either of these, guessed labels would add more noise than knowledge.
-FEW_ROWS, FEW_ROWS_PER_CLASS = 2500, 32
 
 
 def read_unlabelled(location: str | Path, reading: Reading, likely: Sequence[str]) -> Labelled:
@@ -43,10 +41,6 @@ def worth_guessing(
         )
     order = sorted(new, key=lambda key: hash_bytes(f"{seed}:{key}".encode()))
     return [new[key] for key in order[:MAX_TEXTS]]
-
-
-def are_few(rows: int, classes: int) -> bool:
-    return rows <= min(FEW_ROWS, FEW_ROWS_PER_CLASS * classes)
 
 
 def descriptions_of(

@@ -82,7 +82,7 @@ def _has_held_out_rows(decision: Decision) -> bool:
 
 
 def _for_unfitness(training: Training, version: str, is_scored: bool) -> Iterator[Remedy]:
-    if is_scored and training.under_trained and not training.guessing:
+    if is_scored and training.under_trained:
         how = f"--epochs {2 * training.settings.epochs}"
         yield Remedy(name="Train for longer, since the last epoch was still the best", how=how)
     if training.held_back:
@@ -91,7 +91,7 @@ def _for_unfitness(training: Training, version: str, is_scored: bool) -> Iterato
     if is_scored:
         yield Remedy(name="Add rows or mend labels, going by the report's examples")
     else:
-        yield Remedy(name="Label some texts, so that it can be scored", how="--test FILE")
+        yield Remedy(name="Label some texts to score it on", how="--test FILE")
     yield Remedy(
         name="Accept it as it is, on the record", how=f"gptclf promote {version} --accept REASON"
     )

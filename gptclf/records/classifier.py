@@ -31,6 +31,7 @@ METHODS: dict[MethodName, Method] = {
     "readout": Method(
         lr=2e-3, head_lr=2e-3, has_adapters=True, cost_per_row=8, epochs=2, large_batches=True
     ),
+    "few-shot": Method(lr=0, head_lr=0, epochs=0),
     "linear": Method(lr=1e-2, head_lr=1e-2),
     "last-block": Method(lr=1e-3, head_lr=1e-3, tunes_body=True, cost_per_token=0.2),
     "lora": Method(lr=1e-3, head_lr=1e-3, tunes_body=True, has_adapters=True, cost_per_token=2.3),
@@ -63,6 +64,7 @@ class Tokenization(Schema):
     max_tokens: int = Field(gt=0)  # of the text, without the start token
     # Whether an empty field keeps its line. Versions up to 0.3.0 were trained without it.
     keep_empty_fields: bool = False
+    question: tuple[int, ...] = ()  # tokens that follow the text
 
     def encode(self, tokenizer: EncodesText, text: str) -> Tokenized:
         """Each field starts a line. If they do not all fit, the longest are cut first."""
@@ -78,7 +80,7 @@ class Tokenization(Schema):
             first, *later = map(str.strip, fields)
             lines = [self.prefix + first, *(f"\n{field}" for field in later)]
             tokens = _cut_longest(tokenizer, lines, self.max_tokens)
-        return Tokenized([self.start_token, *tokens], cut)
+        return Tokenized([self.start_token, *tokens, *self.question], cut)
 
 
 class EarlyExit(Schema):

@@ -50,6 +50,9 @@ def unused_by(method: MethodName) -> dict[str, str]:
     if not METHODS[method].tunes_body:
         reason = f"{method} cannot forget, so it has no use for a mix"
         unused |= {"mix": reason, "mix_data": reason}
+    if not METHODS[method].epochs:
+        reason = f"{method} is fitted in one go, so it has no use for lr, epochs or batch_size"
+        unused |= dict.fromkeys(("lr", "epochs", "batch_size"), reason)
     return unused
 
 
@@ -179,7 +182,9 @@ class RunConfig(Reading):
     base: str = _setting(
         "A Hugging Face id or a folder.", "ID[@REVISION]|DIR", default=DEFAULT_BASE, min_length=1
     )
-    method: MethodName = _setting("What is trained.", default="readout")
+    method: MethodName = _setting(
+        "What is trained. With few rows, few-shot replaces the default.", default="readout"
+    )
     lr: float | None = _setting("The peak learning rate.", gt=0)
     rank: int | None = _setting("Of the adapters. By default, 16.", gt=0, le=1024)
     modules: Modules | None = _setting(
@@ -233,6 +238,13 @@ class RunConfig(Reading):
     examples: bool = _setting("Show your texts in the report. On by default.", default=True)
     promote: bool = _setting("Go live if the gate passes. On by default.", default=True)
     store: str | None = _setting(f"By default $GPTCLF_STORE, or else ./{DEFAULT_STORE}.", "DIR|URI")
+
+    @property
+    def wants_few_shot(self) -> bool | None:
+        """None leaves that to the number of rows. A setting of another method rules it out."""
+        if "method" in self.model_fields_set:
+            return self.method == "few-shot"
+        return False if any(getattr(self, key) for key in unused_by("few-shot")) else None
 
     def given(self) -> dict[str, Any]:
         """Return the settings that were given, even at their defaults, as JSON values."""

@@ -56,7 +56,7 @@ class Epoch(Schema):
 class Guessing(Schema):
     """What a run made of its unlabelled texts."""
 
-    rows: int  # that it trained on, with guessed labels
+    rows: int  # that it learned from
     to_label: list[str]  # the hashes of the texts that are most worth labelling, the best first
 
 
@@ -69,7 +69,7 @@ class Training(Schema):
     rows: int
     truncated: int  # the number of texts, on any split, that were cut
     epochs: list[Epoch]
-    chosen_epoch: int  # from 1
+    chosen_epoch: int  # from 1, or 0 for a method with no epochs
     resumed_at: int  # the step that a checkpoint gave, or 0
     seconds: float
     guessing: Guessing | None = None
@@ -78,13 +78,13 @@ class Training(Schema):
     def under_trained(self) -> bool:
         """Whether nothing shows that it has learned all it can: no epoch beat the last one."""
         losses = [epoch.validation_loss or 0 for epoch in self.epochs]
-        return min(losses) == losses[-1]
+        return bool(losses) and min(losses) == losses[-1]
 
     @property
     def held_back(self) -> bool:
         """Whether a better checkpoint was passed over, because it forgot."""
         losses = [epoch.validation_loss or 0 for epoch in self.epochs]
-        return min(losses) < losses[self.chosen_epoch - 1]
+        return bool(losses) and min(losses) < losses[self.chosen_epoch - 1]
 
 
 class ClassScores(Schema):
@@ -133,6 +133,7 @@ class Evaluation(Schema):
     test_unseen: Scores | None  # without the rows that also occur in training
     held_out: Scores | None  # validation and test together, without such rows
     unevaluated: list[str]  # classes with no test row
+    cross_validated: Split | None = None  # whose scores include the training rows', out of fold
 
 
 class Prediction(NamedTuple):

@@ -25,10 +25,10 @@ from gptclf.records.version import Manifest, Predictions
 from gptclf.store.store import Store, Version
 from gptclf.training.checkpoints import Checkpoints
 from gptclf.training.distributed import ONE_WORKER, WorkerGroup
+from gptclf.training.few_shot import FewShotTrainer
 from gptclf.training.finetune import Trainer, make_settings
 from gptclf.training.loop import as_tokens
 from gptclf.training.memory import require_room
-from gptclf.training.pseudo_labels import with_guesses
 
 
 def finetune_version(
@@ -53,10 +53,7 @@ def finetune_version(
     engine = Engine(base, device)
     suite, baseline = stored_suite(store, plan.suite), store.baseline(plan.baseline)
     examiner = Examiner(engine, suite, baseline, reporter)
-    guessing = None
-    if dataset.unlabelled:
-        dataset, guessing = with_guesses(engine, plan.spec, dataset, workers, reporter)
-    settings = make_settings(plan.config, len(dataset.splits["train"]))
+    settings = make_settings(plan.config, len(dataset.splits["train"]), plan.spec.method)
     general = [as_tokens(row, base) for row in dataset.general]
     # Named by all that decides the run's course, so that the same command finds it again.
     identity: list[object] = [__version__, device.type, plan.base.hash, plan.spec.model_dump()]
@@ -64,7 +61,7 @@ def finetune_version(
     identity += [general, plan.suite, workers.size]
     scratch = f"scratch/{version.name}-{hash_json(identity)[:32]}"
     checkpoints = Checkpoints(store.folder, scratch, reporter)
-    trainer = Trainer(
+    trainer = (FewShotTrainer if dataset.few_shot else Trainer)(
         engine, settings, reporter, checkpoints, examiner.checkpoint, general, workers
     )
     untouched = checksums(engine.base.model)
@@ -83,7 +80,7 @@ def finetune_version(
         weights=hash_bytes(weights),
         predictions=hash_bytes(predictions),
         probes=probes,
-        training=trained.training.model_copy(update={"guessing": guessing}),
+        training=trained.training,
         evaluation=trained.evaluation,
     )
     version.add_artifact(manifest, weights, predictions)

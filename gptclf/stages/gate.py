@@ -92,7 +92,7 @@ def gate_version(
         checkpoints=manifest.training.epochs if manifest else [],
         chosen_checkpoint=manifest.training.chosen_epoch if manifest else None,
     )
-    page = as_page(report, manifest.spec, manifest.evaluation.test) if manifest else as_page(report)
+    page = as_page(report, manifest.spec, manifest.evaluation) if manifest else as_page(report)
     version.add_report(report, page)
     return report
 
@@ -146,7 +146,7 @@ class _Candidate:
         self.classifier.with_autocast(engine.device, engine.dtype)
         self.plan = version.plan()
         self.pinned = store.pinned(self.plan.pinned).rows if self.plan.pinned else []
-        self.held_out = {split: dataset.splits[split] if dataset else [] for split in SPLITS[1:]}
+        self.held_out = {split: dataset.scored(split) if dataset else [] for split in SPLITS[1:]}
 
     def fitness_inputs(self) -> FitnessInputs:
         rows = [*self.held_out["validation"], *self.held_out["test"], *self.pinned]
@@ -187,8 +187,9 @@ class _Candidate:
     def _validation_sample(self) -> tuple[list[Row], list[Prediction]]:
         """Return some validation rows, and what training made of them."""
         stored = self.version.predictions(self.manifest)
+        validation = self.dataset.splits["validation"] if self.dataset else []
         known = {one.row: one for one in stored if one.split == "validation"}
-        rows = {row_hash(row.text): row for row in self.held_out["validation"]}
+        rows = {row_hash(row.text): row for row in validation}
         keys: list[str] = []
         room = MAX_CHARACTERS
         for key in sorted(known.keys() & rows.keys())[:MAX_ROWS]:

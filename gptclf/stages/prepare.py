@@ -61,7 +61,9 @@ def prepare(
     store = Store.open(store_location(config.store), create=True)
     name = name_of(config)
     earlier = store.earlier_splits(name)
-    dataset = build_dataset(files, earlier, config.seed, inheritance.labels, config.labels or ())
+    dataset = build_dataset(
+        files, earlier, config.seed, inheritance.labels, config.labels or (), config.wants_few_shot
+    )
     dataset = _with_descriptions(dataset, config)
     dataset = with_general(dataset, config, suite, reporter)
     _require_a_row_for_each_worker(config, len(dataset.splits["train"]) + len(dataset.unlabelled))
@@ -118,7 +120,9 @@ def prepare(
         minimums=minimums,
         pinned=store.add_pinned(pinned) if pinned else None,
     )
-    version = store.add_version(name, plan, Assignments.of(dataset.splits, earlier))
+    # Cross-validated rows have answers from fits that never saw them, so any split may take them.
+    placed = dataset.splits | {"train": []} if dataset.cross_validated else dataset.splits
+    version = store.add_version(name, plan, Assignments.of(placed, earlier))
     return Prepared(store, version, dataset, base)
 
 
@@ -134,7 +138,8 @@ def reread(version: Version) -> Dataset:
             f"the {changed[0]} file has changed since {version} was prepared: prepare again"
         )
     earlier = version.assignments().splits()
-    dataset = build_dataset(files, earlier, config.seed, plan.spec.labels, config.labels or ())
+    named, few_shot = config.labels or (), plan.spec.method == "few-shot"
+    dataset = build_dataset(files, earlier, config.seed, plan.spec.labels, named, few_shot)
     return _with_descriptions(replace(dataset, labels=plan.spec.labels), config)
 
 
@@ -154,8 +159,8 @@ def with_general(dataset: Dataset, config: RunConfig, suite: Suite, reporter: Re
 
 def _with_descriptions(dataset: Dataset, config: RunConfig) -> Dataset:
     inherited, taught = config.is_inherited("descriptions"), labels_in(dataset.splits["train"])
-    if config.descriptions and not (config.unlabelled or inherited):
-        raise InputError("--description helps to guess labels, so it needs --unlabelled FILE")
+    if config.descriptions and not (dataset.few_shot or inherited):
+        raise InputError("only the method few-shot has a use for --description")
     found = descriptions_of(config.descriptions, dataset.labels, taught, inherited=inherited)
     return replace(dataset, descriptions=found)
 

@@ -11,9 +11,10 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from gptclf.choices import MODULES, USUAL_MIX
+from gptclf.choices import MODULES, USUAL_MIX, MethodName
 from gptclf.classifiers import CLASSIFIERS, swap_head
 from gptclf.classifiers.base import Classifier, FrozenBody, TunedBody
+from gptclf.classifiers.few_shot import QUESTION
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
@@ -45,26 +46,40 @@ ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 3e-3
 MIXED_HEAD_RATE = 10
 
 
-def make_encoding(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> Tokenization:
-    room = model.short_context - 2  # the start token, and readout's own
+def method_of(config: RunConfig, dataset: Dataset) -> MethodName:
+    return "few-shot" if dataset.few_shot else config.method
+
+
+def make_encoding(
+    config: RunConfig, model: ModelConfig, tokenizer: Tokenizer, question: Tokens = ()
+) -> Tokenization:
+    room = model.short_context - 2 - len(question)  # the start token, and readout's own
     if (config.max_tokens or 0) > room:
         raise InputError(f"max_tokens is {config.max_tokens}, and the base has room for {room}")
     limit = config.max_tokens or min(MAX_TOKENS, room)
-    return Tokenization(start_token=tokenizer.start, max_tokens=limit, keep_empty_fields=True)
+    return Tokenization(
+        start_token=tokenizer.start,
+        max_tokens=limit,
+        keep_empty_fields=True,
+        question=tuple(question),
+    )
 
 
 def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> ClassifierSpec:
-    model = base.model.config
-    if config.target_precision and (dataset.multi_label or not dataset.splits["validation"]):
+    model, method = base.model.config, method_of(config, dataset)
+    question = base.tokenizer.encode(QUESTION, "text") if dataset.few_shot else []
+    if config.target_precision and (
+        dataset.multi_label or not (dataset.splits["validation"] or dataset.cross_validated)
+    ):
         raise InputError("--target-precision needs validation rows, and one label for each row")
-    mean_at, last_at = CLASSIFIERS[config.method].depths_to_pool(model.layers)
+    mean_at, last_at = CLASSIFIERS[method].depths_to_pool(model.layers)
     return ClassifierSpec(
-        method=config.method,
+        method=method,
         labels=dataset.labels,
         multi_label=dataset.multi_label,
-        encoding=make_encoding(config, model, base.tokenizer),
+        encoding=make_encoding(config, model, base.tokenizer, question),
         depth=model.layers,
-        rank=(config.rank or RANK) if METHODS[config.method].has_adapters else 0,
+        rank=(config.rank or RANK) if METHODS[method].has_adapters else 0,
         modules=tuple(name for name in MODULES if name in (config.modules or MODULES)),
         readout_from=base.tokenizer.newline,
         mean_at=mean_at,
@@ -72,20 +87,21 @@ def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> ClassifierSpec
     )
 
 
-def make_settings(config: RunConfig, rows: int) -> Settings:
-    method = METHODS[config.method]
+def make_settings(config: RunConfig, rows: int, name: MethodName | None = None) -> Settings:
+    method = METHODS[name or config.method]
     batch_size, lr, head_lr = BATCH_SIZE, method.lr, method.head_lr
     if method.large_batches and rows >= ROWS_FOR_LARGE_BATCHES:
         batch_size, lr, head_lr = LARGE_BATCH_SIZE, LARGE_BATCH_RATE, LARGE_BATCH_RATE
     batch_size = config.batch_size or batch_size
     if mix := config.mix or (USUAL_MIX if config.mix_data else 0):
         head_lr *= MIXED_HEAD_RATE
-    steps = math.ceil(rows / batch_size)
+    steps = math.ceil(max(rows, 1) / batch_size)
     usual = 1 if rows >= ROWS_FOR_ONE_EPOCH else method.epochs
+    epochs = max(usual, min(math.ceil(MIN_STEPS / steps), MAX_EPOCHS)) if method.epochs else 0
     return Settings(
         lr=config.lr or lr,
-        head_lr=head_lr * (config.lr or lr) / lr,
-        epochs=config.epochs or max(usual, min(math.ceil(MIN_STEPS / steps), MAX_EPOCHS)),
+        head_lr=head_lr * config.lr / lr if config.lr else head_lr,
+        epochs=config.epochs or epochs,
         batch_size=batch_size,
         seed=config.seed,
         target_precision=config.target_precision,
@@ -141,23 +157,32 @@ class Trainer:
         known = targets[rows.validation].cpu()
         thresholds = classifier.task.fit_thresholds(probs, known, settings.target_precision)
         classifier.spec = classifier.spec.model_copy(update={"thresholds": thresholds})
-        training = Training(
-            settings=settings,
-            device=engine.backend.describe(),
-            device_type="cuda" if engine.device.type == "cuda" else "cpu",
-            precision=engine.precision,
-            workers=self.workers.size,
-            rows=len(rows.train),
-            truncated=truncated,
-            epochs=best.epochs,
-            chosen_epoch=best.chosen_epoch,
-            resumed_at=resumed_at,
-            seconds=time.monotonic() - started,
-        )
+        epochs = {
+            "epochs": best.epochs,
+            "chosen_epoch": best.chosen_epoch,
+            "resumed_at": resumed_at,
+        }
+        training = self._record(started, len(rows.train), truncated).model_copy(update=epochs)
         # The test rows are first seen here, by the engine that will serve the classifier.
         test = self._classify(classifier, texts["test"], torch.arange(len(texts["test"])))
         evaluation, predictions = evaluate(classifier.task, dataset, probs, test)
         return Trained(classifier, training, evaluation, predictions)
+
+    def _record(self, started: float, rows: int, truncated: int) -> Training:
+        """Return the record of a run with no epochs."""
+        return Training(
+            settings=self.settings,
+            device=self.engine.backend.describe(),
+            device_type="cuda" if self.engine.device.type == "cuda" else "cpu",
+            precision=self.engine.precision,
+            workers=self.workers.size,
+            rows=rows,
+            truncated=truncated,
+            epochs=[],
+            chosen_epoch=0,
+            resumed_at=0,
+            seconds=time.monotonic() - started,
+        )
 
     def _encode(
         self, spec: ClassifierSpec, dataset: Dataset

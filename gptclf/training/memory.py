@@ -16,7 +16,7 @@ from gptclf.model.config import ModelConfig
 from gptclf.progress import Reporter
 from gptclf.records.classifier import METHODS
 from gptclf.records.config import RunConfig
-from gptclf.training.finetune import MAX_POOLED, MAX_TOKENS, RANK, make_settings
+from gptclf.training.finetune import MAX_POOLED, MAX_TOKENS, RANK, make_settings, method_of
 from gptclf.training.loop import step_bytes
 
 # A weight, its gradient, Adam's two moments, the best epoch's copy, and one in a quicker form.
@@ -35,8 +35,8 @@ def memory_needed(
     model: ModelConfig, itemsize: int, config: RunConfig, dataset: Dataset, device: torch.device
 ) -> Need:
     """`itemsize` is that of the saved weights. A GPU with more to spare caches more."""
-    backend = backend_for(device)
-    dtype, method = DTYPES[backend.training_precision], METHODS[config.method]
+    backend, name = backend_for(device), method_of(config, dataset)
+    dtype, method = DTYPES[backend.training_precision], METHODS[name]
     texts = [row.text for row in dataset.splits["train"] + dataset.splits["validation"]]
     texts += dataset.unlabelled
     limit = config.max_tokens or MAX_TOKENS
@@ -46,23 +46,22 @@ def memory_needed(
     copies = (
         2 * model.size * dtype.itemsize if may_copy(model) and dtype.itemsize <= itemsize else 0
     )
-    trained = trained_weights(model, config.method, config.rank or RANK)
+    trained = trained_weights(model, name, config.rank or RANK)
     mix = model.vocab_size * model.width * 8 if config.mix or config.mix_data else 0
     pooled = (
         0 if method.tunes_body else min(len(texts), MAX_POOLED) * _POOLED_FEATURES * model.width
     )
 
-    kept = model.kv_size * dtype.itemsize if config.method == "readout" else model.width * 4
+    kept = model.kv_size * dtype.itemsize if name == "readout" else model.width * 4
     cache = sum(lengths) * kept if sum(lengths) * kept <= ACTIVATION_BUDGET else 0  # or on disk
-    rows = len(dataset.splits["train"]) + len(dataset.unlabelled)
-    batch_size = make_settings(config, max(rows, 1)).batch_size
-    step = _step(lengths, batch_size, step_bytes(model, config.method, dtype))
+    batch_size = make_settings(config, len(dataset.splits["train"])).batch_size
+    step = _step(lengths, batch_size, step_bytes(model, name, dtype))
     frozen_pass = min(sum(lengths), backend.tokens_per_batch) * (kept + 16 * model.mlp_width)
     training = cache + max(step, frozen_pass) + 6 * pooled + mix
-    # Three copies of the features, and four matrices that compare each text with every other.
-    guessing = 4 * len(texts) * (18 * model.width + 4 * len(texts)) if dataset.unlabelled else 0
+    # Three copies of seven features, and matrices that compare each text with every other.
+    few_shot = len(texts) * (84 * model.width + 36 * len(texts)) if dataset.few_shot else 0
     gate = _SUITE_TOKENS * model.kv_size * 4
-    rest = copies + trained * _BYTES_PER_TRAINED_WEIGHT + max(training, gate, guessing)
+    rest = copies + trained * _BYTES_PER_TRAINED_WEIGHT + max(training, gate, few_shot)
     return Need(model.size * itemsize, rest)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gptclf.classifiers.tasks import Task
 from gptclf.data.dataset import Dataset, labels_in
-from gptclf.records.data import Row, Split, row_hash
+from gptclf.records.data import SPLITS, Row, Split, row_hash
 from gptclf.records.training import (
     Abstention,
     Bin,
@@ -30,11 +30,14 @@ def evaluate(
     task: Task, dataset: Dataset, validation: Tensor, test: Tensor
 ) -> tuple[Evaluation, list[Prediction]]:
     """Score the held-out probabilities. The predictions leave out rows that were trained on."""
-    splits = dataset.splits
-    trained = {row_hash(row.text) for row in splits["train"]}
+    splits = {split: dataset.scored(split) for split in SPLITS[1:]}
+    trained = {row_hash(row.text) for row in dataset.splits["train"]}
     answers = predictions(task, splits["validation"], validation, "validation")
     answers += predictions(task, splits["test"], test, "test")
-    unseen = [answer.row not in trained for answer in answers]
+    unseen: list[bool] = []
+    for split in splits:  # a cross-validated row's answer is from a fit that never saw it
+        unseen += [row_hash(row.text) not in trained for row in dataset.splits[split]]
+        unseen += [True] * len(dataset.cross_validated.get(split, []))
     new = unseen[len(validation) :]
     scores = score(task, splits["test"], test)
     held_out = [*compress(splits["validation"] + splits["test"], unseen)]
@@ -46,6 +49,7 @@ def evaluate(
         else score(task, [*compress(splits["test"], new)], test[new]),
         held_out=score(task, held_out, torch.cat([validation, test])[unseen]),
         unevaluated=sorted(set(task.labels) - labels_in(splits["test"])),
+        cross_validated=next(iter(dataset.cross_validated), None),
     )
     return evaluation, [*compress(answers, unseen)]
 

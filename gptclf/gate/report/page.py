@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from gptclf.gate.report import words
 from gptclf.records.classifier import ClassifierSpec
 from gptclf.records.gate import AnyReport, GateReport
-from gptclf.records.training import Bin, Epoch, Scores
+from gptclf.records.training import Bin, Epoch, Evaluation
 
 MAX_CONFUSED = 16  # classes in the matrix
 Point = tuple[float, float]
@@ -28,13 +28,15 @@ class Chart:
 
 
 def as_page(
-    report: AnyReport, spec: ClassifierSpec | None = None, test: Scores | None = None
+    report: AnyReport, spec: ClassifierSpec | None = None, scores: Evaluation | None = None
 ) -> str:
+    test = scores.test if scores else None
     checkpoints = report.checkpoints if isinstance(report, GateReport) else []
     page = _template().render(
         report=report,
         spec=spec,
         test=test,
+        cross_validated=scores and scores.cross_validated == "test",
         words=words,
         checkpoints=checkpoints,
         accuracy_chart=_accuracy_chart(checkpoints),

@@ -81,11 +81,13 @@ def of_precisions(report: GateReport) -> str:
 def training_lines(manifest: Manifest) -> Iterator[str]:
     training, scores = manifest.training, manifest.evaluation
     why = ", because those that do better on validation forgot" if training.held_back else ""
-    yield f"Kept epoch {training.chosen_epoch} of {len(training.epochs)}{why}."
-    if guessing := training.guessing:
-        yield f"Of its {training.rows:,} training rows, {guessing.rows:,} had guessed labels."
-        if not scores.validation:
-            yield "With no validation rows, its confidence is not calibrated."
+    if training.epochs:
+        yield f"Kept epoch {training.chosen_epoch} of {len(training.epochs)}{why}."
+    else:
+        more = f" and {training.guessing.rows:,} unlabelled texts" if training.guessing else ""
+        yield f"Learned from the classes' names, {training.rows:,} labelled rows{more}."
+        if not scores.cross_validated:
+            yield "With too few labelled rows to cross-validate, its confidence is not calibrated."
     if exits := manifest.spec.exits:
         shares = ", ".join(f"{one.leaving:.0%} after {one.depth}" for one in exits)
         yield f"Validation texts that need fewer than {manifest.spec.depth} blocks: {shares}."
@@ -93,7 +95,8 @@ def training_lines(manifest: Manifest) -> Iterator[str]:
     if test is None:
         yield "Test: no rows, so the accuracy is unknown."
         return
-    yield from score_lines("Test", test, manifest.spec.multi_label)
+    title = "Cross-validation" if scores.cross_validated == "test" else "Test"
+    yield from score_lines(title, test, manifest.spec.multi_label)
     if unseen is None:
         yield "  Every test row also occurs in training, so these say nothing of new texts."
     elif unseen.rows < test.rows:

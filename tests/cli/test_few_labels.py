@@ -11,6 +11,7 @@ from gptclf.data.dataset import build_dataset
 from gptclf.data.reader import Labelled
 from gptclf.data.unlabelled import MAX_TEXTS, as_unlabelled
 from gptclf.errors import InputError
+from gptclf.records.config import RunConfig
 from gptclf.store.live import live
 from gptclf.store.store import Store
 from tests.support import WORDS, as_options, row_of, save_rows, toy_rows
@@ -26,6 +27,7 @@ def options(job, tmp_path):
     with (tmp_path / "texts.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("id", "text"), *enumerate(TRUTH)])
     save_rows(tmp_path / "test.csv", toy_rows(each=20, seed=1))
+    del job["epochs"]
     return as_options(job)[1:]
 
 
@@ -78,7 +80,7 @@ def test_with_nothing_to_score_it_on_it_is_promoted_only_if_accepted(gptclf, opt
 
 
 def test_python_takes_names_and_texts_in_memory(job):
-    del job["data"]
+    del job["data"], job["epochs"]
     done = library.train(labels=list(WORDS), unlabelled=[*TRUTH, None, " "], **job, progress=False)
     assert (done.promoted, done.manifest.spec.labels) == (False, sorted(WORDS))
     assert len(set(done.to_label) & set(TRUTH)) == 30
@@ -100,7 +102,9 @@ def test_python_takes_names_and_texts_in_memory(job):
         ("--unlabelled texts.csv --labels 0,1", "give --description LABEL=WORDS"),
         ("--unlabelled texts.csv --labels a,b --description c=see", "'c', which is not a class"),
         ("--unlabelled texts.csv --labels a,b --description see", "give LABEL=WORDS"),
-        ("test.csv --description offer=prize", "needs --unlabelled FILE"),
+        ("test.csv --description offer=prize --epochs 2", "has a use for --description"),
+        ("test.csv --method few-shot --epochs 2", "no use for lr, epochs"),
+        ("test.csv --unlabelled texts.csv --method lora", "give --method few-shot"),
         ("test.csv --unlabelled test.csv", "at least 20 distinct texts"),
         ("test.csv --to-label sheet.csv", "give --unlabelled FILE"),
         ("--unlabelled texts.csv --labels a,b --to-label texts.csv", "may hold labels"),
@@ -128,7 +132,7 @@ def dataset_with(rows, texts, named=(), blank=()):
         "train": Labelled(rows, "", "", unlabelled=list(blank)),
         "unlabelled": as_unlabelled(texts, "", ["text"]),
     }
-    return build_dataset(files, {}, 0, named=named)
+    return build_dataset(files, {}, 0, named=named, few_shot=None)
 
 
 def test_the_texts_to_guess_are_distinct_new_bounded_and_in_no_order_of_the_files():
@@ -143,9 +147,54 @@ def test_the_texts_to_guess_are_distinct_new_bounded_and_in_no_order_of_the_file
     assert (len(forwards), forwards) == (MAX_TEXTS, backwards)
 
 
-def test_few_rows_are_not_spent_on_validation():
-    found = dataset_with(toy_rows(each=10), [f"text {n}" for n in range(30)])
-    assert [len(found.splits[split]) for split in ("train", "validation", "test")] == [27, 0, 3]
+def test_few_rows_are_all_learned_from_and_gated_by_cross_validation(gptclf, options, job):
+    def run(each, *more):
+        save_rows(Path("few.csv"), [row for at, row in enumerate(ROWS) if at % 40 < each])
+        code, output, _ = gptclf("run", "few.csv", "--json", *options, *more)
+        found = json.loads(output)
+        comparison = found["gate"]["fitness"]["comparison"]
+        compared = comparison and comparison["overall"]["rows"]
+        return code, found["training"]["rows"], found["cross_validated"], compared
+
+    store = Store.of(job["store"], create=True)
+    assert run(8, "--minimum", "accuracy=0.6") == (0, 24, "test", None)
+    assert "By cross-validation" in Path(store.version("toy", 1).latest_page()).read_text()
+    assert run(12, "--test", "test.csv")[:3] == (0, 36, "validation")
+    assert run(32) == (0, 96, "test", 96)
+    assert (
+        gptclf("predict", "toy", "--text", "free cash", "--store", job["store"])[1][:5] == "offer"
+    )
+    assert gptclf("gate", "toy", "--store", job["store"])[0] == 0
+    # With more rows it is `readout`, whose held-out rows may be any of the old ones.
+    assert run(40, "--no-promote")[1:] == (96, None, 24)
+    methods = [store.version("toy", number).plan().spec.method for number in (3, 4)]
+    assert methods == ["few-shot", "readout"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        ({}, None),
+        ({"method": "readout"}, False),
+        ({"epochs": 3}, False),
+        ({"method": "few-shot"}, True),
+    ],
+)
+def test_a_setting_of_another_method_keeps_that_method(settings, wanted):
+    assert RunConfig(**settings).wants_few_shot is wanted
+
+
+def test_few_shot_refuses_what_it_cannot_learn():
+    def build(rows, few_shot):
+        return build_dataset({"train": Labelled(rows, "", "")}, {}, 0, few_shot=few_shot)
+
+    several = [*ROWS[::5], row_of("both", "offer", "plans")]
+    assert not build(several, None).few_shot
+    assert not build(ROWS[::20], None).cross_validated  # six rows could all be right by chance
+    with pytest.raises(InputError, match="one label for each text"):
+        build(several, True)
+    with pytest.raises(InputError, match="up to 2,500 labelled rows"):
+        build(ROWS * 21, True)
 
 
 def test_guessing_is_only_for_few_rows_with_one_label_each():
