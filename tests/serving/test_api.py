@@ -63,6 +63,23 @@ def test_completions_honour_their_parameters(client, engine):
     assert complete(client, "").status_code == 200
 
 
+def test_few_shot_shares_a_pass_with_readout_and_keeps_its_question_on_a_cut_text(job):
+    run_here(job)
+    store, _ = run_here(job, name="few", method="few-shot", epochs=None)
+    client, texts = start(store), ["claim free cash", "home tonight tomorrow " * 200]
+    together = classify(client, texts, model=["toy", "few"]).json()["data"]
+    assert [answer["label"] for answer in together] == ["offer", "offer", "plans", "plans"]
+    for answer in together:
+        alone = classify(client, texts[answer["index"]], model=answer["model"]).json()["data"][0]
+        assert answer["probs"] == pytest.approx(alone["probs"], abs=0.05)
+    served = client.catalog.classifiers["few"]
+    cut, encoding = (
+        served.engine.encode(served.classifier, texts[1]),
+        served.classifier.spec.encoding,
+    )
+    assert tuple(cut.tokens[1 + encoding.max_tokens :]) == encoding.question != ()
+
+
 def test_heads_of_every_method_share_a_base_that_generates_as_it_does_alone(job, tiny_folder):
     bare = start(Store.open(job["store"], create=True), str(tiny_folder))
     expected = complete(bare, max_tokens=30).json()["choices"]
