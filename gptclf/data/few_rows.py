@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from gptclf.errors import InputError
 from gptclf.records.data import Row, row_hash
 
-FEW_ROWS, FEW_ROWS_PER_CLASS = 2500, 32  # by default. The first is also the method's limit
+FEW_ROWS, FEW_ROWS_PER_CLASS = 640, 32  # with more than either, `readout` is the default
+MAX_ROWS = 2500
 MIN_TO_CROSS_VALIDATE = 10  # texts. Fewer could all be right by chance
 
 
@@ -15,9 +16,9 @@ def is_few_shot(
     """`wanted` is None if the run leaves the method open."""
     if wanted and multi_label:
         raise InputError("few-shot needs one label for each text, and some rows have several")
-    if wanted and len(rows) > FEW_ROWS:
+    if wanted and len(rows) > MAX_ROWS:
         raise InputError(
-            f"few-shot takes up to {FEW_ROWS:,} labelled rows, and there are {len(rows):,}: "
+            f"few-shot takes up to {MAX_ROWS:,} labelled rows, and there are {len(rows):,}: "
             "give --reset method, or another --method"
         )
     if wanted is None:

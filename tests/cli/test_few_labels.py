@@ -184,6 +184,15 @@ def test_a_setting_of_another_method_keeps_that_method(settings, wanted):
     assert RunConfig(**settings).wants_few_shot is wanted
 
 
+@pytest.mark.parametrize(
+    ("classes", "each", "few_shot"), [(2, 32, True), (2, 33, False), (80, 8, True), (80, 9, False)]
+)
+def test_the_default_goes_by_the_rows_in_a_class_and_in_all(classes, each, few_shot):
+    rows = [row_of(f"text {n}", f"class {n % classes}") for n in range(classes * each)]
+    dataset = build_dataset({"train": Labelled(rows, "", "")}, {}, 0, few_shot=None)
+    assert dataset.few_shot is few_shot
+
+
 def test_few_shot_refuses_what_it_cannot_learn():
     def build(rows, few_shot):
         return build_dataset({"train": Labelled(rows, "", "")}, {}, 0, few_shot=few_shot)
