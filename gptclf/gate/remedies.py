@@ -11,7 +11,7 @@ _MIX = "General instructions in the mix"
 # The costs are those of docs/performance.md, under "Methods and remedies".
 _SLOWER = "A lower learning rate, which has cost up to 6 points of accuracy and seldom passes alone"
 _SMALLER = "A lower rank or fewer modules, at no cost on an easy task, but it seldom passes alone"
-_MIX_COST = "which has cost about a point of accuracy"
+_MIX_COST = "which has cost lora under a point of accuracy"
 _MEND_THE_ENGINE = Remedy(name="Nothing waives question 2. To rule out a GPU", how="--device cpu")
 _COVER = Remedy(name="Add cases that the base passes", how="--cases FILE")
 
