@@ -68,7 +68,7 @@ def test_with_nothing_to_score_it_on_it_is_promoted_only_if_accepted(gptclf, opt
     assert (code, "its confidence is not calibrated" in output) == (0, True)
     code, output, _ = gptclf("gate", "toy", *store)
     assert (code, "no row is held out" in output, "--test FILE" in output) == (3, True, True)
-    assert "Train for longer" not in output
+    assert ("Not scored" in output, "Train for longer" in output) == (True, False)
     assert gptclf("promote", "toy", "--accept", "day one", *store)[0] == 0
     assert live(Store.of(job["store"]), "toy").version == 1
 

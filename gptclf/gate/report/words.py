@@ -45,6 +45,8 @@ def of_slices(result: SuiteResult) -> str:
 
 def of_fitness(fitness: Fitness) -> str:
     parts = [f"{'Better' if fitness.guessing.met else 'No better'} than guessing"]
+    if fitness.guessing.found is None:
+        parts = ["Not scored"]
     if minimums := fitness.minimums:
         parts.append(f"{sum(one.met for one in minimums)} of {len(minimums)} minimums met")
     if fitness.pinned:
@@ -97,6 +99,8 @@ def training_lines(manifest: Manifest) -> Iterator[str]:
         return
     title = "Cross-validation" if scores.cross_validated == "test" else "Test"
     yield from score_lines(title, test, manifest.spec.multi_label)
+    if training.guessing and scores.cross_validated == "test":
+        yield "  Unless the labelled rows are a random sample, these can be far off: use --test."
     if unseen is None:
         yield "  Every test row also occurs in training, so these say nothing of new texts."
     elif unseen.rows < test.rows:
