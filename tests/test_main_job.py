@@ -123,6 +123,7 @@ def test_a_classifier_is_served_beside_gpt2_and_one_that_forgets_is_refused(
         assert "Traceback" not in server.progress
 
 
+@pytest.mark.cluster
 def test_a_git_url_installs_the_same_one_package_and_it_works(place, installed, job, tmp_path):
     from_wheel = files(place)
     url = f"git+{(place / 'source').as_uri()}"

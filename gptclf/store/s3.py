@@ -1,6 +1,7 @@
 """Reaching S3, for stores and data. Credentials and the endpoint are found as by AWS's CLI."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +12,8 @@ from gptclf.errors import GptclfError, InputError, UnreachableError
 # The pauses between them add up to about half a minute. In boto's `standard` mode they would be
 # three seconds, and a few outages would use up a quota of retries.
 _ATTEMPTS, _MODE = 7, "legacy"
+# boto3 and s3transfer have cycles of imports, in which two threads can deadlock.
+_IMPORTING = threading.Lock()
 
 
 def split_uri(uri: str) -> tuple[str, str]:
@@ -23,8 +26,9 @@ def split_uri(uri: str) -> tuple[str, str]:
 @cache
 def client(*, patient: bool = True) -> Any:
     """Return the client. One that is not `patient` gives up within seconds, as a scrape must."""
-    import boto3
-    from botocore.config import Config
+    with _IMPORTING:
+        import boto3
+        from botocore.config import Config
 
     settings = Config(
         retries={"mode": _MODE, "total_max_attempts": _ATTEMPTS if patient else 1},
@@ -45,9 +49,10 @@ def mapping_errors(uri: str) -> Iterator[None]:
     A missing object is a FileNotFoundError. Only an outage is an UnreachableError, because callers
     try those again.
     """
-    from boto3.exceptions import Boto3Error
-    from botocore.exceptions import BotoCoreError, ClientError
-    from s3transfer.exceptions import RetriesExceededError  # type: ignore[import-untyped]
+    with _IMPORTING:
+        from boto3.exceptions import Boto3Error
+        from botocore.exceptions import BotoCoreError, ClientError
+        from s3transfer.exceptions import RetriesExceededError  # type: ignore[import-untyped]
 
     try:
         yield

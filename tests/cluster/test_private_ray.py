@@ -135,6 +135,7 @@ def test_a_server_whose_base_has_changed_does_not_start(job):
     assert "does not match its hash" in done.stderr
 
 
+@pytest.mark.cluster
 def test_a_workers_failure_arrives_as_its_own_message(job):
     code, output, progress = gptclf("run", *as_options(job), "--lr=1e30", LOCAL)
     assert (code, "diverged" in output["error"], "Traceback" in progress) == (1, True, False)

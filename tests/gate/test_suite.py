@@ -73,6 +73,7 @@ def test_the_committed_baseline_is_what_gpt2_says_today(gpt2):
         assert output.model_dump(exclude=noise) == committed.outputs[key].model_dump(exclude=noise)
 
 
+@pytest.mark.cluster
 def test_a_chat_model_reproduces_its_committed_baseline(smollm_folder):
     engine = Engine(load_base(smollm_folder), CPU)
     committed = baseline_for(engine, "any name", SUITE, [], listener := Listener())
