@@ -44,9 +44,10 @@ def of_slices(result: SuiteResult) -> str:
 
 
 def of_fitness(fitness: Fitness) -> str:
-    parts = [f"{'Better' if fitness.guessing.met else 'No better'} than guessing"]
     if fitness.guessing.found is None:
         parts = ["Not scored"]
+    else:
+        parts = [f"{'Better' if fitness.guessing.met else 'No better'} than guessing"]
     if minimums := fitness.minimums:
         parts.append(f"{sum(one.met for one in minimums)} of {len(minimums)} minimums met")
     if fitness.pinned:
