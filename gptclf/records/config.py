@@ -167,6 +167,14 @@ class RunConfig(Reading):
     data: Location | None = _setting(f"{FORMATS} By default, a built-in sample.", "DATA")
     validation: Location | None = _setting("By default, a tenth of DATA.", "FILE")
     test: Location | None = _setting("By default, a tenth of DATA.", "FILE")
+    corrections: Location | None = _setting(
+        "Rows that are always trained on, and overrule DATA's labels.", "FILE"
+    )
+    rename: Annotated[dict[str, Words], _pairs(str.partition, "OLD=NEW")] = Field(
+        default_factory=dict,
+        title="OLD=NEW",
+        description="A class's new name, which keeps its history. Repeatable.",
+    )
     unlabelled: Location | None = _setting(
         "Texts to learn from when labelled rows are few, or there are none.", "FILE"
     )
