@@ -70,6 +70,8 @@ class Training(Schema):
     truncated: int  # the number of texts, on any split, that were cut
     epochs: list[Epoch]
     chosen_epoch: int  # from 1, or 0 for a method with no epochs
+    # Whether it went on to learn from the validation rows, after their scores had been taken.
+    learned_validation: bool = False
     resumed_at: int  # the step that a checkpoint gave, or 0
     seconds: float
     guessing: Guessing | None = None
