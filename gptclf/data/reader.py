@@ -29,9 +29,15 @@ class Labelled:
     records: int = 0  # before any was set aside
     columns: list[str | int] = field(default_factory=list)
     text_columns: list[str | int] = field(default_factory=list)
-    label_column: str | int | None = None
+    label_columns: list[str | int] = field(default_factory=list)
     set_aside: dict[str, int] = field(default_factory=dict)  # by reason
     unlabelled: list[str] = field(default_factory=list)  # the texts that have no label
+    numbers: Sequence[int] = ()  # of each of `rows` in the file, as a spreadsheet counts
+    multi_label: bool = False
+
+    @property
+    def label_column(self) -> str | int | None:
+        return self.label_columns[0] if len(self.label_columns) == 1 else None
 
 
 def read_labelled(
@@ -51,6 +57,7 @@ def labelled_records(
     reading: Reading = INFERRED,
     source: str = "the data",
     likely: Reading = INFERRED,
+    features: dict[str, object] | None = None,
 ) -> Labelled:
     """From rows in memory, whose cells may be numpy's or pandas'."""
     numbered = [(number, list(map(plain, cells))) for number, cells in enumerate(records, 1)]
@@ -72,7 +79,7 @@ def _labelled(table: Table, reading: Reading, likely: Reading) -> Labelled:
     if not records:
         raise InputError(f"{table.source} has no row with both a text and a label")
     text_at, label_at = _choose(layout, reading)
-    rows, unlabelled, set_aside, notes = _rows(
+    rows, numbers, unlabelled, set_aside, notes = _rows(
         layout, records, text_at, label_at, reading.label_separator
     )
     if not rows:
@@ -93,9 +100,11 @@ def _labelled(table: Table, reading: Reading, likely: Reading) -> Labelled:
         len(records),
         shown,
         texts,
-        label,
+        [label],
         set_aside,
         unlabelled,
+        numbers,
+        bool(reading.multi_label) or any(len(row.labels) != 1 for row in rows),
     )
 
 
@@ -112,12 +121,12 @@ def _choose(layout: Layout, reading: Reading) -> tuple[list[int], int]:
 
 def _rows(
     layout: Layout, records: Sequence[Record], text_at: list[int], label_at: int, split: str | None
-) -> tuple[list[Row], list[str], dict[str, int], list[str]]:
+) -> tuple[list[Row], list[int], list[str], dict[str, int], list[str]]:
     needed = max(*text_at, label_at) + 1
     layout = replace(layout, overflow=max(layout.overflow, needed))
     mends, header = layout.mends(text_at), layout.header
     heading = text_of(header, text_at) if header else None
-    rows, unlabelled, spilled = [], [], []
+    rows, numbers, unlabelled, spilled = [], [], [], []
     set_aside: Counter[str] = Counter()
     for number, typed in records:
         cells = layout.fitted(number, typed, needed)
@@ -137,12 +146,13 @@ def _rows(
             unlabelled.append(text)
         else:
             rows.append(Row(text, labels))
+            numbers.append(number)
     if spilled and label_at > min(text_at):
         _refuse_shifted(layout, spilled, label_at, rows)
     what = f"joined {len(spilled):,} texts that ran on into unnamed columns"
     if not mends:
         what = f"did not read the cells that {len(spilled):,} rows have in unnamed columns"
-    return rows, unlabelled, dict(set_aside), [what] * bool(spilled)
+    return rows, numbers, unlabelled, dict(set_aside), [what] * bool(spilled)
 
 
 def _refuse_shifted(layout: Layout, spilled: list[Record], label_at: int, rows: list[Row]) -> None:

@@ -5,7 +5,7 @@ import gzip
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path, PurePath
@@ -13,8 +13,10 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from gptclf.data import outputs
+from gptclf.data.layout import Layout
 from gptclf.data.outputs import Output, Write
 from gptclf.data.source import BLOCK, open_source
+from gptclf.data.table import Table
 from gptclf.data.texts import Texts
 from gptclf.errors import InputError, UnreachableError
 from gptclf.records.config import STANDARD_INPUT, is_uri
@@ -66,6 +68,20 @@ def writing(
             inner.close()
             with place.replacing() as file:
                 _copy(draft, file, packed, marked=suffix in (".csv", ".tsv"))
+
+
+def write_table(
+    location: str | Path | None, columns: Mapping[str, type], rows: Iterable[Sequence[Any]]
+) -> None:
+    """Write a new table. A column's type is str, int, float, bool, or list for several labels."""
+    rows = list(rows)
+    layout = Layout(Table("", list, str, []), [], None, 0, 0, [], 0)
+    texts = Texts.__new__(Texts)
+    vars(texts).update(_layout=layout, _text_at=[0], names=[], count=len(rows))
+    texts.schema = texts.omits = texts.bytes_hash = None
+    with writing(location, texts, columns) as write:
+        for row in rows:
+            write(row)
 
 
 def _refuse_loss(name: str, suffix: str, texts: Texts) -> None:

@@ -124,6 +124,10 @@ Location = Annotated[str, BeforeValidator(_located)]  # a path, an S3 URI or sta
 Column = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 _AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 Columns = Annotated[list[Column], Field(min_length=1), _AS_LIST]
+# A lone column stays a string, which is how plans store it.
+LabelColumns = Annotated[
+    Columns | str, _AS_LIST, AfterValidator(lambda names: names if names[1:] else names[0])
+]
 File = Annotated[Path, AfterValidator(_absolute)]
 Minimums = dict[Annotated[str, AfterValidator(_check_score)], Annotated[float, Field(ge=0, le=1)]]
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -143,15 +147,26 @@ class Reading(Schema):
     text_column: Columns | None = _setting(
         "A name, or a position from 0. Repeat it to join several.", "COLUMN"
     )
-    label_column: Column | None = _setting("A name, or a position from 0.", "COLUMN")
+    label_column: LabelColumns | None = _setting(
+        "A name, or a position from 0. Repeat it if each label has a column.", "COLUMN"
+    )
     label_separator: str | None = _setting(
         "Splits a label cell, for rows with several labels.", min_length=1
     )
+    multi_label: bool | None = _setting("Whether a row may have several labels, or none.")
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = _setting(
         "If it is not found rightly."
     )
     header: bool | None = _setting("If the file leaves that unclear.")
-    sheet: Column | None = _setting("Of a workbook, or a JSON file's key.")
+    quote: str | None = _setting(
+        "What quotes a CSV's cells, if not a double quote.", "CHAR", min_length=1, max_length=1
+    )
+    sheet: Column | None = _setting("Of a workbook, or a JSON file's key, or a file in a zip.")
+
+    @property
+    def label_columns(self) -> list[str]:
+        given = self.label_column or []
+        return [given] if isinstance(given, str) else given
 
     def is_inherited(self, key: str) -> bool:
         """Return whether the setting was given for an earlier run, and so may not fit this file."""
