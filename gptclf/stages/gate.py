@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
 from gptclf.backends import DTYPES, choose_device, describe_device, native_precisions
@@ -10,8 +11,9 @@ from gptclf.classifiers.base import Classifier
 from gptclf.data.dataset import Dataset
 from gptclf.errors import DamagedError
 from gptclf.gate.baseline import NEAR_TIE, baseline_for
-from gptclf.gate.fitness import FitnessInputs, LiveVersion, check_precision, is_it_fit
+from gptclf.gate.fitness import FitnessInputs, LiveVersion, is_it_fit
 from gptclf.gate.foreign import load_tuned
+from gptclf.gate.precisions import MIN_TEXTS, check_precision, trial_texts
 from gptclf.gate.questions import Examiner
 from gptclf.gate.remedies import remedies, remedies_elsewhere
 from gptclf.gate.report.page import as_page
@@ -36,9 +38,6 @@ from gptclf.records.version import Manifest
 from gptclf.store.live import live
 from gptclf.store.store import Store, Version
 from gptclf.training.metrics import predictions
-
-# The validation rows on which a precision is checked: enough to tell, and few enough for seconds.
-MIN_ROWS, MAX_ROWS, MAX_CHARACTERS = 100, 1000, 100_000
 
 
 def gate_version(
@@ -167,36 +166,24 @@ class _Candidate:
         if not self.dataset and (earlier := self.version.latest_report()) and earlier.trials:
             yield from earlier.trials
             return
-        rows, before = self._validation_sample()
+        texts = trial_texts(self.dataset) if self.dataset else []
+        tokens = [self.engine.encode(self.classifier, text).tokens for text in texts]
+        before = cache(lambda: self.engine.classify(self.classifier, tokens))
         for precision in native_precisions(self.engine.device, self.classifier.method):
             if precision in ("fp32", self.manifest.training.precision):
                 continue
             if precision == "int8" and not may_copy(self.engine.base.model.config):
                 continue
-            if len(rows) < MIN_ROWS:
-                yield PrecisionCheck(precision=precision, approved=False, rows=len(rows))
+            if len(texts) < MIN_TEXTS:
+                yield PrecisionCheck(precision=precision, approved=False, rows=len(texts))
                 continue
             engine = self.engine.at(precision)
             classifier = load_classifier(self.version, self.manifest, engine.base)
             classifier.for_inference(engine.device, engine.dtype)
-            after = _classify(engine, classifier, rows, "validation")
+            after = engine.classify(classifier, tokens)
             holds = all(one.right for one in _classify(engine, classifier, self.pinned, "test"))
             holds = holds and reproduces(engine, classifier, self.manifest.probes)
-            yield check_precision(precision, before, after, holds)
-
-    def _validation_sample(self) -> tuple[list[Row], list[Prediction]]:
-        """Return some validation rows, and what training made of them."""
-        stored = self.version.predictions(self.manifest)
-        validation = self.dataset.splits["validation"] if self.dataset else []
-        known = {one.row: one for one in stored if one.split == "validation"}
-        rows = {row_hash(row.text): row for row in validation}
-        keys: list[str] = []
-        room = MAX_CHARACTERS
-        for key in sorted(known.keys() & rows.keys())[:MAX_ROWS]:
-            if room > 0 or len(keys) < MIN_ROWS:
-                keys.append(key)
-                room -= len(rows[key].text)
-        return [rows[key] for key in keys], [known[key] for key in keys]
+            yield check_precision(precision, classifier.task, before(), after, holds)
 
     def _live_version(self) -> LiveVersion | None:
         pointer = live(self.store, self.version.name)

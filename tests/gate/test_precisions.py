@@ -1,36 +1,50 @@
+from dataclasses import replace
+
 import pytest
+import torch
 
 import gptclf
 from gptclf.backends import CPU, backend_for
 from gptclf.backends.cpu import Int8Linear
+from gptclf.classifiers.tasks import MultiLabel, SingleLabel
 from gptclf.errors import InputError
-from gptclf.gate.fitness import check_precision
-from gptclf.records.training import Prediction
+from gptclf.gate.precisions import check_precision, trial_texts
 from gptclf.serving.catalog import Catalog
 from gptclf.serving.default_base import find_default_base
 from gptclf.stages.gate import gate_version
-from tests.support import run_here, save_rows, toy_rows
+from tests.support import dataset_of, row_of, run_here, save_rows, toy_rows
 
 needs_int8 = pytest.mark.skipif(not backend_for(CPU).has_int8, reason="this CPU has no VNNI")
 
 
-def answers(chosen, confidence=0.9):
-    return [Prediction("", "validation", ("a",), (label,), confidence) for label in chosen]
+def answers(*groups):
+    """Each group is a number of texts, and the probability that they give the first class."""
+    return torch.tensor([[chance, 1 - chance] for count, chance in groups for _ in range(count)])
 
 
+@pytest.mark.parametrize("task", [SingleLabel("ab"), MultiLabel("ab", [0.5, 0.5])])
 @pytest.mark.parametrize(
     ("after", "holds", "approved"),
     [
-        (answers("b" + "a" * 189 + "b" * 10), True, True),
-        (answers("bb" + "a" * 188 + "b" * 10), True, False),  # a point of accuracy
-        (answers("a" * 190 + "c" * 5 + "b" * 5), True, False),  # as right, but with other answers
-        (answers("a" * 190 + "b" * 10, 0.88), True, False),
-        (answers("a" * 190 + "b" * 10), False, False),
+        (answers((165, 0.9), (4, 0.51), (1, 0.49)), True, True),  # one near-tie tips over
+        (answers((164, 0.9), (1, 0.4), (5, 0.51)), True, False),  # one clear answer is lost
+        (answers((165, 0.9), (5, 0.49)), True, False),  # as right, but with other answers
+        (answers((165, 0.88), (5, 0.51)), True, False),
+        (answers((165, 0.9), (5, 0.51)), False, False),
     ],
 )
-def test_a_precision_must_keep_accuracy_answers_and_confidence(after, holds, approved):
-    before = answers("a" * 190 + "b" * 10)
-    assert check_precision("int8", before, after, holds).approved == approved
+def test_a_precision_must_keep_accuracy_answers_and_confidence(task, after, holds, approved):
+    before = answers((165, 0.9), (5, 0.51))
+    assert check_precision("int8", task, before, after, holds).approved == approved
+
+
+@pytest.mark.parametrize(("letters", "count"), [(1, 1000), (295, 200), (5000, 100)])
+def test_a_trial_takes_unlearned_texts_first_and_is_bounded(letters, count):
+    rows = [row_of(f"{number:05}" + "x" * letters, "ab"[number % 2]) for number in range(1200)]
+    dataset = dataset_of(rows[60:], validation=rows[40:60], test=rows[:20])
+    dataset = replace(dataset, unlabelled=[row.text for row in rows[20:40]])
+    texts = trial_texts(dataset)
+    assert (len(texts), sorted(texts[:40])) == (count, [row.text for row in rows[:40]])
 
 
 @pytest.fixture
@@ -49,16 +63,14 @@ def test_an_approved_precision_is_used_unless_it_is_lower_than_asked(judged):
     toy = gptclf.load("toy", store=store)
     assert (toy.precision, toy.predict("claim free cash")) == ("int8", "offer")
     assert gptclf.load("toy", store=store, precision="bf16").precision != "int8"
-    assert "validation answers change" in version.page(1).decode()
+    assert "answers change" in version.page(1).decode()
     assert "int8" in gate_version(store, version).precisions  # with the rows gone
     with pytest.raises(InputError, match="int8, bf16, fp32"):
         gptclf.load("toy", store=store, precision="int4")
 
 
 @needs_int8
-def test_a_precision_that_harms_or_cannot_be_tried_is_not_served(job, judged, monkeypatch):
-    store, version = run_here(job)
-    assert (version.report(1).trials[0].loss, served_in(store) != "int8") == (None, True)
+def test_a_precision_that_harms_is_not_served(judged, monkeypatch):
     forward = Int8Linear.matmul
     monkeypatch.setattr(Int8Linear, "matmul", lambda self, x: forward(self, x).flip(1))
     store, version = run_here(judged)
@@ -68,12 +80,14 @@ def test_a_precision_that_harms_or_cannot_be_tried_is_not_served(job, judged, mo
 
 
 @pytest.mark.skipif(backend_for(CPU).has_bf16, reason="training would use bf16 itself")
-def test_a_precision_is_checked_on_validation_rows_if_there_are_enough(job, judged, monkeypatch):
+def test_a_precision_is_checked_on_all_kinds_of_text_if_there_are_enough(job, monkeypatch):
     monkeypatch.setattr("gptclf.stages.gate.native_precisions", lambda *_: ["bf16", "fp32"])
-    (few,) = run_here(job)[1].report(1).trials
-    assert (few.precision, few.rows, few.approved, few.loss) == ("bf16", 18, False, None)
-    store, version = run_here(judged)
+    with monkeypatch.context() as patch:
+        patch.setattr("gptclf.stages.gate.MIN_TEXTS", 500)
+        (few,) = run_here(job)[1].report(1).trials
+    assert (few.precision, few.approved, few.loss) == ("bf16", False, None)
+    store, version = run_here(job)
     (check,) = version.report(1).trials
-    assert check.rows == 116  # the other 4 validation rows also occur in training
+    assert check.rows == few.rows > 150  # of which 18 are validation rows
     assert (check.approved, check.shift > 0) == (True, True)
     assert gate_version(store, version).trials == [check]  # with the rows gone
