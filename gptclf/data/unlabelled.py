@@ -63,12 +63,13 @@ def descriptions_of(
 @contextmanager
 def sheet_to_label(output: Path, config: RunConfig) -> Iterator[Callable[[Iterable[str]], int]]:
     """Give a function that writes the rows of some unlabelled texts, with a column for labels."""
-    if config.unlabelled in (None, STANDARD_INPUT):
+    place = config.unlabelled or config.data
+    if place in (None, STANDARD_INPUT):
         raise InputError("--to-label copies rows from a file: give --unlabelled FILE")
     if output.exists():
         raise InputError(f"{output} exists, and may hold labels. Give --to-label a new file")
-    with open_texts(str(config.unlabelled), config) as texts:
-        column = config.label_column or "label"
+    with open_texts(str(place), config) as texts:
+        column = next(iter(config.label_columns), "label")
         has_column = column.casefold() in {name.strip().casefold() for name in texts.names}
         added: dict[str, type] = {} if has_column else {column: str}
         with writing(output, texts, added) as write:

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Literal, NamedTuple, Self, get_args
 
+from pydantic import Field
+
 from gptclf.errors import InputError, listed
 from gptclf.records import Schema, hash_bytes
 
@@ -20,7 +22,7 @@ _MAYBE_MANY_MARKS = re.compile(rf"[^\w\s]{{{_FEW_MARKS}}}")
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
-Source = Split | Literal["unlabelled"]  # what a run's file is for
+Source = Split | Literal["unlabelled", "corrections"]  # what a run's file is for
 
 
 class Row(NamedTuple):
@@ -39,6 +41,7 @@ class Assignments(Schema):
 
     rows: dict[Split, list[str]]
     absent: dict[str, Split]  # rows of earlier versions, in case they come back
+    corrected: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # the corrections' labels
 
     @classmethod
     def of(cls, splits: Mapping[Split, Sequence[Row]], earlier: Mapping[str, Split]) -> Self:
