@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -26,6 +26,13 @@ from gptclf.records.classifier import Tokenized
 _MAX_STACKED = 16  # classifiers whose adapters are kept in one stack
 # A base with fewer weights may be copied into quicker forms. A larger one is held only once.
 MAX_COPIED_SIZE = 500_000_000
+
+
+class Output(NamedTuple):
+    """What a classifier made of one text."""
+
+    logits: Tensor  # [classes], on the CPU
+    novelty: float | None  # from 0 to 1, or None if the classifier does not measure it
 
 
 class Engine:
@@ -90,11 +97,14 @@ class Engine:
     def encode(self, classifier: Classifier, text: str) -> Tokenized:
         return classifier.spec.encoding.encode(self.base.tokenizer, text)
 
-    def logits(self, texts: Sequence[tuple[Classifier, Tokens]]) -> list[Tensor]:
+    def outputs(self, texts: Sequence[tuple[Classifier, Tokens]]) -> list[Output]:
         """Classify one batch, in which each text has its own classifier. The server calls this."""
         queries = [Query(classifier, tokens) for classifier, tokens in texts]
         self._answer(queries)
-        return _logits_of(queries)
+        return [Output(cast(Tensor, query.logits), query.novelty) for query in queries]
+
+    def logits(self, texts: Sequence[tuple[Classifier, Tokens]]) -> list[Tensor]:
+        return [output.logits for output in self.outputs(texts)]
 
     def trace(self, classifier: Classifier, texts: Sequence[Tokens]) -> list[Query[Classifier]]:
         """Send one batch through every block and every exit, without letting a text leave."""
@@ -106,8 +116,14 @@ class Engine:
         self, classifier: Classifier, texts: Sequence[Tokens], reporter: Reporter = SILENT
     ) -> Tensor:
         """Return the probabilities [texts, classes] for any number of texts, on the CPU."""
+        return probabilities(classifier, self.bulk_outputs(classifier, texts, reporter))
+
+    def bulk_outputs(
+        self, classifier: Classifier, texts: Sequence[Tokens], reporter: Reporter = SILENT
+    ) -> list[Output]:
+        """Classify any number of texts, in batches."""
         if not texts:
-            return torch.empty(0, len(classifier.spec.labels))
+            return []
         queries = [Query(classifier, tokens) for tokens in texts]
         size = self.backend.tokens_per_bulk_batch
         if classifier.method.tunes_body:
@@ -119,7 +135,7 @@ class Engine:
             for batch, _ in zip(batches, self.backend.map(self._run_blocks, batches), strict=True):
                 done += len(batch)
                 reporter.progress("Classifying", done, len(texts))
-        return classifier.task.activate(torch.stack(_logits_of(queries)))
+        return [Output(cast(Tensor, query.logits), query.novelty) for query in queries]
 
     def _answer(self, queries: Sequence[Query[Any]]) -> None:
         with self.backend.full_precision():
@@ -170,6 +186,12 @@ class Engine:
         return joint
 
 
+def probabilities(classifier: Classifier, outputs: Sequence[Output]) -> Tensor:
+    if not outputs:
+        return torch.empty(0, len(classifier.spec.labels))
+    return classifier.task.activate(torch.stack([output.logits for output in outputs]))
+
+
 def may_copy(config: ModelConfig) -> bool:
     return config.size <= MAX_COPIED_SIZE
 
@@ -193,7 +215,3 @@ def grouped[Item, Key](items: Iterable[Item], key: Callable[[Item], Key]) -> dic
 def _batched(queries: Sequence[Query[Any]], max_tokens: int) -> list[list[Query[Any]]]:
     groups = in_batches([query.tokens for query in queries], max_tokens)
     return [[queries[at] for at in group] for group in groups]
-
-
-def _logits_of(queries: Sequence[Query[Any]]) -> list[Tensor]:
-    return cast(list[Tensor], [query.logits for query in queries])

@@ -35,6 +35,7 @@ class Query[AnyClassifier]:
     tokens: Tokens
     may_exit: bool = True  # if not, the exits only note their outputs
     logits: Tensor | None = None  # so far, on the CPU
+    novelty: float | None = None
     remaining: float = 1.0  # the share of the answer that later blocks must still give
     exit_outputs: list[Tensor] = field(default_factory=list)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Protocol
 
 from pydantic import ConfigDict, Field
@@ -9,6 +10,9 @@ from pydantic import ConfigDict, Field
 from gptclf.choices import MODULES, MethodName, Module
 from gptclf.records import Schema
 from gptclf.records.data import FIELD_SEPARATOR, nfc
+from gptclf.records.reference import Reference
+
+_CHARACTERS_PER_TOKEN = 16  # more than any usual text has
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Tokenization(Schema):
     start_token: int  # takes the outsized first position, so that no word has to
     prefix: str = " "  # the first word then has the same tokens as it would in mid-sentence
     unicode_form: Literal["NFC"] = "NFC"
-    keep: Literal["start"] = "start"
+    keep: Literal["start", "ends"] = "start"  # of a text that is too long
     max_tokens: int = Field(gt=0)  # of the text, without the start token
     # Whether an empty field keeps its line. Versions up to 0.3.0 were trained without it.
     keep_empty_fields: bool = False
@@ -75,11 +79,12 @@ class Tokenization(Schema):
         else:
             fields = [field for field in fields if field]
             joined = "\n".join(fields).strip()
-        tokens, cut = _encode_start(tokenizer, self.prefix + joined, self.max_tokens)
+        fit = partial(_encode_ends if self.keep == "ends" else _encode_start, tokenizer)
+        tokens, cut = fit(self.prefix + joined, self.max_tokens)
         if cut and len(fields) > 1:
             first, *later = map(str.strip, fields)
             lines = [self.prefix + first, *(f"\n{field}" for field in later)]
-            tokens = _cut_longest(tokenizer, lines, self.max_tokens)
+            tokens = _cut_longest(fit, lines, self.max_tokens)
         return Tokenized([self.start_token, *tokens, *self.question], cut)
 
 
@@ -107,6 +112,7 @@ class ClassifierSpec(Schema):
     mean_at: tuple[int, ...] = ()
     last_at: tuple[int, ...] = ()
     exits: tuple[EarlyExit, ...] = ()  # by depth
+    reference: Reference | None = None  # None if it measures no novelty
 
 
 class Probe(Schema):
@@ -122,11 +128,23 @@ def _encode_start(tokenizer: EncodesText, text: str, limit: int) -> tuple[list[i
     return tokenizer.encode_start(text, limit, _normalize, "text")
 
 
+def _encode_ends(tokenizer: EncodesText, text: str, limit: int) -> tuple[list[int], bool]:
+    """Leave out the middle. A review's verdict or a message's request often comes last."""
+    tokens, cut = _encode_start(tokenizer, text, limit)
+    if cut and (wanted := limit // 2):
+        end = text[-wanted * _CHARACTERS_PER_TOKEN :]
+        last = _encode_start(tokenizer, end, 4 * len(end) + 1)[0][-wanted:]
+        tokens = tokens[: limit - len(last)] + last
+    return tokens, cut
+
+
 def _normalize(text: str) -> str:
     return nfc(text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def _cut_longest(tokenizer: EncodesText, lines: list[str], room: int) -> list[int]:
+def _cut_longest(
+    fit: Callable[[str, int], tuple[list[int], bool]], lines: list[str], room: int
+) -> list[int]:
     """Give the lines equal shares of the room. What a short one leaves goes to the others."""
     kept: list[list[int]] = [[] for _ in lines]
     long = list(range(len(lines)))
@@ -135,7 +153,7 @@ def _cut_longest(tokenizer: EncodesText, lines: list[str], room: int) -> list[in
         short = set()
         for turn, at in enumerate(long):
             limit = share + 1 if turn < remainder else share
-            kept[at], cut = _encode_start(tokenizer, lines[at], limit)
+            kept[at], cut = fit(lines[at], limit)
             if not cut:
                 short.add(at)
         if not short:

@@ -36,6 +36,10 @@ class Answer(NamedTuple):
     # Of the likeliest label, even on abstaining. If multi-label, of the least likely one chosen.
     confidence: float | None
 
+    @property
+    def novelty(self) -> float | None:
+        return None
+
 
 @dataclass(frozen=True)
 class Scorer:
@@ -47,22 +51,14 @@ class Scorer:
     lowest: Precision
 
     def probs(self, texts: Sequence[str], reporter: Reporter = SILENT) -> Tensor:
-        """Return [texts, classes]. A text that recurs is scored once, and an empty one gets NaN."""
-        import torch
-
-        with _LOADING:
-            engine, classifier = self._loaded
-        places = {text: at for at, text in enumerate(dict.fromkeys(filter(None, texts)))}
-        tokens = [engine.encode(classifier, text).tokens for text in places]
-        found = engine.classify(classifier, tokens, reporter)
-        found = torch.cat([found, found.new_full([1, found.shape[1]], torch.nan)])
-        return found[torch.tensor([places.get(text, -1) for text in texts], dtype=torch.long)]
+        """Return [texts, classes]. An empty text gets NaN."""
+        return self._classify(texts, reporter)[0]
 
     def answers(self, texts: Sequence[str]) -> list[Answer]:
-        task, rows = self._task, self.probs(texts).tolist()
+        task, (rows, novelties) = self._task, self._classify(texts, SILENT)
         return [
-            Answer._make(task.answer(probs) if text else (None, None))
-            for text, probs in zip(texts, rows, strict=True)
+            Answer(*task.answer(probs)) if text else Answer(None, None)
+            for text, probs, _ in zip(texts, rows.tolist(), novelties, strict=True)
         ]
 
     def scores(self, rows: Sequence[Row], reporter: Reporter) -> Scores:
@@ -76,7 +72,10 @@ class Scorer:
             )
         if unknown := found.difference(spec.labels):
             reporter.say(f"Rows count as wrong where the label is unknown: {some(unknown)}")
-        trained = set(self.version.assignments().rows["train"])
+        rows_of = self.version.assignments().rows
+        trained = set(rows_of["train"])
+        if self.manifest.training.learned_validation:
+            trained.update(rows_of["validation"])
         if count := sum(row_hash(row.text) in trained for row in rows):
             reporter.say(f"{count:,} of these rows were trained on, which flatters the scores")
 
@@ -93,6 +92,23 @@ class Scorer:
 
         device, method = choose_device(self.device, strict=True), METHODS[self.manifest.spec.method]
         return choose_precision(self.lowest, self.approved, device, method)
+
+    def _classify(
+        self, texts: Sequence[str], reporter: Reporter
+    ) -> tuple[Tensor, list[float | None]]:
+        """Return each text's probabilities and novelty. A text that recurs is scored once."""
+        import torch
+
+        from gptclf.inference.engine import Output, probabilities
+
+        with _LOADING:
+            engine, classifier = self._loaded
+        distinct = dict.fromkeys(filter(None, texts))
+        tokens = [engine.encode(classifier, text).tokens for text in distinct]
+        found = dict(zip(distinct, engine.bulk_outputs(classifier, tokens, reporter), strict=True))
+        found[""] = Output(torch.full([len(classifier.spec.labels)], torch.nan), None)
+        outputs = [found[text] for text in texts]
+        return probabilities(classifier, outputs), [output.novelty for output in outputs]
 
     @property
     def _task(self) -> Task:

@@ -37,8 +37,8 @@ def test_a_string_gets_one_answer_and_a_column_gets_one_for_each_cell(toy):
 
 
 def test_a_text_that_recurs_is_scored_once(toy, monkeypatch):
-    seen, classify = [], Engine.classify
-    monkeypatch.setattr(Engine, "classify", lambda *a: seen.append(len(a[2])) or classify(*a))
+    seen, run = [], Engine.bulk_outputs
+    monkeypatch.setattr(Engine, "bulk_outputs", lambda *a: seen.append(len(a[2])) or run(*a))
     assert (toy.predict(["free cash", "home"] * 50), seen) == (["offer", "plans"] * 50, [2])
 
 
