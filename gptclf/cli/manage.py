@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from gptclf.cli import options
-from gptclf.cli.options import open_store
+from gptclf.cli.options import next_command, open_store
 from gptclf.errors import GptclfError
 from gptclf.progress import terminal
 
 if TYPE_CHECKING:
     from gptclf.store.store import Version
+
+BareName = Annotated[str, Argument(metavar="NAME", help="The classifier.")]
 
 
 def promote(
@@ -20,34 +22,49 @@ def promote(
     accept: Annotated[
         str | None, Option(metavar="REASON", help="Waive question 3 alone, on the record.")
     ] = None,
+    shadow: Annotated[
+        bool, Option("--shadow", help="Only score it beside the live version, which answers.")
+    ] = False,
+    canary: Annotated[
+        float | None, Option(metavar="PERCENT", help="Let it answer this share of the texts.")
+    ] = None,
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
-    """Make a version live. Exits with 3 unless the gate passed it."""
-    from gptclf.store.live import promote
+    """Make a version live, or try it first. Exits with 3 unless the gate passed it."""
+    from gptclf.store.live import promote, to_promote
 
     opened = open_store(store)
-    version = opened.version(name, number)
-    promote(opened, version, accept)
-    values = {"name": name, "version": version.number, "promoted": True}
+    version = to_promote(opened, name, number)
+    promote(opened, version, accept, shadow=shadow, canary=canary)
+    name, on_trial = version.name, shadow or canary is not None
+    values = {"name": name, "version": version.number, "promoted": not on_trial}
     waiver = f" Question 3 is waived: {accept}" if accept else ""
-    terminal.result([f"Promoted {version}.{waiver}"], values, as_json)
+    lines = [f"Promoted {version}.{waiver}"]
+    if on_trial:
+        role = f"answers {canary:g}% of the texts" if canary else "shadows the live version"
+        lines = [
+            f"{version} {role}.{waiver}",
+            next_command(f"promote {name}@{version.number}", store, "To make it live"),
+            next_command(f"rollback {name}", store, "To end the trial"),
+        ]
+    terminal.result(lines, values | {"shadow": shadow, "canary": canary}, as_json)
 
 
 def rollback(
-    name: options.Name,
+    name: BareName,
     to: Annotated[int | None, Option(metavar="VERSION", help="One that has been live.")] = None,
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
-    """Undo the last promotion, and hold automatic ones."""
+    """End a trial, or else undo the last promotion. Automatic promotions are then held."""
     from gptclf.store.live import roll_back
 
     version = roll_back(open_store(store), name, to)
     terminal.result([f"{version} is live."], {"name": name, "version": version.number}, as_json)
 
 
-def release(name: options.Name, store: options.Store = None, as_json: options.Json = False) -> None:
+def release(name: BareName, store: options.Store = None, as_json: options.Json = False) -> None:
     """Let runs promote by themselves again after a rollback."""
     from gptclf.store.live import release
 
@@ -57,16 +74,17 @@ def release(name: options.Name, store: options.Store = None, as_json: options.Js
 
 
 def list_versions(store: options.Store = None, as_json: options.Json = False) -> None:
-    """Show every version, its gate result, and what is live."""
+    """Show every version, its gate result, and what is live or on trial."""
     from gptclf.store.live import read_log
 
     opened = open_store(store)
-    lines, rows = [f"{'NAME':<20} VERSION  {'METHOD':<10}  ACCURACY  STATE"], []
+    table, rows = [(f"{'NAME':<20} VERSION  {'METHOD':<10}", "BASE", "ACCURACY  STATE")], []
     for name in opened.names():
         log = read_log(opened, name)
-        accepted = {entry.version: entry.accepted for entry in log.entries}
+        accepted, candidate = log.waivers(), log.recent[-1].candidate if log.recent else None
         for version in opened.versions(name):
-            method, state, accuracy = _describe(version)
+            method, base, state, accuracy = _describe(version)
+            trial = candidate if candidate and candidate.version == version.number else None
             is_live = bool(log.recent) and log.recent[-1].version == version.number
             held = is_live and log.recent[-1].action == "rollback"
             reason = accepted.get(version.number)
@@ -75,18 +93,25 @@ def list_versions(store: options.Store = None, as_json: options.Json = False) ->
                     "name": name,
                     "version": version.number,
                     "method": method,
+                    "base": base,
                     "state": state,
                     "accuracy": accuracy,
                     "live": is_live,
                     "held": held,
                     "accepted": reason,
+                    "shadow": bool(trial and trial.role == "shadow"),
+                    "canary": trial.percent if trial else None,
                 }
             )
             score = "-" if accuracy is None else f"{accuracy:.2%}"
-            line = f"{name:<20} {version.number:>7}  {method or '-':<10}  {score:>8}  {state}"
-            line += f", accepted ({reason})" if reason else ""
-            line += ", live" if is_live else ""
-            lines.append(line + (", held by a rollback" if held else ""))
+            state += f", accepted ({reason})" if reason else ""
+            state += ", live" if is_live else ""
+            state += ", held by a rollback" if held else ""
+            state += f", {trial}" if trial else ""
+            start = f"{name:<20} {version.number:>7}  {method or '-':<10}"
+            table.append((start, base or "-", f"{score:>8}  {state}"))
+    width = max(len(base) for _, base, _ in table)
+    lines = [f"{start}  {base:<{width}}  {end}" for start, base, end in table]
     terminal.result(lines, {"versions": rows, "skipped": opened.folder.skipped}, as_json)
 
 
@@ -97,7 +122,7 @@ def prune(
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
-    """Delete old versions for good. The live one and its rollback target always stay."""
+    """Delete old versions for good. The live one, its rollback target and one on trial stay."""
     from gptclf.store.live import prunable, prune
 
     opened, act = open_store(store), prunable if dry_run else prune
@@ -128,10 +153,12 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a lora, last-block or full classifier for transformers or PEFT."""
+    from gptclf.records.version import split_version
     from gptclf.stages.export import export
     from gptclf.store.live import live
 
     opened = open_store(store)
+    name, number = split_version(name, number)
     if number is None and (pointer := live(opened, name)):
         number = pointer.version
     version = opened.version(name, number)
@@ -141,17 +168,18 @@ def export(
     terminal.result([f"Wrote {version} to {output}, for {kind}."], values, as_json)
 
 
-def _describe(version: Version) -> tuple[str | None, str, float | None]:
-    """Return a version's method, state and accuracy, as far as its records can be read."""
-    files, method, accuracy = version.folder, None, None
+def _describe(version: Version) -> tuple[str | None, str | None, str, float | None]:
+    """Return a version's method, base, state and accuracy, as far as its records can be read."""
+    files, method, base, accuracy = version.folder, None, None, None
     skipped = len(files.skipped)
     state = "trained" if version.trained else "prepared"
     with files.skipping():
-        method = version.plan().spec.method
+        plan = version.plan()
+        method, base = plan.spec.method, plan.base.id
     with files.skipping():
         if state == "trained" and (test := version.manifest().evaluation.test):
             accuracy = test.accuracy
     with files.skipping():
         if report := version.latest_report():
             state = "passed" if report.passed else "refused"
-    return method, "damaged" if len(files.skipped) > skipped else state, accuracy
+    return method, base, "damaged" if len(files.skipped) > skipped else state, accuracy

@@ -1,15 +1,16 @@
 """The records of a classifier's versions, of which one is live, and of its jobs."""
 
+import re
 from datetime import datetime
 from typing import Literal
 
 from pydantic import AwareDatetime, Field, JsonValue
 
 from gptclf.errors import DamagedError, InputError
-from gptclf.records import Schema
+from gptclf.records import Schema, hash_bytes
 from gptclf.records.classifier import ClassifierSpec, Probe
 from gptclf.records.config import Reading, RunConfig, SettledConfig
-from gptclf.records.data import Row, Source
+from gptclf.records.data import Row, Source, row_hash
 from gptclf.records.gate import BaseRef
 from gptclf.records.training import Evaluation, Prediction, Training
 
@@ -76,16 +77,45 @@ class Manifest(Schema):
     evaluation: Evaluation
 
 
-class Pointer(Schema):
-    """One entry in a classifier's log. The last entry says what is live."""
+class Approval(Schema):
+    """A version, and the grounds on which it may be served."""
 
-    format: Literal[1] = 1
     created: datetime
-    action: Literal["promote", "rollback", "release"]
     version: int
     report: int  # which of the version's gate reports let it in
     report_hash: str
     accepted: str | None = None  # why someone waived question 3
+
+
+class Candidate(Approval):
+    """A version on trial beside the live one. A shadow answers nothing, and a canary a share."""
+
+    percent: float | None = Field(default=None, gt=0, le=100)  # None for a shadow
+
+    @property
+    def role(self) -> Literal["shadow", "canary"]:
+        return "canary" if self.percent else "shadow"
+
+    def __str__(self) -> str:
+        return f"canary for {self.percent:g}% of the texts" if self.percent else "shadow"
+
+    def takes(self, text: str) -> bool:
+        """Return whether it answers this text. A larger share includes every smaller one."""
+        place = int(hash_bytes(f"{self.version} {row_hash(text)}".encode())[:8], 16) / 16**8
+        return 100 * place < (self.percent or 0)
+
+
+class Pointer(Approval):
+    """One entry in a classifier's log. The last entry says what is live, and what is on trial."""
+
+    format: Literal[1] = 1
+    action: Literal["promote", "rollback", "release"]
+    candidate: Candidate | None = None
+
+    def to_bytes(self) -> bytes:
+        """An entry with no candidate lacks the key, so that earlier releases can read it."""
+        unset = None if self.candidate else {"candidate"}
+        return self.model_dump_json(indent=1, exclude=unset).encode() + b"\n"
 
 
 class Job(Schema):
@@ -105,3 +135,15 @@ class Job(Schema):
     def alive(self, now: datetime) -> bool:
         silence = (now - self.heartbeat).total_seconds()
         return self.exit_code is None and silence < SECONDS_UNTIL_CRASHED
+
+
+def split_version(name: str, number: int | None = None) -> tuple[str, int | None]:
+    """Take NAME or NAME@VERSION apart. `number` is a version that was given beside it."""
+    bare, at, digits = name.partition("@")
+    if not at:
+        return name, number
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", digits):
+        raise InputError("a version's number must follow the '@', as in tickets@3")
+    if number not in (None, int(digits)):
+        raise InputError(f"two versions were given, {digits} and {number}")
+    return bare, int(digits)

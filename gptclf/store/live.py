@@ -1,4 +1,4 @@
-"""Which version is live. A move is one new entry in a log, so it is atomic and on the record."""
+"""Which version is live, and which is on trial. A move is one new entry in a log: it is atomic."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from uuid import uuid4
 from gptclf.errors import DamagedError, GptclfError, InputError, NotComparedError, RefusedError
 from gptclf.records.config import check_name, is_uri
 from gptclf.records.gate import GateReport
-from gptclf.records.version import Manifest, Pointer
+from gptclf.records.version import Approval, Candidate, Manifest, Pointer, split_version
 from gptclf.store.files import MissingError
 from gptclf.store.folder import SECONDS_UNTIL_ABANDONED
 from gptclf.store.store import Store, Version, is_name
@@ -53,6 +53,11 @@ class Log:
                 left.add(before.version)
             left.discard(entry.version)
         return left | {entry.version for entry in self.recent}.difference(self.standing())
+
+    def waivers(self) -> dict[int, str | None]:
+        """Return why question 3 was waived, as each version last went live or on trial."""
+        approvals = (one for entry in self.entries for one in (entry, entry.candidate) if one)
+        return {one.version: one.accepted for one in approvals}
 
     def fallbacks(self) -> list[Pointer]:
         """List what may be served if the live version cannot be loaded, best first."""
@@ -116,7 +121,7 @@ class Watcher:
         return set(filter(is_name, (key.split("/")[1] for key, _ in changed)))
 
 
-def approved(version: Version, pointer: Pointer) -> tuple[Manifest, GateReport]:
+def approved(version: Version, pointer: Approval) -> tuple[Manifest, GateReport]:
     """Return the manifest and the pointer's report, if the report passed exactly these bytes."""
     report = version.report(pointer.report, pointer.report_hash)
     if not (report.passed or (pointer.accepted and report.waivable)):
@@ -127,33 +132,73 @@ def approved(version: Version, pointer: Pointer) -> tuple[Manifest, GateReport]:
     return version.manifest(report.artifact), report
 
 
+def approval_of(store: Store, version: Version) -> Approval:
+    """Return what lets a request name this version: its latest report, or a waiver on record."""
+    approval = _pointer_to(version, read_log(store, version.name).waivers().get(version.number))
+    approved(version, approval)
+    return approval
+
+
+def to_promote(store: Store, name: str, number: int | None = None) -> Version:
+    """Return the version that is named, or else the newest, unless another one is on trial."""
+    name, number = split_version(name, number)
+    version = store.version(name, number)
+    if number is None and (trial := _on_trial(store, name)) and trial.version != version.number:
+        raise InputError(
+            f"version {trial.version} of {name} is on trial, and version {version.number} is "
+            f"newer. Name the one to promote, as in {name}@{trial.version}"
+        )
+    return version
+
+
 def promote(
-    store: Store, version: Version, accept: str | None = None, *, automatic: bool = False
+    store: Store,
+    version: Version,
+    accept: str | None = None,
+    *,
+    automatic: bool = False,
+    shadow: bool = False,
+    canary: float | None = None,
 ) -> bool:
     """Make a version live, if its latest report passed it beside the version that is live now.
 
-    `accept` waives question 3. Return False if a rollback holds an `automatic` promotion.
+    As a `shadow`, or as a `canary` for that percentage of texts, it only goes on trial. `accept`
+    waives question 3. Return False if a rollback or a trial holds an `automatic` promotion.
     """
+    name, on_trial = version.name, shadow or canary is not None
     if accept is not None and not accept.strip():
         raise InputError("--accept needs a reason, which goes on the record")
+    if shadow and canary is not None:
+        raise InputError("a version is either a shadow or a canary: give only one of them")
+    if canary is not None and not 0 < canary <= 100:
+        raise InputError("a canary's percentage must be above 0, and at most 100")
     pointer = _pointer_to(version, accept)
+    if not accept and (trial := _on_trial(store, name)) and _same_report(trial, pointer):
+        pointer = pointer.model_copy(update={"accepted": trial.accepted})
     manifest, report = approved(version, pointer)
     version.verify_weights(manifest)  # never point at what cannot be served
 
     def next_entry() -> Pointer | None:
-        if accept and not automatic:  # whatever is live now
+        if accept and not (automatic or on_trial):  # whatever is live now
             return pointer
-        current = live(store, version.name)
-        if current and automatic and current.action == "rollback":
+        current = live(store, name)
+        if current and automatic and (current.action == "rollback" or current.candidate):
             return None
-        if current and not accept and current.version not in (_compared(report), version.number):
+        unchecked = not (accept or (current and _same_report(current.candidate, pointer)))
+        if current and unchecked and current.version not in (_compared(report), version.number):
             raise NotComparedError(
                 f"{version} was not compared with version {current.version}, which is live now: "
-                f"run `gptclf gate {version.name} {version.number}`"
+                f"run `gptclf gate {name} {version.number}`"
             )
-        return pointer
+        if not on_trial:
+            return pointer
+        if current is None or current.version == version.number:
+            state = f"{version} is live already" if current else f"{name} has no live version"
+            raise InputError(f"a trial runs beside another version that is live, and {state}")
+        approval = pointer.model_dump(include=set(Approval.model_fields))
+        return current.model_copy(update={"candidate": Candidate(**approval, percent=canary)})
 
-    return _extend(store, version.name, next_entry)
+    return _extend(store, name, next_entry)
 
 
 def release(store: Store, name: str) -> bool:
@@ -165,12 +210,14 @@ def release(store: Store, name: str) -> bool:
             return None
         return current.model_copy(update={"action": "release", "created": datetime.now(UTC)})
 
-    store.version(name)
+    store.version(check_name(name))
     return _extend(store, name, next_entry)
 
 
 def roll_back(store: Store, name: str, to: int | None = None) -> Version:
-    """Undo the last promotion that still stands, or go to any version that has been live."""
+    """End a trial, or else undo the last promotion. `to` is any version that has been live."""
+    if "@" in name:  # which could mean the version to leave, or the one to go to
+        raise InputError("rollback takes a name alone. Give the version to go back to with --to")
     store.version(name)
     log = read_log(store, name)
     target = _previous(store, name, log) if to is None else to
@@ -191,18 +238,19 @@ def roll_back(store: Store, name: str, to: int | None = None) -> Version:
                 f"{name} version {current.version} went live meanwhile, so nothing was rolled "
                 f"back. To leave that one too, give --to {target}"
             )
-        return earlier.model_copy(update={"action": "rollback", "created": datetime.now(UTC)})
+        changes = {"action": "rollback", "created": datetime.now(UTC), "candidate": None}
+        return earlier.model_copy(update=changes)
 
     _extend(store, name, next_entry)
     return version
 
 
 def prunable(store: Store, name: str, keep: int) -> list[Version]:
-    """List the old versions that are not live, next in line for a rollback, or in use.
+    """List the old versions that are not live, on trial, next for a rollback, or in use.
 
     The newest always stays: it has the rows' splits, and no number is ever given twice.
     """
-    store.version(name)
+    store.version(check_name(name))
     try:
         needed = store.jobs(name).versions_in_use(datetime.now(UTC))
     except DamagedError as error:
@@ -213,6 +261,7 @@ def prunable(store: Store, name: str, keep: int) -> list[Version]:
         store.folder.skip(f"the log of {name} does not show what a rollback needs, so all stays")
         return []
     needed.update(standing[-2:])
+    needed.update(entry.candidate.version for entry in log.recent[-1:] if entry.candidate)
     return [v for v in list(store.versions(name))[max(keep, 1) :] if v.number not in needed]
 
 
@@ -259,7 +308,9 @@ def _require_kept(store: Store, name: str, number: int) -> None:
 
 
 def _previous(store: Store, name: str, log: Log) -> int:
-    """Return the version that the last standing promotion replaced."""
+    """Return the live version during a trial, or else the one that it replaced."""
+    if log.recent and log.recent[-1].candidate:
+        return log.recent[-1].version
     if len(stack := log.standing()) > 1:
         return stack[-2]
     if log.whole:
@@ -275,6 +326,17 @@ def _previous(store: Store, name: str, log: Log) -> int:
         f"an entry in {store.folder.location(_log(name))} is lost, so the version to go back to is "
         f"not known. Choose it from `gptclf list`, and run `gptclf rollback {name} --to VERSION`"
     )
+
+
+def _on_trial(store: Store, name: str) -> Candidate | None:
+    with suppress(DamagedError):  # a waiver may replace a lost entry
+        if pointer := live(store, name):
+            return pointer.candidate
+    return None
+
+
+def _same_report(one: Approval | None, other: Approval) -> bool:
+    return one is not None and one.report_hash == other.report_hash
 
 
 def _compared(report: GateReport) -> int | None:
@@ -301,7 +363,8 @@ def _extend(store: Store, name: str, next_entry: Callable[[], Pointer | None]) -
         last = max(_numbers(store, name), default=0)
         if (pointer := next_entry()) is None:
             return False
-        _require_kept(store, name, pointer.version)
+        for approval in filter(None, (pointer, pointer.candidate)):
+            _require_kept(store, name, approval.version)
         _signal(store)
         if _write_entry(store, name, last + 1, pointer):
             with suppress(GptclfError):  # the move is made

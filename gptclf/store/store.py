@@ -15,7 +15,15 @@ from gptclf.records.config import check_name, is_uri, store_location
 from gptclf.records.data import Assignments, Split
 from gptclf.records.gate import Baseline, GateReport
 from gptclf.records.training import Prediction
-from gptclf.records.version import SECONDS_UNTIL_CRASHED, Job, Manifest, Pinned, Plan, Predictions
+from gptclf.records.version import (
+    SECONDS_UNTIL_CRASHED,
+    Job,
+    Manifest,
+    Pinned,
+    Plan,
+    Predictions,
+    split_version,
+)
 from gptclf.store.files import MARKER, Files, MissingError, files_at
 
 KEPT = 20  # job records, for each classifier
@@ -209,7 +217,8 @@ class Store:
                 yield version
 
     def version(self, name: str, number: int | None = None) -> Version:
-        """Return the newest if no number is given."""
+        """Return the newest if no number is given, beside the name or as NAME@VERSION."""
+        name, number = split_version(name, number)
         found = next(self.versions(name), None)
         if found is None:
             known = ", ".join(self.names()) or "none"

@@ -1,5 +1,7 @@
 """A replica in this process, with no Ray and no chores: tests call those themselves."""
 
+from functools import cache
+
 import openai
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,6 +13,7 @@ from gptclf.serving.catalog import Catalog
 from gptclf.serving.default_base import find_default_base
 from gptclf.serving.server import Server
 from gptclf.store.store import Store
+from tests.support import row_of, run_here, save_rows, toy_rows
 
 
 class SharedDict(dict):
@@ -25,6 +28,23 @@ def start(store, base=None, access=None, limits=None, shared=None, host="127.0.0
     client = TestClient(server.api, f"http://{host}")
     client.catalog, client.server = catalog, server
     return client
+
+
+@cache
+def trial_store(folder, base, suite):
+    """Return a store to copy. Version 1 of `toy` is live, and 2 and 3 passed beside it.
+
+    Version 3 tuned the body, so it shares no pass. Version 4 has another name for a class, for
+    which question 3 refused it.
+    """
+    job = {"name": "toy", "base": str(base), "suite": suite, "store": str(folder / "trials")}
+    job |= {"data": save_rows(folder / "trials.csv", toy_rows()), "device": "cpu", "epochs": 4}
+    run_here(job)
+    run_here(job, promoted=False, seed=1)
+    run_here(job, promoted=False, method="last-block", lr=0.01, on_forgetting="route")
+    rows = [row_of(row.text, row.labels[0].replace("plans", "agenda")) for row in toy_rows()]
+    run_here(job, data=save_rows(folder / "renamed.csv", rows))
+    return job["store"]
 
 
 def classify(client, text="claim free cash", **more):
