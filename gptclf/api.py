@@ -20,7 +20,7 @@ from gptclf.data.writers import writing
 from gptclf.errors import InputError
 from gptclf.progress import Reporter, reporter_for
 from gptclf.records.config import STANDARD_INPUT, Reading, RunConfig, load_config
-from gptclf.records.data import SPLITS, Source, Split, join_fields, order_fields
+from gptclf.records.data import Source, join_fields, order_fields
 from gptclf.records.training import Scores
 from gptclf.stages.inputs import inherit, noting_absent, split_columns
 from gptclf.stages.predict import Answer, Label, Scorer, in_chunks, text_columns
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from gptclf.inference.explain import Explanation
     from gptclf.records.gate import GateReport
 
 
@@ -57,6 +58,7 @@ def train(
     *,
     validation: Data | None = None,
     test: Data | None = None,
+    corrections: Data | None = None,
     unlabelled: FilePath | Iterable[str] | None = None,
     config: FilePath | RunConfig | None = None,
     address: str | None = None,
@@ -75,8 +77,14 @@ def train(
     if labels is not None and isinstance(data, str | PathLike):
         raise InputError(_FILE_WITH_LABELS)
     values = {k: fspath(v) if isinstance(v, PathLike) else v for k, v in settings.items()}
-    in_memory: dict[Split, Data] = {}
-    for split, rows in zip(SPLITS, (data, validation, test), strict=True):
+    in_memory: dict[Source, Data] = {}
+    sources: dict[Source, Data | None] = {
+        "train": data,
+        "validation": validation,
+        "test": test,
+        "corrections": corrections,
+    }
+    for split, rows in sources.items():
         key = "data" if split == "train" else split
         if isinstance(rows, str | PathLike):
             values[key] = fspath(rows)
@@ -178,7 +186,7 @@ class Predictor:
         return labels[0] if self._is_one(texts) else labels
 
     def answers(self, texts: OneText | ManyTexts) -> list[Answer]:
-        """Return each text's label and confidence."""
+        """Return each text's label, confidence and novelty."""
         chunks = in_chunks(self._texts(texts))
         return [one for chunk in chunks for one in self._scorer.answers(chunk)]
 
@@ -186,6 +194,12 @@ class Predictor:
         """Return [texts, classes], or [classes] for one text. An empty text gets NaN."""
         probs = self._scorer.probs(self._texts(texts)).numpy()
         return probs[0] if self._is_one(texts) else probs
+
+    def explain(self, text: OneText, label: str | None = None) -> Explanation:
+        """Weigh one text's words for this label, or else for the likeliest."""
+        if not self._is_one(text):
+            raise InputError(f"give one text. Its fields are {', '.join(self.text_columns)}")
+        return self._scorer.explain(self._texts(text)[0], label)
 
     def predict_file(
         self,
@@ -197,7 +211,7 @@ class Predictor:
         progress: bool | Reporter = False,
         **options: object,
     ) -> int:
-        """Write the rows with a label and a confidence added, and return how many there were.
+        """Write the rows with their answers added, and return how many there were.
 
         With an `address`, the work is done by Ray Data on that cluster.
         """
@@ -206,7 +220,7 @@ class Predictor:
         reporter, scorer = reporter_for(progress), self._scorer
         reading = self._with_text_columns(Reading.checked(options, "options"))
         likely = self._training_columns.text_column or ()
-        added = {"label": list if self.multi_label else str, "confidence": float}
+        added = {"label": list if self.multi_label else str, "confidence": float, "novelty": float}
         with ExitStack() as stack:
             texts = stack.enter_context(open_texts(fspath(source), reading, likely))
             write = stack.enter_context(writing(fspath(output or "-"), texts, added))
@@ -223,7 +237,7 @@ class Predictor:
             for chunk in chunks:
                 strings = [text for text, _ in chunk]
                 for (_, cells), found in zip(chunk, answer(strings), strict=True):
-                    write([*cells, found.label, found.confidence])
+                    write([*cells, *found])
                 empty += strings.count("")
                 done += len(chunk)
                 reporter.progress("Classifying", done, texts.count)
@@ -245,7 +259,8 @@ class Predictor:
         reading = Reading.checked(options, "options")
         if labels is None:
             reading = self._with_text_columns(reading)
-        rows = read_rows(data, labels, reading, "the data", self._training_columns)
+        likely = self._training_columns.model_copy(update={"multi_label": self.multi_label})
+        rows = read_rows(data, labels, reading, "the data", likely)
         reporter = reporter_for(progress)
         reporter.say(rows.summary)
         return self._scorer.scores(rows.rows, reporter)
@@ -294,7 +309,8 @@ def _may_be_texts(data: Any) -> bool:
     """Return whether the data could be texts that need their labels given beside them."""
     if isinstance(data, list | tuple):
         return not any(isinstance(row, list | tuple | Mapping) for row in data)
-    return not (isinstance(data, str | PathLike | Mapping | None) or hasattr(data, "columns"))
+    is_table = hasattr(data, "columns") or hasattr(data, "column_names")
+    return not (isinstance(data, str | PathLike | Mapping | None) or is_table)
 
 
 def _read_texts(given: Iterable[Any]) -> Labelled:
@@ -329,6 +345,9 @@ def read_rows(
         return read(data.columns, data.itertuples(index=False), reading)
     if hasattr(data, "iter_rows"):  # Polars
         return read(data.columns, data.iter_rows(), reading)
+    if hasattr(data, "features"):  # Hugging Face's datasets, which know their classes' names
+        records = (row.values() for row in data.with_format(None))
+        return read(data.column_names, records, reading, features=data.features.to_dict())
     if isinstance(data, Mapping):
         columns = {name: list(column) for name, column in data.items()}
         if len(set(map(len, columns.values()))) > 1:

@@ -35,6 +35,10 @@ class Task(ABC):
     def activate(self, logits: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def log_odds(self, logits: Tensor, label: int) -> Tensor:
+        """Return each row's log odds of this label. Unlike a probability, they do not saturate."""
+
+    @abstractmethod
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
         """Return the sum over the rows."""
 
@@ -90,6 +94,10 @@ class SingleLabel(Task):
 
     def activate(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
+
+    def log_odds(self, logits: Tensor, label: int) -> Tensor:
+        others = logits.index_fill(1, torch.tensor(label), -torch.inf)
+        return logits[:, label] - others.logsumexp(1)
 
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
         return F.cross_entropy(logits, targets.float(), reduction="sum", label_smoothing=smoothing)
@@ -160,6 +168,9 @@ class MultiLabel(Task):
 
     def activate(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
+
+    def log_odds(self, logits: Tensor, label: int) -> Tensor:
+        return logits[:, label]
 
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
         """There is no smoothing, which would swamp a rare label among many."""

@@ -119,7 +119,7 @@ def predict(
     values = {"name": name, "version": predictor.version}
     if text:
         answers = predictor.answers(text)
-        lines = [f"{_shown(label)} ({sure})" if sure else _shown(label) for label, sure in answers]
+        lines = [f"{_shown(one)} ({sure})" if sure else _shown(one) for one, sure, _ in answers]
         terminal.result(lines, values | {"answers": [one._asdict() for one in answers]}, as_json)
         return
     rows = predictor.predict_file(

@@ -33,6 +33,7 @@ class Output(NamedTuple):
 
     logits: Tensor  # [classes], on the CPU
     novelty: float | None  # from 0 to 1, or None if the classifier does not measure it
+    undamped: Tensor | None = None  # the logits as they were, if novelty has damped them
 
 
 class Engine:

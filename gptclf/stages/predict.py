@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gptclf.classifiers.base import Classifier
     from gptclf.classifiers.tasks import Task
     from gptclf.inference.engine import Engine
+    from gptclf.inference.explain import Explanation
 
 Label = str | list[str] | None
 
@@ -35,10 +36,7 @@ class Answer(NamedTuple):
     label: Label
     # Of the likeliest label, even on abstaining. If multi-label, of the least likely one chosen.
     confidence: float | None
-
-    @property
-    def novelty(self) -> float | None:
-        return None
+    novelty: float | None = None  # from 0 to 1, or None if the version does not measure it
 
 
 @dataclass(frozen=True)
@@ -57,9 +55,16 @@ class Scorer:
     def answers(self, texts: Sequence[str]) -> list[Answer]:
         task, (rows, novelties) = self._task, self._classify(texts, SILENT)
         return [
-            Answer(*task.answer(probs)) if text else Answer(None, None)
-            for text, probs, _ in zip(texts, rows.tolist(), novelties, strict=True)
+            Answer(*task.answer(probs), novelty) if text else Answer(None, None)
+            for text, probs, novelty in zip(texts, rows.tolist(), novelties, strict=True)
         ]
+
+    def explain(self, text: str, label: str | None) -> Explanation:
+        from gptclf.inference.explain import explain
+
+        with _LOADING:
+            engine, classifier = self._loaded
+        return explain(engine, classifier, text, label)
 
     def scores(self, rows: Sequence[Row], reporter: Reporter) -> Scores:
         spec = self.manifest.spec

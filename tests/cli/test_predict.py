@@ -80,7 +80,7 @@ def test_a_pipe_is_scored_without_ray(job):
     run_here(job)
     lines = "free cash, claim\nhome tonight\n"
     done, imported, _ = imports_of("predict", "toy", "--store", job["store"], input=lines)
-    rows = [line.rpartition(",")[0] for line in done.stdout.splitlines()]
+    rows = [line.rsplit(",", 2)[0] for line in done.stdout.splitlines()]
     assert rows == ["text,label", '"free cash, claim",offer', "home tonight,plans"]
     assert "ray" not in imported
 
