@@ -60,11 +60,18 @@ def fast_kernels(monkeypatch):
 
 
 @pytest.fixture
-def captured(monkeypatch, fast_kernels):
+def captured(monkeypatch, either_kernels):
     """Gets an entry for each graph that is captured."""
     found, real = [], cuda.CudaGraphs._capture
     monkeypatch.setattr(cuda.CudaGraphs, "_capture", lambda *a: found.append(1) or real(*a))
     return found
+
+
+@pytest.fixture(params=["plain", "tuned"])
+def either_kernels(request):
+    """The tests ignore the shell's GPTCLF_TUNED_CUDA, so this runs one with and without it."""
+    if request.param == "tuned":
+        request.getfixturevalue("fast_kernels")
 
 
 def new_loop(engine, method, rows):
@@ -92,10 +99,11 @@ def test_every_kind_of_batch_answers_as_the_slow_twin_does(family, captured, dty
         expected = [slow_logits(family.base, heads[at], text) for at, text in batch]
         found = engine.logits([(served[at], text) for at, text in batch])
         torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
-    assert captured
+    assert bool(captured) == backend_for(CUDA).fast_kernels
 
 
 @gpu
+@pytest.mark.usefixtures("either_kernels")
 def test_generation_gives_the_cpus_tokens_even_where_the_host_chose_tf32(family, hasty_host):
     def replies(engine):
         tokenizer = engine.base.tokenizer
@@ -111,18 +119,17 @@ def test_generation_gives_the_cpus_tokens_even_where_the_host_chose_tf32(family,
 @gpu
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 2e-2)])
-def test_replayed_steps_train_as_the_cpu_does(
-    tiny, captured, monkeypatch, method, dtype, tolerance
-):
+def test_steps_train_as_the_cpu_does(tiny, captured, monkeypatch, method, dtype, tolerance):
     monkeypatch.setattr(Classifier, "dropout", 0.0)  # each device draws its own
     here = train(Engine(tiny, CPU, torch.float32), method=method, epochs=4)[1]
     there = train(Engine(tiny, CUDA, dtype), method=method, epochs=4)[1]
     for ours, theirs in zip(there.epochs, here.epochs, strict=True):
         assert ours.train_loss == pytest.approx(theirs.train_loss, abs=tolerance)
-    assert captured
+    assert bool(captured) == backend_for(CUDA).fast_kernels
 
 
 @gpu
+@pytest.mark.usefixtures("either_kernels")
 def test_a_resumed_run_ends_where_an_unbroken_one_does(tiny, tmp_path):
     engine, saved = Engine(tiny, CUDA, torch.float32), Checkpoints(Folder(tmp_path), "run", SILENT)
     before = torch.cuda.get_rng_state()
@@ -137,6 +144,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tiny, tmp_path):
 
 @gpu
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.usefixtures("either_kernels")
 def test_the_main_job_passes_the_gate_and_serves_on_either_device(job, tmp_path, method):
     more = {"data": save_rows(tmp_path / "many.csv", toy_rows(400)), "max_exit_cost": 0.05}
     if method in METHODS[2:]:
@@ -152,6 +160,7 @@ def test_the_main_job_passes_the_gate_and_serves_on_either_device(job, tmp_path,
 
 
 @gpu
+@pytest.mark.usefixtures("either_kernels")
 def test_preparing_leaves_no_copy_of_the_base_on_the_gpu(job):
     prepare(RunConfig(**job | {"device": "cuda", "store": job["store"] + "-first"}))
     before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
