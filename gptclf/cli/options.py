@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 from typer import Argument, Option
 
 from gptclf.choices import DEFAULT_BASE, DEFAULT_STORE, FORMATS, Device, OnForgetting, Precision
+from gptclf.errors import InputError
 
 if TYPE_CHECKING:
     from pydantic.fields import FieldInfo
 
     from gptclf.store import store
 
-Name = Annotated[str, Argument(metavar="NAME", help="The classifier.")]
+Name = Annotated[str, Argument(metavar="NAME[@VERSION]", help="The classifier.")]
 Data = Annotated[str, Argument(metavar="DATA", help=FORMATS)]
 Number = Annotated[int | None, Argument(metavar="VERSION", help="By default, the newest.")]
 Store = Annotated[
@@ -77,7 +78,11 @@ class WithSettings:
 
         def command(**arguments: Any) -> None:
             typed = {key: arguments.pop(key) for key in fields}
-            given = {key: value for key, value in typed.items() if value is not None}
+            given = {
+                key: _only(key, value) if _is_single(key, fields[key]) else value
+                for key, value in typed.items()
+                if value is not None
+            }
             first = given if self.only_reading else load_config(arguments.pop("config"), given)
             self.action(first, **arguments)
 
@@ -128,7 +133,21 @@ def _option(key: str, field: FieldInfo) -> object:
     flag = f"--{name.removesuffix('s')}" if key in ("minimums", "descriptions") else f"--{name}"
     if kind is bool:
         flag = f"--{name}/--no-{name}"
+    if _is_single(key, field):  # Typer would keep the last of several, and say nothing
+        return Annotated[list[str] | None, Option(flag, metavar=field.title, help=words)]
     return Annotated[kind | None, Option(flag, metavar=field.title, help=words)]
+
+
+def _is_single(key: str, field: FieldInfo) -> bool:
+    """Return whether someone might repeat the option to add a value, which it cannot take."""
+    return field.title == "FILE" or key in ("sheet", "label_separator", "encoding", "quote")
+
+
+def _only(key: str, given: list[str]) -> str:
+    first, *others = dict.fromkeys(given)
+    if others:
+        raise InputError(f"--{key.replace('_', '-')} takes one value, and was given several")
+    return first
 
 
 def _typed_as(annotation: Any) -> Any:

@@ -4,15 +4,18 @@ import os
 import re
 import sys
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from gptclf.choices import DEFAULT_BASE, FORMATS, MethodName
+from gptclf.choices import FORMATS
 from gptclf.cli import options
 from gptclf.cli.options import with_reading
 from gptclf.errors import InputError, UnreachableError
 from gptclf.progress import terminal
+
+if TYPE_CHECKING:
+    from gptclf.stages.predict import Answer
 
 LiveNumber = Annotated[int | None, Option("--version", help="By default, the live one.")]
 _MAX_CLASSES = 20
@@ -23,17 +26,15 @@ def inspect(
     reading: dict[str, Any],
     data: options.Data,
     base: options.Base = None,
-    method: Annotated[MethodName | None, Option(help="To estimate. By default, readout.")] = None,
     max_tokens: Annotated[int | None, Option(help="Longer texts keep their start.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show how a file will be read, what it holds, and about how long training would take."""
-    from gptclf.data.few_rows import is_few_shot
+    """Show how a file will be read, and what it holds."""
     from gptclf.data.profile import profile
     from gptclf.data.reader import read_labelled
     from gptclf.records.config import load_config
 
-    config = load_config(None, reading | {"base": base, "method": method, "max_tokens": max_tokens})
+    config = load_config(None, reading | {"base": base, "max_tokens": max_tokens})
     found = read_labelled(data, config)
     facts, rows = profile(found), len(found.rows)
     lines = [found.summary, f"Columns: {', '.join(map(repr, found.columns))}"]
@@ -53,28 +54,24 @@ def inspect(
         "usable_rows": rows,
         "set_aside": found.set_aside,
         "columns": found.columns,
-        "text_column": found.text_columns if found.text_columns[1:] else found.text_columns[0],
-        "label_column": found.label_column,
+        "text_column": _one_or_all(found.text_columns),
+        "label_column": _one_or_all(found.label_columns),
         **asdict(facts),
     }
 
-    from gptclf.stages.inspection import estimate  # only now, because it imports torch
+    from gptclf.stages.inspection import text_lengths  # only now, because it imports torch
 
-    if is_few_shot(found.rows, facts.labels, facts.multi_label, config.wants_few_shot):
-        config = config.model_copy(update={"method": "few-shot"})
     try:
-        cost = estimate(found.rows, config)
+        lengths = text_lengths(found.rows, config)
     except UnreachableError as error:
-        lines.append(f"Lengths and time are unknown: {error}")
+        lines.append(f"Lengths in tokens are unknown: {error}")
     else:
-        seconds = cost.seconds
-        time = f"{round(seconds, -1)} s" if seconds < 120 else f"{seconds / 60:,.0f} minutes"
-        lines += [
-            f"Tokens in a text: median {cost.median_tokens:,}, longest {cost.longest_tokens:,}; "
-            f"{cost.cut_share:.1%} would be cut to {cost.max_tokens}",
-            f"Training {config.method} on {base or DEFAULT_BASE}: roughly {time} on {cost.device}",
-        ]
-        values |= asdict(cost)
+        lines.append(
+            f"Tokens in a text: median {lengths.median_tokens:,}, longest "
+            f"{lengths.longest_tokens:,}; {lengths.cut_share:.1%} would be cut to "
+            f"{lengths.max_tokens}"
+        )
+        values |= asdict(lengths)
     terminal.result(lines, values, as_json)
 
 
@@ -102,7 +99,7 @@ def predict(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Add a label and a confidence to each row of a file or a pipe, or classify a text."""
+    """Add a label, a confidence and a novelty to each row of a file, or classify a text."""
     from gptclf.api import load
 
     if file and file != "-" and not (text or "://" in file or os.path.lexists(file)):
@@ -116,10 +113,14 @@ def predict(
     if as_json and not text and output in (None, "-"):
         raise InputError("with --json, standard output is taken: give --output, such as out.jsonl")
     predictor = load(name, number, store=store, device=device or "auto", precision=precision)
+    name = predictor.name
     values = {"name": name, "version": predictor.version}
+    for key in reading:
+        if text or "label" in key:
+            terminal.say(f"--{key.replace('_', '-')} does not apply to what is scored")
     if text:
         answers = predictor.answers(text)
-        lines = [f"{_shown(one)} ({sure})" if sure else _shown(one) for one, sure, _ in answers]
+        lines = list(map(_shown, answers))
         terminal.result(lines, values | {"answers": [one._asdict() for one in answers]}, as_json)
         return
     rows = predictor.predict_file(
@@ -147,10 +148,18 @@ def evaluate(
 
     predictor = load(name, number, store=store, device=device or "auto", precision=precision)
     scores = predictor.evaluate(file, progress=terminal, **reading)
-    subject = f"{name} version {predictor.version}"
-    values = {"name": name, "version": predictor.version, **scores.model_dump()}
+    subject = f"{predictor.name} version {predictor.version}"
+    values = {"name": predictor.name, "version": predictor.version, **scores.model_dump()}
     terminal.result(list(score_lines(subject, scores, predictor.multi_label)), values, as_json)
 
 
-def _shown(label: str | list[str] | None) -> str:
-    return (", ".join(label) if isinstance(label, list) else label) or "no label"
+def _one_or_all(columns: list[str | int]) -> object:
+    return columns if columns[1:] else columns[0]
+
+
+def _shown(answer: Answer) -> str:
+    label = ", ".join(answer.label) if isinstance(answer.label, list) else answer.label
+    figures = [f"{answer.confidence}"] if answer.confidence else []
+    if answer.novelty is not None:
+        figures.append(f"novelty {answer.novelty:.2f}")
+    return (label or "no label") + (f" ({', '.join(figures)})" if figures else "")

@@ -1,14 +1,19 @@
-"""A cell's value as a text or as labels."""
+"""A cell's value as text."""
 
 import datetime
+import re
 from decimal import Decimal
 from typing import Any
 
-from gptclf.records.data import join_fields
+# What a spreadsheet shows when a formula fails. It is neither a text nor a label.
+ERRORS = frozenset(["#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!"])
+# Spreadsheets skip spaces before a formula, and some take the full-width signs too.
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_SIGNS_OR_NUMBER = re.compile(r"[-+][-+/| ]*| *[-+]?(\d+([.,]\d+)*\.?|[.,]\d+)([eE][-+]?\d+)?%? *")
 
 
 class CellError(ValueError):
-    """The caller knows the place."""
+    """A cell cannot be read. The caller adds its place."""
 
 
 def is_blank(cell: object) -> bool:
@@ -18,7 +23,7 @@ def is_blank(cell: object) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """numpy's and pandas' values as Python's, without importing either."""
+    """Convert numpy's and pandas' values to Python's, without importing either."""
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
     if hasattr(value, "tolist"):
@@ -49,18 +54,17 @@ def spelled(value: object, role: str) -> str:
                 return value.decode().strip()
             except UnicodeDecodeError:
                 raise CellError(f"the {role} is binary, not text") from None
-    raise CellError(f"a {role} must be one value, not a list or an object")
+    raise CellError(
+        f"a {role} must be one value, not a list or an object. "
+        f"--{role}-column takes a dotted path to one, such as data.{role}"
+    )
 
 
-def text_of(cells: list[Any], columns: list[int]) -> str:
-    return join_fields([spelled(cells[at], "text") for at in columns])
+def guarded(text: str) -> str:
+    """Put an apostrophe before a text that a spreadsheet would calculate."""
+    return f"'{text}" if _FORMULA.match(text) and not _SIGNS_OR_NUMBER.fullmatch(text) else text
 
 
-def labels_of(value: object, separator: str | None) -> tuple[str, ...] | None:
-    """None if the row was not labelled. An empty list says that no label applies."""
-    if separator and isinstance(value, str):
-        value = value.split(separator)
-    if isinstance(value, list):
-        return tuple(filter(None, (spelled(item, "label") for item in value)))
-    label = spelled(value, "label")
-    return (label,) if label else None
+def unguarded(text: str) -> str:
+    """Undo `guarded`, for a file that gptclf wrote and is given back."""
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text, 1) else text

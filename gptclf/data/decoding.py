@@ -1,4 +1,4 @@
-"""A source as text."""
+"""A source as text. chardet names the encoding, unless the user has."""
 
 import codecs
 import hashlib
@@ -12,52 +12,48 @@ import chardet
 
 from gptclf.data.source import BLOCK, Source, open_source
 from gptclf.errors import InputError
+from gptclf.records.config import Reading
 
 MAX_LINE = 2**26  # characters; it bounds the memory of a file that is streamed
-_UNICODE = [
-    "utf-8",
-    "utf-8-sig",
-    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
+_ENCODINGS = [
+    *("utf-8", "utf-8-sig", "gb18030", "big5"),
+    *(f"utf-{bits}{end}" for bits in (16, 32) for end in ("", "-le", "-be")),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))),
 ]
-_WINDOWS = ["gb18030", "big5", *(f"cp{n}" for n in (874, 932, 949, *range(1250, 1258)))]
-# Below this, a Western file with a few accents is as likely as what chardet took it for.
-_LEAST_CONFIDENCE = 0.12
 
 
 class Document:
     """Making one reads the source through, so that no later reading can fail."""
 
-    def __init__(
-        self, source: Source, encoding: str | None = None, *, inherited: bool = False
-    ) -> None:
-        """An `inherited` encoding was given for another file, and yields to one that is plain."""
-        self.source, self.name, self._passed_over = source, source.name, None
-        if inherited and encoding and _is_unicode(_sample(source)):
-            self._passed_over, encoding = codecs.lookup(encoding).name, None
-        self.encoding = codecs.lookup(encoding or _encoding(source)).name
-        try:
-            # Nearly any bytes are valid UTF-16, but a first line has a separator or a space.
-            guessed = not encoding and self.encoding.endswith(("-le", "-be"))
-            unlikely = guessed and not re.match(r".*[\t -~]", self.head.lstrip())
-            if unlikely or any("\0" in block for block in self.blocks()):
-                raise self._binary()
-        except UnicodeError:
-            raise self._undecodable() from None
+    def __init__(self, source: Source, reading: Reading) -> None:
+        self.source, self.name, given = source, source.name, reading.encoding
+        evidence = _evidence(source)
+        detected = chardet.detect(evidence, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        self.encoding = codecs.lookup(detected).name
+        self.notes = []
+        # An inherited encoding was given for another file, and this one may be plainly Unicode.
+        if given and reading.is_inherited("encoding") and evidence and self.is_unicode:
+            if (inherited := codecs.lookup(given).name) != self.encoding:
+                self.notes.append(f"read as {self.encoding}, and not in the inherited {inherited}")
+        elif given:
+            self.encoding = codecs.lookup(given).name
+        elif not self.is_unicode and _is_damaged_utf8(evidence):
+            raise self._undecodable("utf-8")
+        if not self.is_unicode:
+            self.notes.append(f"read as {self.encoding} (--encoding names another)")
+        self.lines, self.longest_line = self._measure()
 
     @property
-    def notes(self) -> list[str]:
-        if self._passed_over not in (None, self.encoding):
-            return [f"read as {self.encoding}, and not in the inherited {self._passed_over}"]
-        unicode = self.encoding.startswith(("utf", "ascii"))
-        return [] if unicode else [f"read as {self.encoding} (--encoding names another)"]
+    def is_unicode(self) -> bool:
+        return self.encoding.startswith(("utf", "ascii"))
 
     @cached_property
     def head(self) -> str:
         return self.open().read(100_000)
 
-    def open(self, errors: str = "strict") -> io.TextIOWrapper:
+    def open(self) -> io.TextIOWrapper:
         """Only CR and LF end a line, and they are kept."""
-        text = io.TextIOWrapper(self.source.open(), self.encoding, errors, newline="")
+        text = io.TextIOWrapper(self.source.open(), self.encoding, newline="")
         if text.read(1) != "\ufeff":
             text.seek(0)
         return text
@@ -68,68 +64,70 @@ class Document:
             yield block
 
     def check_lines(self) -> None:
-        run = 0
-        for block in self.blocks():
-            run = 0 if "\n" in block or "\r" in block else run + len(block)
-            if run > MAX_LINE:
-                raise InputError(
-                    f"{self.name} has a line over the limit of {MAX_LINE:,} characters"
-                )
+        if self.longest_line > MAX_LINE:
+            raise InputError(f"{self.name} has a line over the limit of {MAX_LINE:,} characters")
 
     def hash(self) -> str:
-        """Of the text, whatever its encoding. Stored plans hold it."""
+        """Hash the text, whatever its encoding. Stored plans hold the result."""
         digest = hashlib.sha256()
         for block in self.blocks():
             digest.update(block.encode(errors="surrogatepass"))
         return digest.hexdigest()
 
+    def _measure(self) -> tuple[int, int]:
+        """Return about how many lines there are, and about how long the longest is."""
+        lines = run = longest = 0
+        try:
+            # Nearly any bytes are valid UTF-16, but a first line has a separator or a space.
+            unmarked = self.encoding.endswith(("-le", "-be"))
+            if unmarked and not re.match(r".*[\t -~]", self.head.lstrip()):
+                raise self._binary()
+            for block in self.blocks():
+                if "\0" in block:
+                    raise self._binary()
+                ends = block.count("\n") or block.count("\r")
+                lines, run = lines + ends, 0 if ends else run + len(block)
+                longest = max(longest, run)
+        except UnicodeError:
+            raise self._undecodable(self.encoding) from None
+        return lines + 1, longest
+
     def _binary(self) -> InputError:
         return InputError(f"{self.name} is a binary file, not text: it has NUL bytes")
 
-    def _undecodable(self) -> InputError:
-        if not self.encoding.startswith(("utf-16", "utf-32")) and 0 in self.source.open().read(
-            BLOCK
-        ):
-            return self._binary()
+    def _undecodable(self, encoding: str) -> InputError:
         place = self.name
-        if self.encoding not in ("utf-16", "utf-32"):  # these can fail for want of a BOM
-            lines = enumerate(self.open("replace"), 1)
+        if not encoding.startswith(("utf-16", "utf-32")):
+            if 0 in self.source.open().read(BLOCK):
+                return self._binary()
+            lines = enumerate(io.TextIOWrapper(self.source.open(), encoding, "replace"), 1)
             place += next((f", line {n}" for n, line in lines if "\ufffd" in line), "")
         return InputError(
-            f"{place}: not {self.encoding} text. The file is truncated, binary or in another "
+            f"{place}: not {encoding} text. The file is truncated, binary or in another "
             "encoding: save it as UTF-8, or name that with --encoding"
         )
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path) -> str:
     with open_source(path) as source:
-        return Document(source, encoding).open().read()
+        return Document(source, Reading()).open().read()
 
 
-def _sample(source: Source) -> bytes:
-    file = source.open()
-    # Plain ASCII says nothing, and the first accent can come megabytes into a file.
-    while (block := file.read(BLOCK)) and block.isascii() and 0 not in block:
-        pass
-    return block + file.read(BLOCK)
+def _evidence(source: Source) -> bytes:
+    """Return the file's first words, and its first lines that not every code page reads alike."""
+    file, found = source.open(), b""
+    if 0 in (block := file.read(BLOCK)) or block.startswith((codecs.BOM_LE, codecs.BOM_BE)):
+        return block  # the lines of UTF-16 cannot be told yet
+    opening = block[:80].decode("ascii", "ignore").encode().split()
+    while block and len(found) < BLOCK:
+        block += file.readline(BLOCK)
+        if not block.isascii():
+            found += b"".join(line for line in block.splitlines(True) if not line.isascii())
+        block = file.read(BLOCK)
+    return b" ".join([*opening, found]) if found else b""
 
 
-def _is_unicode(sample: bytes) -> bool:
-    try:
-        return not codecs.getincrementaldecoder("utf-8")().decode(sample).isascii()
-    except UnicodeDecodeError:
-        return sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-
-
-def _encoding(source: Source) -> str:
-    sample = _sample(source)
-    as_utf8 = sample.decode(errors="replace")
-    if len(re.findall("[^\0-\x7f]", as_utf8)) > 4 * as_utf8.count("\ufffd") > 0:
-        return "utf-8"  # with a few damaged bytes, which then get an error that names their line
-    found = chardet.detect(sample, include_encodings=_UNICODE + _WINDOWS)
-    name = found["encoding"] or "utf-8"
-    return (
-        name
-        if name.lower().startswith("utf") or found["confidence"] >= _LEAST_CONFIDENCE
-        else "cp1252"
-    )
+def _is_damaged_utf8(evidence: bytes) -> bool:
+    """Return whether most lines are UTF-8, which a code page would garble for a stray byte."""
+    damaged = ["\ufffd" in line.decode(errors="replace") for line in evidence.splitlines()]
+    return sum(damaged) < len(damaged) / 2

@@ -3,15 +3,18 @@
 import csv
 import io
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import dropwhile, islice, pairwise, zip_longest
+from typing import Any
 
 from gptclf.data.decoding import MAX_LINE, Document
 from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
+from gptclf.records.config import Reading
 
+SUFFIXES = (".csv", ".tsv", ".tab")
 NO_SEPARATOR = "\x1f"  # for a file of one column
 
 
@@ -19,54 +22,75 @@ NO_SEPARATOR = "\x1f"  # for a file of one column
 class _Dialect:
     document: Document
     separator: str
+    quote: str | None
     spaced: bool  # a space may come before an opening quote; otherwise spaces are kept
-    quoted: bool = True
 
     def records(self) -> Iterator[Record]:
-        reader = csv.reader(
-            self.document.open(),
-            delimiter=self.separator,
-            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-            skipinitialspace=self.spaced,
-            strict=True,
-        )
-        line = 1
+        number = 0
         try:
-            for cells in reader:
-                yield line, cells
-                line = reader.line_num + 1
+            for number, cells in enumerate(self._reader(), 1):
+                yield number, cells
         except csv.Error as error:
-            raise InputError(
-                f"{self.document.name}, line {line}: a quoted cell is not closed properly ({error})"
-            ) from None
+            place = f"{self.document.name}, line {self.line_of(number + 1)}"
+            raise InputError(f"{place}: a quoted cell is not closed properly ({error})") from None
+
+    def line_of(self, number: int) -> int:
+        deque(islice(reader := self._reader(), number - 1), 0)
+        return int(reader.line_num) + 1
 
     def filled(self) -> Iterator[list[str]]:
         return (cells for _, cells in self.records() if "".join(cells).strip())
 
+    def _reader(self) -> Any:
+        return csv.reader(
+            self.document.open(),
+            delimiter=self.separator,
+            quotechar=self.quote,
+            skipinitialspace=self.spaced,
+            strict=True,
+        )
 
-def delimited_table(document: Document, separator: str | None = None) -> Table:
+
+def delimited_table(document: Document, reading: Reading, separator: str | None = None) -> Table:
     csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
-    separator = separator or _separator(document)
-    dialect = _Dialect(document, separator, _has_spaced_quotes(document, separator))
-    if separator == "\t" and _quotes_are_literal(dialect):
-        dialect = replace(dialect, quoted=False)
+    quote = reading.quote or '"'
+    separator = separator or _separator(document, quote)
+    dialect = _Dialect(document, separator, quote, _has_spaced_quotes(document, separator, quote))
+    if not reading.quote and _has_single_quotes(document, separator):
+        raise InputError(
+            f'{document.name} seems to put its cells in single quotes. If so, give --quote "\'", '
+            "and if they are part of the text, --quote '\"'"
+        )
+    if not reading.quote and separator == "\t" and _quotes_are_literal(dialect):
+        dialect = replace(dialect, quote=None)
     return Table(
-        document.name, dialect.records, document.hash, separator=separator, notes=document.notes
+        document.name,
+        dialect.records,
+        document.hash,
+        separator=separator,
+        notes=document.notes,
+        options=["encoding", "quote"],
+        most_rows=document.lines,
+        line_of=dialect.line_of,
     )
 
 
-def _separator(document: Document) -> str:
-    """The one that cuts the most of the first rows into the same number of cells."""
-    head = document.head
+def _first_rows(document: Document, separator: str, quote: str) -> list[list[str]]:
+    """Return those of the first rows that the separator cuts."""
+    rows = csv.reader(io.StringIO(document.head, newline=""), delimiter=separator, quotechar=quote)
+    return [row for row in islice(rows, 50) if len(row) > 1]
+
+
+def _separator(document: Document, quote: str) -> str:
+    """Return the one that cuts the most of the first rows into the same number of cells."""
     if document.source.suffix != ".csv":
-        lines = islice(filter(str.strip, io.StringIO(head, newline="")), 50)
+        lines = islice(filter(str.strip, io.StringIO(document.head, newline="")), 50)
         tabbed = ["\t" in line for line in lines]
         if any(tabbed[:1]) or sum(tabbed) > len(tabbed) * 0.8:
             return "\t"
 
     def fit(separator: str) -> tuple[int, bool]:
-        rows = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
-        cut = [row for row in islice(rows, 50) if len(row) > 1]
+        cut = _first_rows(document, separator, quote)
         # The commas of prose have a space after them.
         tight = not any(cell.startswith(" ") for row in cut for cell in row[1:])
         return max(Counter(map(len, cut)).values(), default=0), tight and bool(cut)
@@ -75,11 +99,19 @@ def _separator(document: Document) -> str:
     return best if fit(best)[0] else ","
 
 
-def _has_spaced_quotes(document: Document, separator: str) -> bool:
-    spaced = re.compile(rf'[\r\n{separator}] +"')
+def _has_single_quotes(document: Document, separator: str) -> bool:
+    """Return whether they enclose every cell of the first row, or make ragged rows even."""
+    usual, single = (_first_rows(document, separator, quote) for quote in "\"'")
+    if usual and all(re.fullmatch("'.*'", cell.strip()) for cell in usual[0]):
+        return True
+    return len(usual) == len(single) and len({*map(len, single)}) == 1 < len({*map(len, usual)})
+
+
+def _has_spaced_quotes(document: Document, separator: str, quote: str) -> bool:
+    spaced = re.compile(rf"[\r\n{separator}] +{re.escape(quote)}")
     pairs = pairwise(block for part in (["\n"], document.blocks()) for block in part)
     windows = (before[-200:] + block for before, block in pairs)
-    return any(' "' in window and spaced.search(window) for window in windows)
+    return any(f" {quote}" in window and spaced.search(window) for window in windows)
 
 
 def _quotes_are_literal(dialect: _Dialect) -> bool:
@@ -89,7 +121,7 @@ def _quotes_are_literal(dialect: _Dialect) -> bool:
     """
     if not any('"' in block for block in dialect.document.blocks()):
         return False
-    literal = replace(dialect, quoted=False)
+    literal = replace(dialect, quote=None)
     below_title = dropwhile(lambda cells: len(cells) == 1 and cells[0][0] != '"', literal.filled())
     widths = set(map(len, below_title))
     if 1 in widths:  # part of a cell of several lines

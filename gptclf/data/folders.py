@@ -10,7 +10,6 @@ from gptclf.errors import InputError
 from gptclf.records import hash_json
 from gptclf.records.config import Reading
 
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _TABLES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx"}
 
 
@@ -36,20 +35,20 @@ def folder_table(root: Path, reading: Reading, *, labelled: bool) -> Table:
     def records() -> Iterator[Record]:
         for number, file in enumerate(files, 1):
             with open_source(file) as source:
-                document = Document(
-                    source, reading.encoding, inherited=reading.is_inherited("encoding")
-                )
-                notes.extend({f"some files {note}" for note in document.notes}.difference(notes))
-                cells = [
-                    file.relative_to(root).as_posix(),
-                    document.open().read(),
-                    file.parent.name,
-                ]
-            yield number, cells[: len(keys)]
+                document = Document(source, reading)
+                text = document.open().read()
+            notes.extend({f"some files {note}" for note in document.notes}.difference(notes))
+            yield number, [file.relative_to(root).as_posix(), text, file.parent.name][: len(keys)]
 
-    return Table(str(root), records, lambda: hash_json(list(records())), keys, "file", notes=notes)
+    def digest() -> str:
+        return hash_json(list(records()))
+
+    return Table(str(root), records, digest, keys, "file", notes=notes, options=["encoding"])
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx")
 
 
 def _entries(folder: Path) -> list[Path]:
-    entries = sorted(folder.iterdir())
-    return [e for e in entries if e.name[0] != "." and e.name.lower() not in _LITTER]
+    return [entry for entry in sorted(folder.iterdir()) if not is_litter(entry.name)]

@@ -39,17 +39,18 @@ def read_general(
     path: str | Path | None, encoding: str | None, cases: Sequence[Conversation], reporter: Reporter
 ) -> list[Exchange]:
     """Training on a case would teach the model to pass the gate, so such rows are set aside."""
-    reading = Reading(encoding=encoding if path else None, header=True)
+    reading = Reading(encoding=encoding if path else None)
     with open_table(path or BUILT_IN, reading) as table:
         records = list(filter(has_content, table.records()))
-    layout = find_layout(table, records, reading, [n for names in _COLUMNS.values() for n in names])
-    names = [name.strip().casefold() for name in layout.names]
-    rows = []
-    for number, cells in records:
-        if number >= layout.first:
-            pairs = zip(names, layout.fitted(number, cells, 0), strict=True)
-            place, values = table.place(number), {n: c for n, c in pairs if not is_blank(c)}
-            rows.append(Exchange.checked(_fields(values, place), place))
+        usual = [name for names in _COLUMNS.values() for name in names]
+        layout = find_layout(table, records, Reading(header=True), usual)
+        names = [name.strip().casefold() for name in layout.names]
+        rows = []
+        for number, cells in records:
+            if number >= layout.first:
+                pairs = zip(names, layout.fitted(number, cells), strict=True)
+                place, values = table.place(number), {n: c for n, c in pairs if not is_blank(c)}
+                rows.append(Exchange.checked(_fields(values, place), place))
     name = PurePath(table.source).name
     if layout.notes:
         reporter.say(f"{name}: {'; '.join(layout.notes)}")

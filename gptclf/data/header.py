@@ -27,7 +27,7 @@ def find_start(
     counts = Counter(filled)
     usual = max(counts, key=lambda count: (counts[count], count))
     body = next(at for at, count in enumerate(filled) if count >= usual)  # the first full row
-    columns = [*(reading.text_column or [""]), reading.label_column or ""]
+    columns = [*(reading.text_column or [""]), *(reading.label_columns or [""])]
     wanted = {name.strip().casefold() for name in columns if name and not name.isdecimal()}
     known = {name.casefold() for name in likely}
     by_position = all(map(str.isdecimal, columns))

@@ -20,49 +20,26 @@ class Layout:
     header: list[Any] | None  # the row, as typed
     title_rows: int
     first: int  # the number of the first record that can be a row
-    sample: list[list[Any]]
+    sample: list[list[Any]]  # of rows, none narrower than the table
     overflow: int  # from here on, columns are unnamed and mostly empty
 
     @property
-    def shown(self) -> list[str | int]:
-        """What a user calls each column."""
-        return [name or at for at, name in enumerate(self.names)]
-
-    @property
     def notes(self) -> list[str]:
-        title = [f"skipped a title of {self.title_rows} {self.table.unit}(s)"]
-        headless = not self.header and self.table.keys is None
-        return self.table.notes + title * bool(self.title_rows) + ["no header"] * headless
+        notes = list(self.table.notes)
+        if self.title_rows:
+            notes.append(f"skipped a title of {self.title_rows} {self.table.unit}(s)")
+        return notes if self.header or self.table.keys is not None else [*notes, "no header"]
 
-    def has(self, names: Sequence[str] | None) -> bool:
-        """Whether there are any, and each names a column, in any letter case."""
-        present = {name.strip().casefold() for name in self.names if name}
-        return bool(names) and present >= {name.strip().casefold() for name in names or ()}
-
-    def fitted(self, number: int, cells: list[Any], needed: int) -> list[Any]:
+    def fitted(self, number: int, cells: list[Any], needed: int = 0) -> list[Any]:
         """A row may leave out the empty cells at its end, unless they are `needed`."""
-        width = len(self.names)
-        if len(cells) == width:
-            return cells
-        separator = self.table.separator
+        width, separator = len(self.names), self.table.separator
         if len(cells) < needed or not all(map(is_blank, cells[width:])):
-            hint = ". A cell that holds the separator needs quotes" if separator else ""
-            place = self.table.place(number)
-            raise InputError(f"{place}: {len(cells)} cells, but the first row has {width}{hint}")
+            hint = '. A cell that holds the separator needs quotes (--quote names other than ")'
+            raise InputError(
+                f"{self.table.place(number)}: {len(cells)} cells, but the first row has {width}"
+                + (hint if separator else "")
+            )
         return cells[:width] + ["" if separator else None] * (width - len(cells))
-
-    def spills(self, cells: list[Any]) -> bool:
-        return self.overflow < len(cells) and not all(map(is_blank, cells[self.overflow :]))
-
-    def mends(self, text_at: Sequence[int]) -> bool:
-        """A text cut at its separators runs on into the columns to its right."""
-        return bool(self.table.separator) and self.overflow - 1 in text_at
-
-    def mended(self, cells: list[Any]) -> list[Any]:
-        parts = cells[self.overflow - 1 :]
-        while is_blank(parts[-1]):
-            parts.pop()
-        return [*cells[: self.overflow - 1], (self.table.separator or "").join(parts)]
 
 
 def has_content(record: Record) -> bool:
@@ -90,7 +67,7 @@ def find_layout(
             "or --no-header; --text-column and --label-column choose the columns"
         )
     names = [as_name(cell) if headed else "" for cell in top]
-    body = sample(rows[title + headed :])
+    body = [row + [None] * (len(top) - len(row)) for row in sample(rows[title + headed :])]
     filled = Counter(at for row in body for at, cell in enumerate(row) if not is_blank(cell))
     # With no header, only its being nearly empty tells a column that is none.
     overflow, few = len(names), len(body) / (2 if headed else 20)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import islice, zip_longest
 
 from gptclf.data.decoding import Document
-from gptclf.data.delimited import NO_SEPARATOR, delimited_table
+from gptclf.data.delimited import NO_SEPARATOR, SUFFIXES, delimited_table
 from gptclf.data.header import MAX_TITLE_ROWS
 from gptclf.data.names import BELIEVED, is_usual, looks_like_name, rank
 from gptclf.data.table import Record, Table
@@ -21,10 +21,10 @@ _WORD = re.compile(r"(?<!\S)[^\W\d_]+(?![\w@-]|\.\w)")  # and no id, address or 
 
 
 def lines_or_table(document: Document, reading: Reading, likely: Sequence[str]) -> Table:
-    declared = document.source.suffix in (".csv", ".tsv", ".tab")
+    declared = document.source.suffix in SUFFIXES
     if reading.header is False and not (declared or reading.text_column):
         return _lines(document)
-    table = delimited_table(document)
+    table = delimited_table(document, reading)
     rows = _first_rows(document, table)
     known = {name.strip().casefold() for name in [*likely, *(reading.text_column or [])]}
     if _has_header(rows, known):
@@ -32,11 +32,11 @@ def lines_or_table(document: Document, reading: Reading, likely: Sequence[str]) 
     top = rows[0][0].strip().casefold()
     heads = top in known or rank(top, "text") in range(BELIEVED + 1) or (declared and is_usual(top))
     if len(rows[0]) == 1 and (reading.header or (heads and (declared or len(rows) > 1))):
-        return _one_column(document)
+        return _one_column(document, reading)
     asked = reading.header or (reading.text_column or ["0"]) not in (["0"], ["text"])
     if asked or _splits_alike(rows, table.separator, declared):
         return table
-    return _one_column(document) if declared else _lines(document)
+    return _one_column(document, reading) if declared else _lines(document)
 
 
 def _first_rows(document: Document, table: Table) -> list[list[str]]:
@@ -112,8 +112,8 @@ def _are_sentences(rows: list[list[str]], separator: str) -> bool:
     return cut > len(rows) / 2
 
 
-def _one_column(document: Document) -> Table:
-    return replace(delimited_table(document, NO_SEPARATOR), separator=None)
+def _one_column(document: Document, reading: Reading) -> Table:
+    return replace(delimited_table(document, reading, NO_SEPARATOR), separator=None)
 
 
 def _lines(document: Document) -> Table:
@@ -121,4 +121,5 @@ def _lines(document: Document) -> Table:
         return ((n, [line.rstrip("\r\n")]) for n, line in enumerate(document.open(), 1))
 
     notes = ["one text a line", *document.notes]
-    return Table(document.name, records, document.hash, ["text"], notes=notes)
+    options = ["encoding", "header"]
+    return Table(document.name, records, document.hash, ["text"], notes=notes, options=options)

@@ -16,7 +16,7 @@ _USUAL = {
     ),
     "label": (
         "label",
-        "labels class category intent sentiment target",
+        "labels class category intent sentiment target cats",
         "classes categories intents sentiments targets topic topics tag tags polarity emotion "
         "emotions classification y gold kategorie klasse catégorie categorie categoria categoría "
         "classe clase etiqueta étiquette etichetta rótulo метка класс 标签",
@@ -27,9 +27,11 @@ _RANKS = {
     for role, ranks in _USUAL.items()
 }
 BELIEVED, AMONG_WORDS = 1, 3
+SPLIT_NAMES = {"train", "training", "test", "dev", "val", "valid", "validation", "split", "fold"}
 _BOOKKEEPING = re.compile(
     r"id|ids|idx|index|uuid|guid|nr|row|date|datetime|timestamp|time|created|updated|url|link|"
-    r"file|filename|path|split|fold|train|training|confidence|probability|length|count|predicted"
+    r"file|filename|path|split|fold|train|training|confidence|probability|length|count|predicted|"
+    r"annotator|novelty|agreement|hash"
 )
 
 

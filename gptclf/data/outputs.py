@@ -5,27 +5,24 @@ import csv
 import datetime
 import json
 import math
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import IO, Any
 
-from gptclf.data.texts import Texts
+from gptclf.data.cells import guarded
 
 Write = Callable[[Sequence[Any]], None]
-
-# Spreadsheets skip spaces before a formula, and some take the full-width signs too.
-_FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
-_NUMBER = re.compile(r" *[-+]?(\d+([.,]\d+)*\.?|[.,]\d+)([eE][-+]?\d+)?%? *")
 
 
 @dataclass(frozen=True)
 class Output:
     names: list[str]
     added: list[type]  # of the last columns
-    texts: Texts
+    own_cells: Callable[[], Iterable[Sequence[Any]]]  # of the other columns, to check beforehand
+    count: int  # of rows
+    schema: Any = None  # of the other columns, if they come from Parquet
 
     @property
     def keys(self) -> list[str]:
@@ -78,10 +75,7 @@ def delimited(file: IO[bytes], output: Output, separator: str) -> Iterator[Write
     writer = csv.writer(lines, delimiter=separator, lineterminator="\r\n")
 
     def write(cells: Sequence[Any]) -> None:
-        texts = [cell if type(cell) is str else as_text(cell) for cell in output.flat(cells)]
-        writer.writerow(
-            [f"'{t}" if _FORMULA.match(t) and not _NUMBER.fullmatch(t) else t for t in texts]
-        )
+        writer.writerow([guarded(c if type(c) is str else as_text(c)) for c in output.flat(cells)])
 
     write(output.names)
     yield write

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gptclf.data.outputs import Output, Write, as_text, utf8
-from gptclf.data.texts import Texts
 
 BATCH_ROWS = 8192
 _ADDED = {str: pa.string(), float: pa.float64(), int: pa.int64(), bool: pa.bool_()}
@@ -19,10 +18,12 @@ _MISFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
 @contextmanager
 def parquet(file: IO[bytes], output: Output) -> Iterator[Write]:
-    texts = output.texts
-    own = _types(texts) if texts.schema is None else texts.schema.types
+    given = output.schema
+    own = _types(output) if given is None else given.types
     types = [*own, *(_ADDED[kind] for kind in output.added)]
-    schema = pa.schema(zip(output.keys, types, strict=True))
+    # The metadata holds pandas' index and nullable types, and the names of classes.
+    metadata = None if given is None else given.metadata
+    schema = pa.schema(zip(output.keys, types, strict=True), metadata)
     rows: list[Sequence[Any]] = []
 
     def flush() -> None:
@@ -52,12 +53,12 @@ def _array(cells: Sequence[Any], kind: Any) -> Any:
         return pa.array([None if cell is None else utf8(as_text(cell)) for cell in cells], kind)
 
 
-def _types(texts: Texts) -> list[Any]:
+def _types(output: Output) -> list[Any]:
     """A column whose cells have no one type in common is written as text."""
-    types = [pa.null()] * len(texts.names)
+    types = [pa.null()] * (len(output.names) - len(output.added))
     # Twice, as an early cell may not fit the type to which a later one widened its column.
     for _ in range(2):
-        rows = (cells for _, cells in texts)
+        rows = iter(output.own_cells())
         while any(t != pa.string() for t in types) and (batch := list(islice(rows, BATCH_ROWS))):
             columns = zip(types, zip(*batch, strict=True), strict=True)
             types = [_widened(kind, cells) for kind, cells in columns]

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gptclf.data.label_cells import whole_number
 from gptclf.data.reader import Labelled
 from gptclf.records.data import Row, row_hash
 
@@ -24,7 +25,7 @@ def profile(labelled: Labelled) -> Profile:
     return Profile(
         labels=dict(Counter(label for row in rows for label in row.labels).most_common()),
         respelled={typed: label for typed, label in usual.items() if typed != label},
-        multi_label=is_multi_label(rows),
+        multi_label=labelled.multi_label,
         repeats=len(rows) - len(set(hashes)),
         conflicts=count_conflicts(hashes, rows),
     )
@@ -37,9 +38,9 @@ def spellings(rows: Iterable[Row], known: Iterable[str] = ()) -> dict[str, str]:
 
 
 def match_spellings(labels: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """Labels that differ only in letter case are one class, spelled as `known` or as the first."""
-    usual = {label.casefold(): label for label in known}
-    return {label: usual.setdefault(label.casefold(), label) for label in labels}
+    """Labels such as Spam and spam, or 1.0 and 1, are one class, spelled as `known` or as first."""
+    usual = {whole_number(label).casefold(): label for label in known}
+    return {label: usual.setdefault(whole_number(label).casefold(), label) for label in labels}
 
 
 def respell(rows: Iterable[Row], usual: dict[str, str]) -> list[Row]:

@@ -1,16 +1,22 @@
 """Finds the texts and labels in a table. No row is dropped without being counted."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePath
+from itertools import islice
+from pathlib import Path
+from typing import Any
 
-from gptclf.data.cells import CellError, is_blank, labels_of, plain, text_of
-from gptclf.data.columns import choose_label, choose_text, find_column
+from gptclf.data import source as limits
+from gptclf.data.cells import is_blank, plain
+from gptclf.data.columns import Column, Columns
 from gptclf.data.formats import open_table
-from gptclf.data.layout import Layout, find_layout, has_content
-from gptclf.data.table import Record, Table
-from gptclf.errors import InputError
+from gptclf.data.label_cells import NO_LABEL, Labels
+from gptclf.data.labels import EMPTY, LabelReader
+from gptclf.data.layout import find_layout, has_content
+from gptclf.data.table import Table
+from gptclf.data.texts import TextReader
+from gptclf.errors import InputError, listed
 from gptclf.records import hash_json
 from gptclf.records.config import Reading
 from gptclf.records.data import Row
@@ -45,9 +51,13 @@ def read_labelled(
 ) -> Labelled:
     """`location` is a file, a folder, an S3 URI or `-` for standard input.
 
-    The columns that `likely` names are taken if the file has them and `reading` names none.
+    The columns that `likely` names are taken if the file has them and `reading` names none. Its
+    `multi_label` settles only what the file leaves unclear.
     """
     with open_table(location, reading) as table:
+        if table.most_rows > limits.MAX_ROWS:  # counted before any is kept
+            counted = islice(table.records(), limits.MAX_ROWS + 2)
+            limits.check_rows(table.source, sum(1 for _ in counted) - 1)
         return _labelled(table, reading, likely)
 
 
@@ -57,13 +67,13 @@ def labelled_records(
     reading: Reading = INFERRED,
     source: str = "the data",
     likely: Reading = INFERRED,
-    features: dict[str, object] | None = None,
+    features: Mapping[str, Any] | None = None,
 ) -> Labelled:
-    """From rows in memory, whose cells may be numpy's or pandas'."""
+    """Read rows in memory. Cells may be numpy's or pandas', and `features` are Hugging Face's."""
     numbered = [(number, list(map(plain, cells))) for number, cells in enumerate(records, 1)]
-    found = _labelled(
-        Table(source, lambda: numbered, str, list(map(str, names)), "row"), reading, likely
-    )
+    keys = list(map(str, names))
+    table = Table(source, lambda: numbered, str, keys, "row", features=features or {})
+    found = _labelled(table, reading, likely)
     return replace(found, hash=hash_json(found.rows))
 
 
@@ -71,97 +81,93 @@ def _labelled(table: Table, reading: Reading, likely: Reading) -> Labelled:
     # Where a format has records of its own, a blank one is a row to account for.
     records = list(filter(None if table.keys is not None else has_content, table.records()))
     layout = find_layout(table, records, reading, likely.text_column or ())
-    if not reading.text_column and layout.has(likely.text_column):
-        reading = reading.model_copy(update={"text_column": likely.text_column})
-    if not reading.label_column and layout.has([likely.label_column or ""]):
-        reading = reading.model_copy(update={"label_column": likely.label_column})
-    records = [record for record in records if record[0] >= layout.first]
-    if not records:
+    if not layout.sample:
         raise InputError(f"{table.source} has no row with both a text and a label")
-    text_at, label_at = _choose(layout, reading)
-    rows, numbers, unlabelled, set_aside, notes = _rows(
-        layout, records, text_at, label_at, reading.label_separator
-    )
-    if not rows:
-        raise InputError(f"{table.source} has no row with both a text and a label")
-    shown = layout.shown
-    texts, label = [shown[at] for at in text_at], shown[label_at]
-    summary = [
-        f"{PurePath(table.source).name or table.source}: {len(rows):,} rows, text in column "
-        f"{' + '.join(map(repr, texts))}, label in column {label!r}",
-        *layout.notes,
-        *notes,
-        *(f"set aside {count:,} {why}" for why, count in set_aside.items()),
-    ]
-    return Labelled(
-        rows,
-        table.hash(),
-        "; ".join(summary),
-        len(records),
-        shown,
-        texts,
-        [label],
-        set_aside,
-        unlabelled,
-        numbers,
-        bool(reading.multi_label) or any(len(row.labels) != 1 for row in rows),
-    )
+    columns = Columns(layout)
+    text_columns, label_columns = _choose(columns, reading, likely)
 
-
-def _choose(layout: Layout, reading: Reading) -> tuple[list[int], int]:
-    wanted = reading.label_column
-    asked = [] if wanted is None else [find_column(layout, wanted, "label")]
-    text_at = choose_text(layout, reading.text_column, asked)
-    label_at = asked[0] if asked else choose_label(layout, text_at, reading.label_separator)
-    if label_at in text_at:
-        source = layout.table.source
-        raise InputError(f"{source}: the text and the label cannot both be column {label_at}")
-    return text_at, label_at
-
-
-def _rows(
-    layout: Layout, records: Sequence[Record], text_at: list[int], label_at: int, split: str | None
-) -> tuple[list[Row], list[int], list[str], dict[str, int], list[str]]:
-    needed = max(*text_at, label_at) + 1
-    layout = replace(layout, overflow=max(layout.overflow, needed))
-    mends, header = layout.mends(text_at), layout.header
-    heading = text_of(header, text_at) if header else None
-    rows, numbers, unlabelled, spilled = [], [], [], []
-    set_aside: Counter[str] = Counter()
-    for number, typed in records:
-        cells = layout.fitted(number, typed, needed)
-        if layout.spills(cells):
-            spilled.append((number, cells))
-            cells = layout.mended(cells) if mends else cells
-        try:
-            text, labels = text_of(cells, text_at), labels_of(cells[label_at], split)
-        except CellError as error:
-            raise InputError(f"{layout.table.place(number)}: {error}") from None
-        if header and text == heading and cells[label_at] == header[label_at]:
+    reader, set_aside = TextReader(layout, text_columns, label_columns), Counter[str]()
+    chosen = [column.at for column in text_columns + label_columns if column.at >= 0]
+    header = layout.header if chosen else None
+    numbers, rows, texts = [], [], []
+    for number, cells, text in reader.rows(records):
+        if header and cells[chosen[-1]] == header[chosen[-1]] and _repeats(cells, header, chosen):
             set_aside["repeating the header"] += 1
         elif not text:
             set_aside["with no text"] += 1
-        elif labels is None:
-            set_aside["with no label"] += 1
-            unlabelled.append(text)
         else:
-            rows.append(Row(text, labels))
             numbers.append(number)
-    if spilled and label_at > min(text_at):
-        _refuse_shifted(layout, spilled, label_at, rows)
-    what = f"joined {len(spilled):,} texts that ran on into unnamed columns"
-    if not mends:
-        what = f"did not read the cells that {len(spilled):,} rows have in unnamed columns"
-    return rows, numbers, unlabelled, dict(set_aside), [what] * bool(spilled)
+            rows.append(cells)
+            texts.append(text)
+    count = len(rows) + set_aside.total()
 
+    def place(at: int) -> str:
+        return table.place(numbers[at])
 
-def _refuse_shifted(layout: Layout, spilled: list[Record], label_at: int, rows: list[Row]) -> None:
-    """A text that was cut at a separator pushes its label to the right, and takes its place."""
-    sizes = Counter(label for row in rows for label in row.labels)
-    for number, cells in spilled:
-        label, *later = (str(cell).strip() for cell in cells[label_at:])
-        if not is_blank(cells[label_at]) and sizes[label] == 1 and any(sizes[x] > 1 for x in later):
+    found, multi_label = LabelReader(reading, likely.multi_label, place).read(label_columns, rows)
+    if layout.overflow < len(layout.names) and label_columns[0].at > text_columns[0].at >= 0:
+        spilled = {at: cells for at, cells in enumerate(rows) if reader.spills(cells)}
+        if (at := _shifted(spilled, label_columns[0].at, found)) is not None:
             raise InputError(
-                f"{layout.table.place(number)}: the text runs on into the label's column. "
+                f"{place(at)}: the text runs on into the label's column. "
                 "A cell that holds the separator needs quotes"
             )
+    set_aside.update(str(why) for why in found if isinstance(why, str))
+    aside = [f"set aside {number:,} {why}" for why, number in set_aside.items()]
+    kept = [Row(text, x) for text, x in zip(texts, found, strict=True) if isinstance(x, tuple)]
+    if not kept:
+        raise InputError(
+            "; ".join([f"{table.source} has no row with both a text and a label", *aside])
+        )
+    names = listed([repr(column.shown) for column in label_columns], 30)
+    where = f", labels in columns {names}" if label_columns[1:] else f", label in column {names}"
+    summary = reader.summary(len(kept), where) + aside
+    if none := found.count(()):
+        summary.append(f"no label applies to {none:,} rows")
+    inner = [column for column in text_columns + label_columns if column.at < 0]
+    return Labelled(
+        rows=kept,
+        hash=table.hash(),
+        summary="; ".join(summary),
+        records=count,
+        columns=[column.shown for column in columns.all + inner],
+        text_columns=[column.shown for column in text_columns],
+        label_columns=[column.shown for column in label_columns],
+        set_aside=dict(set_aside),
+        unlabelled=[text for text, x in zip(texts, found, strict=True) if x in (NO_LABEL, EMPTY)],
+        numbers=[n for n, x in zip(numbers, found, strict=True) if isinstance(x, tuple)],
+        multi_label=multi_label,
+    )
+
+
+def _choose(
+    columns: Columns, reading: Reading, likely: Reading
+) -> tuple[list[Column], list[Column]]:
+    text_names, label_names = reading.text_column, reading.label_columns
+    if not text_names and columns.has(likely.text_column):
+        text_names = likely.text_column
+    if not label_names and columns.has(likely.label_columns):
+        label_names = likely.label_columns
+    labels = columns.labels(label_names) if label_names else []
+    texts = columns.texts(text_names, labels)
+    labels = labels or columns.labels([], texts, reading.label_separator)
+    if both := [c for c in labels if any((c.at, c.name) == (t.at, t.name) for t in texts)]:
+        source = both[0].layout.table.source
+        raise InputError(
+            f"{source}: the text and the label cannot both be column {both[0].shown!r}"
+        )
+    return texts, labels
+
+
+def _repeats(cells: list[Any], header: list[Any], chosen: list[int]) -> bool:
+    return all(str(cells[at]).strip() == str(header[at]).strip() for at in chosen)
+
+
+def _shifted(spilled: Mapping[int, list[Any]], label_at: int, found: list[Labels]) -> int | None:
+    """Find a text that was cut at a separator, and so pushed its label to the right."""
+    sizes = Counter(label for labels in found if isinstance(labels, tuple) for label in labels)
+    for at, cells in spilled.items():
+        label, *later = (str(cell).strip() for cell in cells[label_at:])
+        if not is_blank(cells[label_at]) and sizes[label] == 1 and any(sizes[x] > 1 for x in later):
+            return at
+    return None

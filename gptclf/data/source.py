@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from tempfile import TemporaryFile
 from typing import IO, Any
+from zipfile import ZipFile
 
 from gptclf.errors import InputError
 from gptclf.records.config import STANDARD_INPUT, is_uri
 from gptclf.store import s3
 
-MAX_FILE_BYTES = 2**30  # for what is held in memory
+MAX_FILE_BYTES, MAX_ROWS = 2**30, 5_000_000  # for what is held in memory
+MAX_OBJECTS = 10_000_000  # of a JSON file that is loaded whole
 BLOCK = 2**16
 # Real text packs about 4 to 1, and a sheet's XML up to 30 to 1.
 MAX_EXPANSION, HARMLESS_BYTES = 200, 2**26
@@ -28,6 +30,7 @@ class Source:
     suffix: str  # in lower case, without .gz
     file: IO[bytes]
     limited: bool  # to MAX_FILE_BYTES
+    is_unzipped: bool = False
 
     def open(self) -> IO[bytes]:
         return io.BufferedReader(_Cursor(self.file), BLOCK)
@@ -37,6 +40,11 @@ class Source:
 
     def hash(self) -> str:
         return hashlib.file_digest(_Cursor(self.file), "sha256").hexdigest()
+
+    def unzipped(self, archive: ZipFile, member: str, stack: ExitStack) -> Source:
+        check_size(self.name, archive.getinfo(member).file_size, self.limited, self.size())
+        file = _spool(archive.open(member), self.name, self.limited, stack)
+        return Source(self.name, PurePath(member.lower()).suffix, file, self.limited, True)
 
 
 class _Cursor(io.RawIOBase):
@@ -89,6 +97,11 @@ def check_size(name: str, size: int, limited: bool, packed: int | None = None) -
     harmless = HARMLESS_BYTES if limited else 4 * HARMLESS_BYTES  # what is streamed costs only disk
     if packed is not None and size > max(harmless, packed * MAX_EXPANSION):
         raise InputError(f"{name} is over the limit of unpacking to {MAX_EXPANSION} times its size")
+
+
+def check_rows(name: str, count: int) -> None:
+    if count > MAX_ROWS:
+        raise InputError(f"{name} is over the limit of {MAX_ROWS:,} labelled rows. Take a sample")
 
 
 def _fetch(location: str | Path, name: str, limited: bool, stack: ExitStack) -> IO[bytes]:

@@ -1,6 +1,6 @@
 """What every format is read into: rows of cells, exactly as typed."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from gptclf.errors import InputError
 
 MAX_NOTE_ROWS = 20
 
-Record = tuple[int, list[Any]]  # the line or row on which it starts, and its cells
+Record = tuple[int, list[Any]]  # its number as a spreadsheet counts, and its cells
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,16 @@ class Table:
     unit: str = "line"
     separator: str | None = None
     notes: list[str] = field(default_factory=list)  # how it was read
+    options: Collection[str] = ()  # those of `Reading` that applied to this format
+    most_rows: int = 0  # a bound, where that is known sooner than the rows themselves
+    line_of: Callable[[int], int] = int  # a record of a CSV may take several lines
     schema: Any = None  # a Parquet file's column types
+    features: Mapping[str, Any] = field(default_factory=dict)  # Hugging Face's column types
     omits: str | None = None  # what the file holds beside these rows
     bytes_hash: Callable[[], str] | None = None  # of the file, unless it is a folder
 
     def place(self, number: int) -> str:
-        return f"{self.source}, {self.unit} {number}"
+        return f"{self.source}, {self.unit} {self.line_of(number)}"
 
 
 class NoSuchPartError(InputError):
@@ -34,7 +38,7 @@ class NoSuchPartError(InputError):
 
 
 class Part(NamedTuple):
-    """One of a workbook's sheets, or of a JSON file's arrays."""
+    """One of a workbook's sheets, of a JSON file's arrays, or of a zip's files."""
 
     top: list[list[Any]]  # its first rows that are not blank, or its keys
     rows: int

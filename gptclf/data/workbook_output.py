@@ -19,9 +19,9 @@ _INSTEAD = "Write .csv, .jsonl or .parquet instead"
 
 @contextmanager
 def workbook(file: IO[bytes], output: Output) -> Iterator[Write]:
-    if output.texts.count > MAX_ROWS or len(output.names) > MAX_COLUMNS:
+    if output.count > MAX_ROWS or len(output.names) > MAX_COLUMNS:
         raise InputError(f"xlsx holds {MAX_ROWS:,} rows of {MAX_COLUMNS:,} cells. {_INSTEAD}")
-    for row, (_, cells) in enumerate(output.texts, 1):  # now, and not after hours of scoring
+    for row, cells in enumerate(output.own_cells(), 1):  # now, and not after hours of scoring
         for cell in cells:
             _checked(as_text(cell), row)
     with TemporaryDirectory() as scratch:

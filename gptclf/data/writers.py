@@ -1,4 +1,4 @@
-"""Writes scored rows where they are wanted. A file appears whole, or not at all."""
+"""Writes rows where they are wanted. A file appears whole, or not at all."""
 
 import codecs
 import gzip
@@ -13,10 +13,8 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from gptclf.data import outputs
-from gptclf.data.layout import Layout
 from gptclf.data.outputs import Output, Write
 from gptclf.data.source import BLOCK, open_source
-from gptclf.data.table import Table
 from gptclf.data.texts import Texts
 from gptclf.errors import InputError, UnreachableError
 from gptclf.records.config import STANDARD_INPUT, is_uri
@@ -33,12 +31,33 @@ _TEXT_FORMATS: dict[str, Format] = {
 }
 
 
-@contextmanager
 def writing(
     location: str | Path | None, texts: Texts, added: Mapping[str, type]
+) -> AbstractContextManager[Write]:
+    """Give a function that takes a row's own cells, followed by those of the `added` columns."""
+
+    def own_cells() -> Iterator[list[Any]]:
+        return (cells for _, cells in texts)
+
+    names = [*texts.names, *_beside(texts.names, list(added))]
+    output = Output(names, [*added.values()], own_cells, texts.count, texts.table.schema)
+    return _writing(location, output, texts)
+
+
+def write_table(
+    location: str | Path | None, columns: Mapping[str, type], rows: Iterable[Sequence[Any]]
+) -> None:
+    """Write a new table. A column's type is str, int, float, bool, or list for several labels."""
+    rows = list(rows)
+    with _writing(location, Output([*columns], [*columns.values()], list, len(rows))) as write:
+        for row in rows:
+            write(row)
+
+
+@contextmanager
+def _writing(
+    location: str | Path | None, output: Output, texts: Texts | None = None
 ) -> Iterator[Write]:
-    """Gives a function that takes a row's own cells, followed by those of the `added` columns."""
-    output = Output([*texts.names, *_beside(texts.names, list(added))], [*added.values()], texts)
     if location is None or location == STANDARD_INPUT:
         sys.stdout.flush()
         with _TEXT_FORMATS[".csv"](sys.stdout.buffer, output) as write:
@@ -49,54 +68,40 @@ def writing(
     packed = name.lower().endswith(".gz")
     suffix = PurePath(name.lower().removesuffix(".gz")).suffix
     form = _format(name, suffix, packed)
-    place = _Object(name) if is_uri(name) else _File(name)
     with ExitStack() as outer, ExitStack() as inner:
         with _failing(name):
-            draft = place.draft()
+            draft = _draft(name)
             outer.callback(_discard, draft)
             _refuse_loss(name, suffix, texts)
             write = inner.enter_context(form(draft, output))
 
-        def guarded(cells: Sequence[Any]) -> None:
+        def checked(cells: Sequence[Any]) -> None:
             try:
                 write(cells)
             except OSError as error:
                 raise _unwritable(name, error) from None
 
-        yield guarded
+        yield checked
         with _failing(name):
             inner.close()
-            with place.replacing() as file:
+            with _uploading(name) if is_uri(name) else replacing(_path(name)) as file:
                 _copy(draft, file, packed, marked=suffix in (".csv", ".tsv"))
 
 
-def write_table(
-    location: str | Path | None, columns: Mapping[str, type], rows: Iterable[Sequence[Any]]
-) -> None:
-    """Write a new table. A column's type is str, int, float, bool, or list for several labels."""
-    rows = list(rows)
-    layout = Layout(Table("", list, str, []), [], None, 0, 0, [], 0)
-    texts = Texts.__new__(Texts)
-    vars(texts).update(_layout=layout, _text_at=[0], names=[], count=len(rows))
-    texts.schema = texts.omits = texts.bytes_hash = None
-    with writing(location, texts, columns) as write:
-        for row in rows:
-            write(row)
-
-
-def _refuse_loss(name: str, suffix: str, texts: Texts) -> None:
+def _refuse_loss(name: str, suffix: str, texts: Texts | None) -> None:
     """Refuse to replace a file that holds more than the rows that would take its place."""
-    if not texts.omits and suffix != ".xlsx":
+    omits, input_hash = (texts.omits, texts.table.bytes_hash) if texts else (None, None)
+    if not omits and suffix != ".xlsx":
         return
+    lost = None
     with ExitStack() as stack:
         try:
             existing = stack.enter_context(open_source(name, limited=False))
         except InputError, UnreachableError:  # there is none, or it may only be written
             return
-        lost = None
         # The content tells the input under any name, and also when it came through a pipe.
-        if texts.omits and texts.bytes_hash and texts.bytes_hash() == existing.hash():
-            lost = f"is the input, and its {texts.omits}"
+        if omits and input_hash and input_hash() == existing.hash():
+            lost = f"is the input, and its {omits}"
         if suffix == ".xlsx":
             from gptclf.data.workbook import sheet_names
 
@@ -104,11 +109,6 @@ def _refuse_loss(name: str, suffix: str, texts: Texts) -> None:
                 lost = f"has {len(sheets)} sheets, which"
     if lost:
         raise InputError(f"{name} {lost} would be lost. Give --output a new file")
-
-
-def _discard(draft: IO[bytes]) -> None:
-    with suppress(OSError):  # on a full disk, closing fails as writing did
-        draft.close()
 
 
 def _beside(taken: Sequence[str], names: list[str]) -> list[str]:
@@ -137,13 +137,44 @@ def _format(name: str, suffix: str, packed: bool) -> Format:
     )
 
 
+def _path(name: str) -> Path:
+    return Path(name).expanduser().resolve()
+
+
+def _draft(name: str) -> IO[bytes]:
+    """Prove the right to write, and return a nameless file, which even a kill cannot leave."""
+    if is_uri(name):
+        where = dict(zip(("Bucket", "Key"), s3.split_uri(name), strict=True))
+        with s3.mapping_errors(name):
+            upload = s3.client().create_multipart_upload(**where)
+            s3.client().abort_multipart_upload(**where, UploadId=upload["UploadId"])
+        return TemporaryFile()
+    if (path := _path(name)).exists() and not (path.is_file() and os.access(path, os.W_OK)):
+        raise OSError("it is a folder, a device or a read-only file")
+    return TemporaryFile(dir=path.parent)
+
+
+def _discard(draft: IO[bytes]) -> None:
+    with suppress(OSError):  # on a full disk, closing fails as writing did
+        draft.close()
+
+
+@contextmanager
+def _uploading(uri: str) -> Iterator[IO[bytes]]:
+    with TemporaryFile() as file:
+        yield file
+        file.seek(0)
+        with s3.mapping_errors(uri):
+            s3.client().upload_fileobj(file, *s3.split_uri(uri))
+
+
 def _copy(draft: IO[bytes], file: IO[bytes], packed: bool, marked: bool) -> None:
     # Without a BOM, Excel takes UTF-8 for the local code page. Other tools prefer to have none.
     draft.seek(0)
     marked = marked and not all(block.isascii() for block in iter(lambda: draft.read(BLOCK), b""))
     draft.seek(0)
     with gzip.GzipFile("", "wb", 6, file, mtime=0) if packed else nullcontext(file) as target:
-        target.write(codecs.BOM_UTF8 * marked)
+        target.write(codecs.BOM_UTF8 if marked else b"")
         shutil.copyfileobj(draft, target)
 
 
@@ -157,37 +188,3 @@ def _failing(name: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise _unwritable(name, error) from None
-
-
-class _File:
-    def __init__(self, name: str) -> None:
-        self.path = Path(name).expanduser().resolve()
-
-    def draft(self) -> IO[bytes]:
-        """Nameless, so that even a killed process leaves nothing behind."""
-        if self.path.exists() and not (self.path.is_file() and os.access(self.path, os.W_OK)):
-            raise OSError("it is a folder, a device or a read-only file")
-        return TemporaryFile(dir=self.path.parent)
-
-    def replacing(self) -> AbstractContextManager[IO[bytes]]:
-        return replacing(self.path)
-
-
-class _Object:
-    def __init__(self, uri: str) -> None:
-        self.uri = uri
-        self.where = dict(zip(("Bucket", "Key"), s3.split_uri(uri), strict=True))
-
-    def draft(self) -> IO[bytes]:
-        with s3.mapping_errors(self.uri):  # proves the right to write, and writes nothing
-            upload = s3.client().create_multipart_upload(**self.where)
-            s3.client().abort_multipart_upload(**self.where, UploadId=upload["UploadId"])
-        return TemporaryFile()
-
-    @contextmanager
-    def replacing(self) -> Iterator[IO[bytes]]:
-        with TemporaryFile() as file:
-            yield file
-            file.seek(0)
-            with s3.mapping_errors(self.uri):
-                s3.client().upload_fileobj(file, **self.where)

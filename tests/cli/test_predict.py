@@ -11,7 +11,7 @@ from tests.support import GPTCLF, row_of, run_here, save_rows, toy_rows
 pytestmark = pytest.mark.slow
 
 
-def test_inspect_shows_columns_balance_lengths_repeats_and_time(gptclf, job, monkeypatch):
+def test_inspect_shows_columns_balance_lengths_and_repeats(gptclf, job, monkeypatch):
     extra = [("home " * 50, "Plans"), ("home", "plans"), ("HOME", "offer"), ("no label", "")]
     save_rows(job["data"], toy_rows(12) + [row_of(*row) for row in extra])
     options = job["data"], "--base", job["base"], "--max-tokens", 40, "--json"
@@ -22,7 +22,7 @@ def test_inspect_shows_columns_balance_lengths_repeats_and_time(gptclf, job, mon
     assert found["labels"] == {"plans": 14, "offer": 13, "thanks": 12}
     assert (found["repeats"], found["conflicts"], found["cut_share"]) == (1, 1, 1 / 39)
     assert found["longest_tokens"] >= 50 > found["median_tokens"]
-    for words in ("35.9%  plans", "'Plans' is read as 'plans'", "2.6% would be cut", "roughly"):
+    for words in ("35.9%  plans", "'Plans' is read as 'plans'", "2.6% would be cut"):
         assert words in shown
 
     def offline(*_, **__):

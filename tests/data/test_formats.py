@@ -83,9 +83,9 @@ def test_fasttext_lines_have_any_number_of_labels_anywhere(read):
 
 
 def test_a_tsv_that_starts_like_another_format_is_still_a_tsv(read):
-    for label in ("__label__a", '["a"]'):
+    for label, meant in ("__label__a", "__label__a"), ('["a"]', "a"):
         found = read(f"{label}\thi\n{label}\tyo\n", "a.txt", text_column=1, label_column=0)
-        assert pairs(found) == [("hi", label), ("yo", label)]
+        assert pairs(found) == [("hi", meant), ("yo", meant)]
 
 
 def test_a_sheet_is_read_as_it_is_shown(read):
