@@ -6,6 +6,7 @@ Heavy imports wait until the data has been read, so that a bad file is refused a
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from heapq import nsmallest
 from typing import TYPE_CHECKING, Protocol
 
 from gptclf.choices import OnForgetting
@@ -178,8 +179,11 @@ def _to_label(manifest: Manifest, dataset: Dataset) -> list[str]:
 def _gate(
     runner: Runner, on_forgetting: OnForgetting | None, dataset: Dataset | None
 ) -> GateReport:
-    if dataset:  # The gate reads only held-out rows, so no others are sent to it.
-        dataset = replace(dataset, splits=dataset.splits | {"train": []}, general=(), unlabelled=())
+    from gptclf.gate.precisions import MAX_TEXTS
+
+    if dataset:  # Of the training rows, the gate needs only enough to try a precision on.
+        train = nsmallest(MAX_TEXTS, dataset.splits["train"], key=lambda row: row_hash(row.text))
+        dataset = replace(dataset, splits=dataset.splits | {"train": train}, general=())
     report = runner.gate(on_forgetting, dataset)
     if not report.passed:
         runner.job.note(exit_code=RefusedError.exit_code)

@@ -23,7 +23,7 @@ from gptclf.stages.inputs import name_of
 
 MAX_UPLOAD_BYTES = 500 * 10**6  # Ray passes them through the head's memory, and takes 512 MiB
 SECONDS_OF_PATIENCE = 120.0  # with a head that has stopped answering
-_FILES = ("data", "validation", "test", "unlabelled", "pinned", "mix_data", "suite")
+_FILES = ("data", "validation", "test", "corrections", "unlabelled", "pinned", "mix_data", "suite")
 
 
 class Cluster:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
+from gptclf.data.corrections import latest, require_fit, without_corrected
 from gptclf.data.few_rows import are_few, is_few_shot, to_cross_validate
 from gptclf.data.general import Exchange
 from gptclf.data.profile import count_conflicts, is_multi_label, match_spellings, respell, spellings
@@ -29,6 +30,7 @@ class Dataset:
     few_shot: bool = False
     # The training rows, under the held-out split whose scores they join by cross-validation.
     cross_validated: Mapping[Split, list[Row]] = field(default_factory=dict)
+    corrections: Sequence[Row] = ()  # which are among the training rows too
 
     def scored(self, split: Split) -> list[Row]:
         return self.splits[split] + self.cross_validated.get(split, [])
@@ -49,23 +51,27 @@ def build_dataset(
     """
     notes = [file.summary for file in files.values()]
     named = list(match_spellings(named, known).values())
-    given: dict[Split, list[Row]] = {split: files[split].rows for split in SPLITS if split in files}
-    splits = _merge_spellings({split: [] for split in SPLITS} | given, [*named, *known], notes)
-    multi_label = is_multi_label(chain(*splits.values()))
-    classes = labels_in(splits["train"]).union(named)
-    few_shot = is_few_shot(splits["train"], classes, multi_label, few_shot)
+    given = _merge_spellings(files, [*named, *known], notes)
+    splits = {split: given.get(split, []) for split in SPLITS}
+    multi_label = any(files[split].multi_label for split in SPLITS if split in files)
+    multi_label = multi_label or is_multi_label(chain(*splits.values()))
+    corrected = latest(given.get("corrections", []))
+    if corrections := list(corrected.values()):
+        require_fit(corrections, labels_in(splits["train"]).union(named), multi_label)
+        splits = without_corrected(splits, corrected, notes)
+    learnable = splits["train"] + corrections
+    classes = labels_in(learnable).union(named)
+    few_shot = is_few_shot(learnable, classes, multi_label, few_shot)
     if "unlabelled" in files and not few_shot:
-        _require_no_need_of_unlabelled(splits["train"], classes, multi_label)
+        _require_no_need_of_unlabelled(learnable, classes, multi_label)
         notes.append("With so many labelled rows, the unlabelled texts are not used")
     drawn = [] if few_shot else [split for split in SPLITS[1:] if split not in files]
     splits |= assign_splits(splits["train"], drawn, earlier, seed)
+    splits["train"] += corrections
     labels = sorted(labels_in(splits["train"]).union(named))
     if len(labels) < 2:
         raise InputError(f"a classifier needs two classes, and the training rows have {labels}")
-    unlabelled = []
-    if few_shot and "unlabelled" in files:  # the training file's own rows with no label count too
-        bare = chain(*(files[key].unlabelled for key in files if key in ("train", "unlabelled")))
-        unlabelled = worth_guessing(bare, chain(*splits.values()), len(labels), seed)
+    unlabelled = _unlabelled(files, chain(*splits.values()), len(labels), seed) if few_shot else []
     texts = len({row.text for row in splits["train"]}) + len(unlabelled)
     if len(labels) > MAX_CLASSES or (not multi_label and len(labels) > max(20, texts * 0.9)):
         raise InputError(
@@ -79,7 +85,7 @@ def build_dataset(
     )
     for split in SPLITS[1:]:
         found = labels_in(splits[split])
-        if split in files and found.isdisjoint(labels):
+        if split in files and splits[split] and found.isdisjoint(labels):
             raise InputError(
                 f"the {split} file's labels ({some(found)}) are not those of the training rows "
                 f"({some(labels)})"
@@ -104,11 +110,25 @@ def build_dataset(
         unlabelled=unlabelled,
         few_shot=few_shot,
         cross_validated=cross_validated,
+        corrections=corrections,
     )
 
 
 def labels_in(rows: Iterable[Row]) -> set[str]:
     return {label for row in rows for label in row.labels}
+
+
+def _unlabelled(
+    files: Mapping[Source, Labelled], labelled: Iterable[Row], classes: int, seed: int
+) -> list[str]:
+    """The training file's rows with no label count too. A few of those are only stray blanks."""
+    bare = chain(*(files[key].unlabelled for key in files if key in ("train", "unlabelled")))
+    try:
+        return worth_guessing(bare, labelled, classes, seed)
+    except InputError:
+        if "unlabelled" in files:
+            raise
+        return []
 
 
 def _require_no_need_of_unlabelled(rows: list[Row], classes: set[str], multi_label: bool) -> None:
@@ -124,15 +144,15 @@ def _require_no_need_of_unlabelled(rows: list[Row], classes: set[str], multi_lab
 
 
 def _merge_spellings(
-    splits: dict[Split, list[Row]], known: Sequence[str], notes: list[str]
-) -> dict[Split, list[Row]]:
-    usual = spellings(chain(*splits.values()), known)
+    files: Mapping[Source, Labelled], known: Sequence[str], notes: list[str]
+) -> dict[Source, list[Row]]:
+    usual = spellings(chain(*(file.rows for file in files.values())), known)
     others = defaultdict(list)
     for typed, label in usual.items():
         if typed != label:
             others[label].append(typed)
     notes += [f"Read the label {some(typed)} as {label!r}" for label, typed in others.items()]
-    return {split: respell(rows, usual) for split, rows in splits.items()}
+    return {source: respell(file.rows, usual) for source, file in files.items()}
 
 
 def _repeats(splits: Mapping[Split, list[Row]]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Question 3: is the classifier fit to replace the live one, and in which precisions?
+"""Question 3: is the classifier fit to replace the live one?
 
 All of it is worked out from predictions. `gptclf.stages.gate` runs the models that make them.
 """
@@ -7,18 +7,17 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 
-from gptclf.choices import Precision
 from gptclf.classifiers.tasks import Task, task_of
+from gptclf.data.corrections import Corrected
 from gptclf.data.profile import match_spellings
+from gptclf.data.renaming import new_names
 from gptclf.errors import listed
 from gptclf.records.classifier import ClassifierSpec
 from gptclf.records.gate import (
     Comparison,
     Fitness,
     PairedTest,
-    PrecisionCheck,
     ReportedRow,
     Requirement,
 )
@@ -30,11 +29,6 @@ MIN_ROWS = 20  # on which two versions are compared
 ALPHA = 0.05
 # A loss that is certain but smaller than these is what another seed gives.
 SMALLEST_OVERALL_LOSS, SMALLEST_CLASS_LOSS = 0.01, 0.10
-
-# What a lower precision may do to the validation rows.
-MAX_LOSS = 0.005  # of accuracy
-MAX_CHANGED = 0.02  # of the answers, right or wrong
-MAX_SHIFT = 0.01  # of the confidence, on average, so that thresholds and calibration still hold
 
 Pair = tuple[Prediction, Prediction]  # the candidate's and the live version's, for one row
 
@@ -58,6 +52,9 @@ class FitnessInputs:
     pinned: Sequence[Prediction] = ()
     live_version: LiveVersion | None = None
     texts: Mapping[str, str] = field(default_factory=dict)  # that may be shown, by hash
+    rename: Mapping[str, str] = field(default_factory=dict)
+    corrected: Corrected = field(default_factory=dict)
+    corrections: Sequence[Prediction] = ()  # none if their texts are gone
 
     def reported(self, ours: Prediction, theirs: Prediction | None = None) -> ReportedRow:
         return ReportedRow(
@@ -95,6 +92,7 @@ def is_it_fit(inputs: FitnessInputs) -> Fitness:
         for one in tested:
             confusion[one.labels[0]][one.chosen[0]] += 1
     mistakes = sorted((one for one in tested if not one.right), key=lambda one: -one.confidence)
+    unlearned = [inputs.reported(one) for one in inputs.corrections if not one.right]
     return Fitness(
         status="failed" if reasons else "passed",
         reasons=reasons,
@@ -102,26 +100,11 @@ def is_it_fit(inputs: FitnessInputs) -> Fitness:
         minimums=minimums,
         pinned=len(inputs.pinned),
         pinned_wrong=wrong,
+        corrections=len(inputs.corrections),
+        corrections_wrong=sorted(unlearned, key=lambda row: -row.confidence),
         comparison=comparison,
         confusion={label: dict(counts) for label, counts in confusion.items()},
         mistakes=[inputs.reported(one) for one in mistakes[:MAX_SHOWN]],
-    )
-
-
-def check_precision(
-    precision: Precision, before: Sequence[Prediction], after: Sequence[Prediction], holds: bool
-) -> PrecisionCheck:
-    """Compare answers in a lower precision with those of training. This never refuses a version.
-
-    `holds` says whether the pinned examples and the probes are still right in that precision.
-    """
-    pairs = list(zip(before, after, strict=True))
-    loss = fmean(old.right - new.right for old, new in pairs)
-    changed = fmean(set(old.chosen) != set(new.chosen) for old, new in pairs)
-    shift = fmean(abs(old.confidence - new.confidence) for old, new in pairs)
-    ok = holds and loss <= MAX_LOSS and changed <= MAX_CHANGED and shift <= MAX_SHIFT
-    return PrecisionCheck(
-        precision=precision, approved=ok, rows=len(pairs), loss=loss, changed=changed, shift=shift
     )
 
 
@@ -170,37 +153,54 @@ def _compare(inputs: FitnessInputs, live_version: LiveVersion, reasons: list[str
     """Compare the two versions row by row, and add to `reasons` whatever refuses the candidate."""
     spec, live = inputs.spec, f"the live version {live_version.number}"
     live_spec = live_version.spec or spec
-    spelled = match_spellings(live_spec.labels, spec.labels)  # their labels, in our spelling
+    names = new_names(live_spec.labels, inputs.rename)
+    matched = match_spellings(names.values(), spec.labels)
+    spelled = {old: matched[new] for old, new in names.items()}  # their labels, in our words
+    renamed = {old: spelled[old] for old, new in names.items() if old != new}
     shared = set(spelled.values()) & set(spec.labels)
     added = [label for label in spec.labels if label not in shared]
     dropped = [label for label in live_spec.labels if spelled[label] not in shared]
     if dropped:
         reasons.append(f"it lacks classes that {live} has: {listed(list(map(repr, dropped)))}")
     # Only a version that was prepared before this one went live can differ so.
-    if respelled := [f"{ours!r} for {old!r}" for old, ours in spelled.items() if ours != old]:
+    respelled = [
+        f"{new!r} for {old!r}" for old, new in spelled.items() if new != renamed.get(old, old)
+    ]
+    if respelled:
         reasons.append(
             f"clients of {live} would get labels in another letter case ({listed(respelled)}): "
             "train it again with `gptclf run`, which takes the live version's spelling"
         )
     exclusive = task_of(spec).exclusive and task_of(live_spec).exclusive
+    answers = {one.row: one for one in inputs.predictions}
     theirs = {one.row: one for one in live_version.predictions}
     pairs: list[Pair] = []
-    for key, ours in {one.row: one for one in inputs.predictions}.items():
+    withdrawn: list[Prediction] = []  # the live version's, for rows that became corrections
+    for key, labels in (dict(inputs.corrected) | {k: v.labels for k, v in answers.items()}).items():
         # Rows of a new class are left out: the live version's sure losses there would hide others.
-        if key in theirs and (not exclusive or ours.labels[0] in shared):
-            chosen = tuple(spelled[label] for label in theirs[key].chosen)
-            pairs.append((ours, theirs[key]._replace(labels=ours.labels, chosen=chosen)))
+        if key in theirs and (not exclusive or labels[0] in shared):
+            chosen = tuple(dict.fromkeys(spelled[label] for label in theirs[key].chosen))
+            old = theirs[key]._replace(labels=labels, chosen=chosen)
+            if key in answers:
+                pairs.append((answers[key], old))
+            else:
+                withdrawn.append(old)
+    changes = Comparison(
+        live=live_version.number,
+        status="not compared",
+        added=added,
+        dropped=dropped,
+        renamed=renamed,
+    )
     if len(pairs) < MIN_ROWS:
         why = f" ({live_version.obstacle})" if live_version.obstacle else ""
         reasons.append(
             f"it was not compared with {live}: that needs {MIN_ROWS} rows that neither trained "
             f"on, of classes that both have, and there are {len(pairs)}{why}"
         )
-        return Comparison(
-            live=live_version.number, status="not compared", added=added, dropped=dropped
-        )
+        return changes
 
-    overall, classes, too_small = _paired_tests(pairs, shared, exclusive)
+    overall, classes, too_small = _paired_tests(pairs, withdrawn, shared, exclusive)
     worse = [found for found in (overall, *classes) if found.worse]
     if worse:
         where = [
@@ -224,12 +224,13 @@ def _compare(inputs: FitnessInputs, live_version: LiveVersion, reasons: list[str
         too_small=too_small,
         added=added,
         dropped=dropped,
+        renamed=renamed,
         flipped=lost[:MAX_SHOWN] + won[:MAX_SHOWN],
     )
 
 
 def _paired_tests(
-    pairs: Sequence[Pair], shared: Collection[str], exclusive: bool
+    pairs: Sequence[Pair], withdrawn: Sequence[Prediction], shared: Collection[str], exclusive: bool
 ) -> tuple[PairedTest, list[PairedTest], list[str]]:
     """Return the overall test, each class's (worst first), and the classes too small for one.
 
@@ -245,18 +246,51 @@ def _paired_tests(
         for label in set(ours.chosen) ^ set(theirs.chosen):
             if label in ours.labels or not exclusive:
                 flips[label, (label in ours.chosen) == (label in ours.labels)] += 1
+    remaining = _mistakes([theirs for _, theirs in pairs], shared, exclusive)
+    corrected = _mistakes(withdrawn, shared, exclusive)
 
     def test(label: str | None, size: int, tests: int, smallest: float) -> PairedTest:
         lost, won = flips[label, False], flips[label, True]
-        p_value = min(1.0, sign_test(lost, won) * tests)  # Bonferroni's correction
-        worse = p_value <= ALPHA and (lost - won) / size >= smallest
-        return PairedTest(label=label, rows=size, lost=lost, won=won, p_value=p_value, worse=worse)
+        credited = _credit(corrected[label], won, remaining[label])
+        p_value = min(1.0, sign_test(lost, won + credited) * tests)  # Bonferroni's correction
+        worse = p_value <= ALPHA and (lost - won - credited) / size >= smallest
+        return PairedTest(
+            label=label,
+            rows=size,
+            lost=lost,
+            won=won,
+            credited=credited,
+            p_value=p_value,
+            worse=worse,
+        )
 
     tests = 2 * len(rows)
     classes = [test(label, size, tests, SMALLEST_CLASS_LOSS) for label, size in rows.items()]
     classes.sort(key=lambda found: (not found.worse, (found.won - found.lost) / found.rows))
     too_small = [label for label in shared if sign_test(rows[label], 0) * tests > ALPHA]
     return test(None, len(pairs), 2, SMALLEST_OVERALL_LOSS), classes, sorted(too_small)
+
+
+def _mistakes(
+    answers: Sequence[Prediction], shared: Collection[str], exclusive: bool
+) -> Counter[str | None]:
+    """Count them as `_paired_tests` counts wins: for each class, and under None for all rows."""
+    counts: Counter[str | None] = Counter()
+    for one in answers:
+        if not _is_right(one, shared, exclusive):
+            counts.update([None, *(one.labels if exclusive else set(one.labels) ^ set(one.chosen))])
+    return counts
+
+
+def _credit(corrected: int, won: int, remaining: int) -> int:
+    """Estimate how many of the live version's `corrected` mistakes the candidate would have won.
+
+    People correct the rows that the live version got wrong, and only such rows can be won. To
+    leave them out would refuse an equal candidate, and to count them, once learned, would pass a
+    worse one. So they count at the rate at which the `remaining` mistakes were `won`. That is
+    Laplace's estimate plus one standard error, and a half if no mistake remains.
+    """
+    return round(corrected * min((won + math.sqrt(won) + 1) / (remaining + 2), 1))
 
 
 def _is_right(prediction: Prediction, shared: Collection[str], exclusive: bool) -> bool:

@@ -147,6 +147,7 @@ class PairedTest(Schema):
     rows: int
     lost: int  # rows that only the live version gets right
     won: int
+    credited: int = 0  # wins that stand for the live version's mistakes among the corrections
     p_value: float  # one-sided, after the correction for the number of tests
     worse: bool
 
@@ -159,6 +160,7 @@ class Comparison(Schema):
     too_small: list[str] = Field(default_factory=list)  # classes in which no loss could be shown
     added: list[str] = Field(default_factory=list)
     dropped: list[str] = Field(default_factory=list)
+    renamed: dict[str, str] = Field(default_factory=dict)  # the new names, by the live version's
     flipped: list[ReportedRow] = Field(
         default_factory=list
     )  # some of the rows lost, then of those won
@@ -173,13 +175,15 @@ class Fitness(Schema):
     minimums: list[Requirement]
     pinned: int
     pinned_wrong: list[ReportedRow]
+    corrections: int = 0
+    corrections_wrong: list[ReportedRow] = Field(default_factory=list)  # they do not refuse
     comparison: Comparison | None  # None if no other version was live
     confusion: dict[str, dict[str, int]]  # test rows, by their label and then the one chosen
     mistakes: list[ReportedRow]  # the most confident ones
 
 
 class PrecisionCheck(Schema):
-    """How far one precision moves the answers that training got for validation rows."""
+    """How far one precision moves the answers that training's precision gives."""
 
     precision: Precision
     approved: bool

@@ -11,21 +11,32 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from gptclf.data.corrections import Corrected
 from gptclf.data.profile import match_spellings
 from gptclf.data.reader import SAMPLE, Labelled, read_labelled
+from gptclf.data.renaming import (
+    new_names,
+    one_after_another,
+    renamed_classes,
+    renamed_rows,
+    require_known,
+    require_unambiguous,
+)
 from gptclf.data.unlabelled import read_unlabelled
 from gptclf.errors import DamagedError, InputError
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.config import (
     DEFAULTS,
     INHERITABLE,
+    STANDARD_INPUT,
     Reading,
     RunConfig,
     SettledConfig,
+    is_uri,
     store_location,
     unused_by,
 )
-from gptclf.records.data import SPLITS, Row, Source
+from gptclf.records.data import Row, Source
 from gptclf.records.version import Pinned, Plan
 from gptclf.store.files import files_at
 from gptclf.store.live import live
@@ -38,28 +49,55 @@ if TYPE_CHECKING:
     from gptclf.model.checkpoint import Base
 
 Given = Mapping[Source, Labelled]
+_MERGED = ("minimums", "rename")  # what is given of these adds to what is inherited
 
 
 def read_splits(config: RunConfig, given: Given | None = None) -> Given:
     """Read each of the run's files, unless `given` has it in memory already."""
     given, data = given or {}, config.data or (None if config.unlabelled else SAMPLE)
-    places = zip(SPLITS, (data, config.validation, config.test), strict=True)
-    files: dict[Source, Labelled] = {
-        split: given.get(split) or _read_file(place, config) for split, place in places if place
+    places: dict[Source, str | Path | None] = {
+        "train": data,
+        "validation": config.validation,
+        "test": config.test,
+        "corrections": None if is_gone(config, "corrections") else config.corrections,
     }
+    files: dict[Source, Labelled] = {}
+    for source, place in places.items():
+        if place:
+            files[source] = given.get(source) or _read_file(place, config, files.get("train"))
     if config.unlabelled:
         reading, likely = split_columns(config)
         columns = files["train"].text_columns if data else likely.text_column or []
         own = given.get("unlabelled") or read_unlabelled(
             config.unlabelled, reading, [name for name in columns if isinstance(name, str)]
         )
-        if data and len(own.text_columns) != len(columns):
-            raise InputError(
-                f"the labelled rows have {len(columns)} text columns, and the unlabelled have "
-                f"{len(own.text_columns)}: give --text-column for each"
-            )
         files["unlabelled"] = own
+    for source in ("unlabelled", "corrections"):
+        if data and source in files:
+            ours, theirs = len(files["train"].text_columns), len(files[source].text_columns)
+            if ours != theirs:
+                raise InputError(
+                    f"the labelled rows have {ours} text columns, and the {source} have {theirs}: "
+                    "give --text-column for each"
+                )
     return files
+
+
+def is_gone(config: RunConfig, key: str) -> bool:
+    """Return whether a setting names a file that was inherited, and cannot be read again."""
+    place = getattr(config, key)
+    if not (place and config.is_inherited(key)):
+        return False
+    return place == STANDARD_INPUT or not (is_uri(place) or Path(place).exists())
+
+
+def named_columns(file: Labelled) -> Reading:
+    """Return the columns that have names, since a position says nothing of another file."""
+    texts, labels = (
+        [str(name) for name in columns] if all(isinstance(name, str) for name in columns) else []
+        for columns in (file.text_columns, file.label_columns)
+    )
+    return Reading(text_column=texts or None, label_column=labels or None)
 
 
 def split_columns(config: RunConfig) -> tuple[Reading, Reading]:
@@ -72,7 +110,7 @@ def split_columns(config: RunConfig) -> tuple[Reading, Reading]:
 def noting_absent(file: Labelled, likely: Reading) -> Labelled:
     """Add to the file's summary which of the inherited columns it lacks."""
     present = {str(name).strip().casefold() for name in file.columns}
-    wanted = filter(None, [*(likely.text_column or []), likely.label_column])
+    wanted = [*(likely.text_column or []), *likely.label_columns]
     notes = [
         f"the inherited column {name!r} is not there"
         for name in wanted
@@ -113,9 +151,14 @@ def inherit(config: RunConfig, reporter: Reporter = SILENT) -> SettledConfig:
 
     taken = _to_inherit(config, plan, before, reporter) if config.inherit else {}
     values = taken | given | {"inherited": list(taken)}
+    if "rename" in taken:
+        values["rename"] = one_after_another(taken["rename"], config.rename)
     if "minimums" in taken:
         # A minimum replaces the inherited one of the same score, and 0 removes it.
-        merged = plan.minimums | _respelled(config.minimums, plan.spec.labels)
+        rename = values.get("rename", {})
+        labels = renamed_classes(plan.spec.labels, rename)
+        merged = _respelled(plan.minimums, labels, rename)
+        merged |= _respelled(config.minimums, labels, rename)
         values["minimums"] = {key: least for key, least in merged.items() if least}
     settled = SettledConfig.checked(values, "options, with the live version's settings")
     if taken:
@@ -123,7 +166,7 @@ def inherit(config: RunConfig, reporter: Reporter = SILENT) -> SettledConfig:
         reporter.say(f"Inherited from {name} version {number} (--reset KEY drops one): {shown}")
     was, now = DEFAULTS | before, DEFAULTS | settled.given()
     changed = [key for key in INHERITABLE if was[key] != now[key]]
-    if changed := [key for key in changed if key not in taken or key == "minimums"]:
+    if changed := [key for key in changed if key not in taken or key in _MERGED]:
         shown = "; ".join(
             f"{key} {_in_words(now[key])} (was {_in_words(was[key])})" for key in changed
         )
@@ -138,7 +181,7 @@ class Inheritance:
     store: Store
     config: SettledConfig
     plan: Plan | None  # the live version's, unless the run does not inherit
-    labels: list[str]  # the live version's, which a run must spell alike to be compared with it
+    live_labels: list[str]
 
     @classmethod
     def of(cls, config: SettledConfig) -> Inheritance:
@@ -151,6 +194,26 @@ class Inheritance:
             with suppress(DamagedError, InputError):  # the gate reports a damaged live version
                 labels = store.version(name_of(config), config.live_version).manifest().spec.labels
         return cls(store, config, plan, labels)
+
+    @property
+    def labels(self) -> list[str]:
+        """The live version's classes, as a run must spell them to be compared with it."""
+        return renamed_classes(self.live_labels, self.config.rename)
+
+    def check_rename(self, found: Collection[str]) -> None:
+        """`found` has the labels of the run's files, as they are spelled there."""
+        config, inherited = self.config, self.plan.config.rename if self.plan else {}
+        way_out = ". Some are inherited: give --reset rename" if inherited else ""
+        require_unambiguous(config.rename, way_out)
+        own = {old: new for old, new in config.rename.items() if old not in inherited}
+        require_known(own, found, self.live_labels)
+
+    def corrected(self) -> Corrected:
+        """Return the labels that the live version's corrections gave."""
+        if not (self.plan and self.plan.config.corrections):
+            return {}
+        version = self.store.version(name_of(self.config), self.config.live_version)
+        return version.assignments().corrected
 
     def class_order(self, labels: list[str]) -> list[str]:
         """New classes follow those of the live version."""
@@ -165,20 +228,22 @@ class Inheritance:
         return [label for label in dict.fromkeys(first + labels) if label in labels]
 
     def minimums(self, labels: list[str]) -> dict[str, float]:
-        kept = {k: least for k, least in _respelled(self.config.minimums, labels).items() if least}
+        respelled = _respelled(self.config.minimums, labels, self.config.rename)
+        kept = {key: least for key, least in respelled.items() if least}
         named = {key.partition(":")[2] for key in kept if ":" in key}
         self._require_trained(named, labels, "a minimum", "minimums")
         return kept
 
-    def read_pinned(self) -> Labelled | None:
+    def read_pinned(self, train: Labelled | None) -> Labelled | None:
         """Read the run's own file of pinned rows. Inherited rows come from the store instead."""
         place = None if self.config.is_inherited("pinned") else self.config.pinned
-        return _read_file(place, self.config) if place else None
+        return _read_file(place, self.config, train) if place else None
 
     def pinned(self, file: Labelled | None, labels: list[str]) -> Pinned | None:
         rows = file.rows if file else []
         if self.plan and self.plan.pinned and self.config.is_inherited("pinned"):
             rows = self.store.pinned(self.plan.pinned).rows
+        rows = renamed_rows(rows, self.config.rename)
         usual = match_spellings((label for row in rows for label in row.labels), labels)
         self._require_trained(usual.values(), labels, "a pinned example", "pinned")
         rows = [Row(row.text, tuple(usual[label] for label in row.labels)) for row in rows]
@@ -245,14 +310,18 @@ class Inheritance:
             )
 
 
-def _read_file(location: str | Path, config: RunConfig) -> Labelled:
-    reading, likely = split_columns(config)
-    return noting_absent(read_labelled(location, reading, likely), likely)
+def _read_file(location: str | Path, config: RunConfig, train: Labelled | None) -> Labelled:
+    """What a file leaves unclear is settled by the training file, once that has been read."""
+    reading, inherited = split_columns(config)
+    likely = inherited
+    if train:
+        likely = named_columns(train).model_copy(update={"multi_label": train.multi_label})
+    return noting_absent(read_labelled(location, reading, likely), inherited)
 
 
 def _by_position(reading: Reading, key: str) -> bool:
     """Return whether `text_column` or `label_column` counts columns instead of naming them."""
-    columns = reading.text_column if key == "text_column" else [reading.label_column or ""]
+    columns = reading.text_column if key == "text_column" else reading.label_columns
     return any(column.isdecimal() for column in columns or [])
 
 
@@ -266,8 +335,7 @@ def _to_inherit(
     config: RunConfig, plan: Plan, before: Mapping[str, Any], reporter: Reporter
 ) -> dict[str, Any]:
     replaced = config.model_fields_set.union(config.reset)
-    if config.minimums and "minimums" not in config.reset:  # they are replaced one by one
-        replaced.remove("minimums")
+    replaced -= {key for key in _MERGED if getattr(config, key) and key not in config.reset}
     taken = {key: value for key, value in before.items() if key not in replaced}
     # A position says nothing of another file, so the column's name takes its place.
     names = plan.columns.model_dump(exclude_none=True) if plan.columns else {}
@@ -281,10 +349,13 @@ def _to_inherit(
     return taken
 
 
-def _respelled(minimums: Mapping[str, float], labels: list[str]) -> dict[str, float]:
+def _respelled(
+    minimums: Mapping[str, float], labels: list[str], rename: Mapping[str, str]
+) -> dict[str, float]:
     respelled = {}
     for key, value in minimums.items():
         score, colon, label = key.partition(":")
+        label = new_names([label], rename)[label]
         respelled[score + colon + match_spellings([label], labels)[label]] = value
     return respelled
 

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gptclf.data.dataset import build_dataset
+from gptclf.data.reader import Labelled
 from gptclf.data.splits import assign_splits
 from gptclf.errors import InputError
 from gptclf.records.data import Assignments, row_hash
@@ -97,3 +99,9 @@ def test_rows_with_several_labels_are_split_by_their_rarest():
     dataset = dataset_of([*rows, row_of("no label applies")])
     assert (dataset.multi_label, dataset.labels) == (True, ["common", "rare"])
     assert [sum("rare" in r.labels for r in part) for part in dataset.splits.values()] == [8, 1, 1]
+
+
+@pytest.mark.parametrize(("each", "blank", "guessed"), [(8, 30, 30), (8, 3, 0), (60, 30, 0)])
+def test_few_shot_learns_from_the_training_rows_that_have_no_label(each, blank, guessed):
+    file = Labelled(toy_rows(each), "", "", unlabelled=[f"text {n}" for n in range(blank)])
+    assert len(build_dataset({"train": file}, {}, 0, few_shot=None).unlabelled) == guessed

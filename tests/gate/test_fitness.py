@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -180,3 +181,39 @@ def test_with_no_row_held_out_nothing_passes():
     empty = Dataset(["a", "b"], False, {"train": [], "validation": [], "test": []}, [])
     nothing = evaluate(task_of(inputs.spec), empty, torch.empty(0, 2), torch.empty(0, 2))
     assert "no row is held out" in is_it_fit(FitnessInputs(inputs.spec, *nothing)).reasons[0]
+
+
+def after_corrections(seed, share, harm):
+    """Two runs that err on much the same rows. A share of the live one's mistakes are corrected."""
+    pick, truths = random.Random(seed), ["a", "b"] * 500
+    hardness = [pick.betavariate(0.08, 0.92) for _ in truths]
+
+    def answers(harm):
+        wrong = [pick.random() < max(chance, harm) for chance in hardness]
+        return ["ba"[n % 2] if own else truths[n] for n, own in enumerate(wrong)]
+
+    live, inputs = live_version(truths, answers(0)), judged(truths, answers(harm))
+    mistakes = [one for one in live.predictions if not one.right]
+    corrected = {one.row: one.labels for one in mistakes if pick.random() < share}
+    kept = [one for one in inputs.predictions if one.row not in corrected]
+    return replace(inputs, predictions=kept, live_version=live, corrected=corrected)
+
+
+@pytest.mark.parametrize("share", [0.6, 1])
+def test_corrected_mistakes_neither_refuse_an_equal_version_nor_excuse_a_worse(share):
+    def refused(runs):
+        return sum(is_it_fit(inputs).status == "failed" for inputs in runs)
+
+    equal = [after_corrections(seed, share, 0) for seed in range(8)]
+    assert refused(equal) == 0
+    assert refused(replace(inputs, corrected={}) for inputs in equal) >= 5
+    assert refused(after_corrections(seed, share, 0.07) for seed in range(4)) == 4
+
+
+@pytest.mark.parametrize("new", ["c", "A"])
+def test_a_renamed_class_is_compared_and_can_be_worse(new):
+    truths, live = [new] * 30 + ["b"] * 30, live_version(*[["a"] * 30 + ["b"] * 30] * 2)
+    same = is_it_fit(judged(truths, truths, live_version=live, rename={"a": new}))
+    assert (same.reasons, same.comparison.renamed) == ([], {"a": new})
+    worse = judged(truths, [new] * 15 + ["b"] * 45, live_version=live, rename={"a": new})
+    assert f"on {new!r} (15 lost" in is_it_fit(worse).reasons[-1]

@@ -53,17 +53,23 @@ def of_fitness(fitness: Fitness) -> str:
     if fitness.pinned:
         right = fitness.pinned - len(fitness.pinned_wrong)
         parts.append(f"{right} of {fitness.pinned} pinned examples right")
+    if fitness.corrections:
+        right = fitness.corrections - len(fitness.corrections_wrong)
+        parts.append(f"{right:,} of {fitness.corrections:,} corrections learned")
     if (comparison := fitness.comparison) is None:
         parts.append("no other version is live")
     elif overall := comparison.overall:
         parts.append(
             f"against version {comparison.live}, {overall.won} won and {overall.lost} lost "
             f"of {overall.rows:,} rows"
+            + (f", and {overall.credited} credited for corrected rows" if overall.credited else "")
         )
     else:
         parts.append(f"not compared with version {comparison.live}")
     if comparison and comparison.added:
         parts.append(f"new classes: {len(comparison.added)}")
+    if comparison and comparison.renamed:
+        parts.append(f"renamed classes: {len(comparison.renamed)}")
     return "; ".join(parts) + "."
 
 
@@ -72,11 +78,12 @@ def of_precisions(report: GateReport) -> str:
     for check in report.trials:
         line += f" {'In' if check.approved else 'Not in'} {check.precision}"
         if check.loss is None:
-            line += ": too few validation rows to try it on."
+            line += ": too few texts to try it on."
         else:
             line += (
-                f", {check.changed:.1%} of {check.rows:,} validation answers change, accuracy by "
-                f"{0 - check.loss * 100:+.1f} points and confidence by {check.shift:.3f}."
+                f", {check.changed:.1%} of {check.rows:,} answers change, the expected "
+                f"accuracy by {0 - check.loss * 100:+.1f} points and a probability by "
+                f"{check.shift:.3f}."
             )
     return line
 
@@ -158,6 +165,9 @@ def gate_lines(report: AnyReport, page: str) -> Iterator[str]:
         yield from _rows(fitness.pinned_wrong)
         if fitness.comparison and fitness.comparison.status == "failed":
             yield from _rows(fitness.comparison.flipped)
+        if fitness.corrections_wrong:
+            yield "     These corrections are still wrong, which does not refuse:"
+            yield from _rows(fitness.corrections_wrong)
     if isinstance(report, GateReport) and report.passed:
         yield f"  {of_precisions(report)}"
     for note in report.notes:
