@@ -55,7 +55,13 @@ def test_the_tutorial_does_what_it_says(gptclf, job, tmp_path, monkeypatch):
 
     assert runs == [(0, 1), (3, 1), (0, 3)]  # each run's exit code, and the version then live
     with Path("scored.csv").open(newline="") as file:
-        assert next(csv.reader(file)) == ["text", "label", "predicted_label", "confidence"]
+        assert next(csv.reader(file)) == [
+            "text",
+            "label",
+            "predicted_label",
+            "confidence",
+            "novelty",
+        ]
     report = Path("gptclf-store/classifiers/messages/versions/1/gate/1.html").read_text()
     sections = re.search(r"\| Section \|.*\n.*\n((?:\|.*\n)+)", PAGE)[1]
     for section in re.findall(r"^\| (.+?) \|", sections, re.MULTILINE):

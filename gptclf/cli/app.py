@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gptclf import __version__
-from gptclf.cli import job, manage, predict, serve
+from gptclf.cli import explain, job, manage, predict, serve
 from gptclf.cli.options import Action, WithSettings
 from gptclf.errors import GptclfError
 from gptclf.process import configure_command, interruptible
@@ -20,6 +20,7 @@ COMMANDS: tuple[tuple[str, Action | WithSettings, str], ...] = (
     ("inspect", predict.inspect, "tickets.xlsx"),
     ("predict", predict.predict, "tickets new.csv --output scored.xlsx"),
     ("evaluate", predict.evaluate, "tickets checked.csv"),
+    ("explain", explain.explain, "tickets --text 'My card has not arrived'"),
     ("serve", serve.serve, "--port 8000"),
     ("list", manage.list_versions, "--store s3://bucket/store"),
     ("promote", manage.promote, "tickets 3"),

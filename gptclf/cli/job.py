@@ -48,7 +48,10 @@ def run(
         lines.append(f"Promoted {version}. {next_command('serve', config.store)}")
         lines.append(next_command(f"predict {version.name} FILE --output FILE", config.store, "Or"))
     elif done.report.passed:
-        if config.promote:
+        pointer = live(done.store, version.name)
+        if config.promote and pointer and (trial := pointer.candidate):
+            lines.append(f"Not promoted: version {trial.version} is on trial as a {trial.role}.")
+        elif config.promote:
             lines.append(
                 f"Not promoted: a rollback holds {version.name} until someone promotes a version "
                 f"or runs `gptclf release {version.name}`."
@@ -111,7 +114,7 @@ def finetune(
 
     opened = open_store(store)
     version = opened.version(name, number)
-    manifest = run_finetune(opened, version, address, terminal)
+    name, manifest = version.name, run_finetune(opened, version, address, terminal)
     values = {"name": name, "version": version.number, **manifest.evaluation.model_dump()}
     lines = [*training_lines(manifest), next_command(f"gate {name} {version.number}", store)]
     terminal.result(lines, values, as_json)
@@ -176,6 +179,7 @@ def gate(
         assert name
         opened = open_store(store)
         version = opened.version(name, number)
+        name = version.name
         report = run_gate(
             name,
             version.number,

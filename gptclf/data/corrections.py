@@ -1,6 +1,7 @@
 """Rows that are always trained on, and that overrule any other label of the same text."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from gptclf.data.reader import Labelled
 from gptclf.errors import InputError
@@ -17,6 +18,16 @@ def latest(rows: Iterable[Row]) -> dict[str, Row]:
 
 def as_stored(corrections: Iterable[Row]) -> dict[str, tuple[str, ...]]:
     return {key: row.labels for key, row in latest(corrections).items()}
+
+
+def without_blank(file: Labelled) -> Labelled:
+    """Where labels have a separator, an empty cell means none. Here it means an unchecked row."""
+    rows = [row for row in file.rows if row.labels]
+    if blank := len(file.rows) - len(rows):
+        return replace(
+            file, rows=rows, summary=f"{file.summary}; set aside {blank:,} with no label"
+        )
+    return file
 
 
 def require_fit(corrections: Sequence[Row], classes: Collection[str], multi_label: bool) -> None:
@@ -52,13 +63,13 @@ def without_corrected(
     return kept
 
 
-def recovered(corrected: Corrected, files: Iterable[Labelled], place: str) -> Labelled:
+def recovered(corrected: Corrected, files: Iterable[Labelled]) -> Labelled:
     """Stand in for a file of corrections that is gone, by finding its texts in the other files."""
     texts = (t for file in files for t in (*(row.text for row in file.rows), *file.unlabelled))
     found = {key: text for text in texts if (key := row_hash(text)) in corrected}
     if missing := len(corrected) - len(found):
         raise InputError(
-            f"the inherited corrections ({place}) are gone, and the store keeps no texts. "
+            "the file of inherited corrections is gone, and the store keeps no texts. "
             f"{missing:,} of the {len(corrected):,} are in no other file: give --corrections FILE, "
             "or --reset corrections"
         )

@@ -115,6 +115,13 @@ class SuiteResult(Schema):
         return Forgetting(status=self.status, broken=broken, drift=drift)
 
 
+class WordWeights(Schema):
+    """How far each word of a text raises the log odds of a label."""
+
+    label: str
+    words: list[tuple[str, float]]  # which join into the text
+
+
 class ReportedRow(Schema):
     """One of the user's rows."""
 
@@ -124,11 +131,14 @@ class ReportedRow(Schema):
     candidate: list[str]
     confidence: float
     live: list[str] | None = None
+    weights: WordWeights | None = None
 
-    @field_serializer("text")
-    def _unless_stored(self, text: str | None, info: SerializationInfo) -> str | None:
+    @field_serializer("text", "weights")
+    def _unless_stored(
+        self, quoted: str | WordWeights | None, info: SerializationInfo
+    ) -> str | WordWeights | None:
         # A stored report is bound by hash, so it could never be deleted.
-        return None if info.context == "stored" else text
+        return None if info.context == "stored" else quoted
 
 
 class Requirement(Schema):

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from gptclf.data.corrections import Corrected
+from gptclf.data.corrections import Corrected, without_blank
 from gptclf.data.profile import match_spellings
 from gptclf.data.reader import SAMPLE, Labelled, read_labelled
 from gptclf.data.renaming import (
@@ -65,6 +65,8 @@ def read_splits(config: RunConfig, given: Given | None = None) -> Given:
     for source, place in places.items():
         if place:
             files[source] = given.get(source) or _read_file(place, config, files.get("train"))
+    if config.label_separator and "corrections" in files:
+        files["corrections"] = without_blank(files["corrections"])
     if config.unlabelled:
         reading, likely = split_columns(config)
         columns = files["train"].text_columns if data else likely.text_column or []
@@ -370,6 +372,8 @@ def _in_words(value: object) -> str:
         return ", ".join(value) or "none"
     if isinstance(value, bool):
         return "on" if value else "off"
+    if value == STANDARD_INPUT:
+        return "from a pipe or from Python"
     return "not set" if value is None else str(value)
 
 

@@ -186,7 +186,7 @@ def _dataset(
 ) -> Dataset:
     """`corrected` stands in for an inherited file of corrections that is gone."""
     if config.corrections and "corrections" not in files:
-        files = {**files, "corrections": recovered(corrected, files.values(), config.corrections)}
+        files = {**files, "corrections": recovered(corrected, files.values())}
     if rename := config.rename:
         files = {
             k: replace(file, rows=renamed_rows(file.rows, rename)) for k, file in files.items()

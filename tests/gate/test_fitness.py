@@ -11,6 +11,7 @@ from gptclf.classifiers.tasks import task_of
 from gptclf.data.dataset import Dataset
 from gptclf.gate.fitness import FitnessInputs, LiveVersion, is_it_fit, sign_test
 from gptclf.records.classifier import ClassifierSpec, Tokenization
+from gptclf.records.training import Prediction
 from gptclf.training.metrics import evaluate
 from tests.support import row_of
 
@@ -185,17 +186,20 @@ def test_with_no_row_held_out_nothing_passes():
 
 def after_corrections(seed, share, harm):
     """Two runs that err on much the same rows. A share of the live one's mistakes are corrected."""
-    pick, truths = random.Random(seed), ["a", "b"] * 500
-    hardness = [pick.betavariate(0.08, 0.92) for _ in truths]
+    pick, inputs = random.Random(seed), judged(*[["a", "b"] * 10] * 2)
+    hardness = [pick.betavariate(0.08, 0.92) for _ in range(1000)]
 
     def answers(harm):
         wrong = [pick.random() < max(chance, harm) for chance in hardness]
-        return ["ba"[n % 2] if own else truths[n] for n, own in enumerate(wrong)]
+        return [
+            Prediction(str(n), "test", ("ab"[n % 2],), ("ab"[(n + own) % 2],), 1)
+            for n, own in enumerate(wrong)
+        ]
 
-    live, inputs = live_version(truths, answers(0)), judged(truths, answers(harm))
+    live = LiveVersion(1, inputs.spec, answers(0))
     mistakes = [one for one in live.predictions if not one.right]
     corrected = {one.row: one.labels for one in mistakes if pick.random() < share}
-    kept = [one for one in inputs.predictions if one.row not in corrected]
+    kept = [one for one in answers(harm) if one.row not in corrected]
     return replace(inputs, predictions=kept, live_version=live, corrected=corrected)
 
 

@@ -89,6 +89,7 @@ def test_an_untouched_body_is_never_shown_as_passing_cases(browser, job):
     assert page.locator("h1").inner_text() == "Passed: toy version 1"
     assert "Weights untouched" in page.locator(".card").first.inner_text()
     assert "passed" not in page.locator("#coverage").inner_text()
+    assert page.locator("h2").first.inner_text() == "On the test rows"
 
 
 def test_junit_has_no_failure_when_forgetting_is_routed(job):

@@ -120,7 +120,7 @@ def training_lines(manifest: Manifest) -> Iterator[str]:
 def to_label_lines(texts: Sequence[str], shown: bool) -> Iterator[str]:
     yield f"{len(texts):,} texts are most worth labelling next. --to-label FILE writes them all."
     for text in texts[:_MAX_SHOWN] if shown else ():
-        yield f"  {_short(text)}"
+        yield f"  {short(text)}"
 
 
 def score_lines(subject: str, test: Scores, multi_label: bool) -> Iterator[str]:
@@ -190,10 +190,10 @@ def _category(own: Category) -> str:
 
 def _cases(cases: Sequence[Difference]) -> Iterator[str]:
     for case in cases[:_MAX_SHOWN]:
-        yield f"     {case.category}/{case.id}: {_short(case.prompt)}"
-        yield f"       base:      {_short(case.baseline)}"
-        faults = f"   [{_short(case.faults[0])}]" if case.faults else ""
-        yield f"       candidate: {_short(case.candidate)}{faults}"
+        yield f"     {case.category}/{case.id}: {short(case.prompt)}"
+        yield f"       base:      {short(case.baseline)}"
+        faults = f"   [{short(case.faults[0])}]" if case.faults else ""
+        yield f"       candidate: {short(case.candidate)}{faults}"
     if len(cases) > _MAX_SHOWN:
         yield f"     and {len(cases) - _MAX_SHOWN} more in the report."
 
@@ -201,12 +201,12 @@ def _cases(cases: Sequence[Difference]) -> Iterator[str]:
 def _rows(rows: Sequence[ReportedRow]) -> Iterator[str]:
     for row in rows[:_MAX_SHOWN]:
         before = "" if row.live is None else f", live: {', '.join(row.live)}"
-        yield f"     {_short(row.text or f'row {row.row[:12]}')}"
+        yield f"     {short(row.text or f'row {row.row[:12]}')}"
         labels, chosen = ", ".join(row.labels), ", ".join(row.candidate)
         yield f"       label: {labels}{before}, candidate: {chosen}"
 
 
-def _short(text: str) -> str:
+def short(text: str) -> str:
     text = text.strip()
     return text if len(text) <= _MAX_CHARACTERS else text[: _MAX_CHARACTERS - 3] + "..."
 
