@@ -9,6 +9,7 @@ applications:
   - name: gptclf
     import_path: serve.application:build
     # Optional keys: store (else $GPTCLF_STORE), base, start_empty, device, replicas,
-    # max_replicas, no_auth, precision, and each replica's cpus, gpus, max_queue and replay_seconds.
+    # max_replicas, no_auth, precision, review_log, and each replica's cpus, gpus, max_queue and
+    # replay_seconds.
     # A replica uses a GPU only if gpus is above 0. Replicas with a fraction share one.
     args: {}

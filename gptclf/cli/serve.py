@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -40,6 +41,10 @@ def serve(
     replay_seconds: Annotated[
         float | None, Option(min=1, help="Between runs of the suite. By default, 900.")
     ] = None,
+    review_log: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Keep novel and doubtful texts there, in NAME.csv, to label."),
+    ] = None,
     device: options.WantedDevice = None,
     precision: options.Lowest = "int8",
     store: options.Store = None,
@@ -59,6 +64,8 @@ def serve(
     tuning = {"max_queue": max_queue, "kv_cache_gb": kv_cache_gb, "replay_seconds": replay_seconds}
     args |= {key: value for key, value in tuning.items() if value}
     opened = open_store(store, create=base is not None)
+    if review_log:
+        args["review_log"] = str(review_log.expanduser().absolute())
     # The first signal ends the block, which starts the drain. A second one interrupts that.
     with serving(opened, host, port, args, terminal), suppress(KeyboardInterrupt):
         while True:

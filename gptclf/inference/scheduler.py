@@ -10,11 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch import Tensor
-
 from gptclf.classifiers.base import Classifier
 from gptclf.errors import OverloadedError
-from gptclf.inference.engine import Engine, grouped
+from gptclf.inference.engine import Engine, Output, grouped
 from gptclf.inference.generation import Generation
 from gptclf.inference.limits import EXTRA_RUNNING, MAX_RUNNING, Limits
 from gptclf.model.batch import Tokens
@@ -41,8 +39,9 @@ class Ask(NamedTuple):
 class _Request:
     waiting: deque[tuple[int, Ask]]
     size: int
-    logits: dict[int, Tensor] = field(default_factory=dict)
-    future: Future[list[Tensor]] = field(default_factory=Future)
+    weight: float  # how much each ask counts towards the limit on texts
+    outputs: dict[int, Output] = field(default_factory=dict)
+    future: Future[list[Output]] = field(default_factory=Future)
 
 
 @dataclass(eq=False)
@@ -82,7 +81,7 @@ class Scheduler:
     def require_capacity(self, texts: int = 0, generations: int = 0) -> None:
         with self._arrival:
             self._forget_finished()
-            waiting = sum(len(request.waiting) for request in self._requests)
+            waiting = sum(len(request.waiting) * request.weight for request in self._requests)
             if texts and (
                 len(self._requests) >= self.limits.requests or waiting + texts > self.limits.texts
             ):
@@ -90,13 +89,17 @@ class Scheduler:
             if generations and len(self._prompts) + generations > self.limits.generations:
                 raise OverloadedError("too many generations are running or waiting")
 
-    def classify(self, asks: Sequence[Ask]) -> Future[list[Tensor]]:
-        """The logits for each ask. Put those about one text together, and they share its pass."""
-        request = _Request(deque(enumerate(asks)), len(asks))
+    def classify(self, asks: Sequence[Ask], uncounted: int = 0) -> Future[list[Output]]:
+        """The output for each ask. Put those about one text together, and they share its pass.
+
+        So many of the asks as are `uncounted` take no room in the queue from other requests.
+        """
+        texts = len(asks) - uncounted
+        request = _Request(deque(enumerate(asks)), len(asks), texts / max(len(asks), 1))
         if not asks:
             request.future.set_result([])
         with self._arrival:
-            self.require_capacity(texts=len(asks))
+            self.require_capacity(texts=texts)
             self._requests.append(request)
             self._arrival.notify()
         return request.future
@@ -220,7 +223,7 @@ class Scheduler:
 
 def _classify(texts: Sequence[tuple[_Request, int, Ask]]) -> None:
     try:
-        found = texts[0][2].engine.logits([(ask.classifier, ask.tokens) for _, _, ask in texts])
+        found = texts[0][2].engine.outputs([(ask.classifier, ask.tokens) for _, _, ask in texts])
     except Exception as error:  # only the caller at fault hears of it, and the thread lives on
         if len(texts) == 1:
             with suppress(InvalidStateError):
@@ -228,11 +231,11 @@ def _classify(texts: Sequence[tuple[_Request, int, Ask]]) -> None:
         for text in texts if len(texts) > 1 else ():
             _classify([text])
         return
-    for (request, at, _), logits in zip(texts, found, strict=True):
-        request.logits[at] = logits
-        if len(request.logits) == request.size:
+    for (request, at, _), output in zip(texts, found, strict=True):
+        request.outputs[at] = output
+        if len(request.outputs) == request.size:
             with suppress(InvalidStateError):  # cancelled in the meantime
-                request.future.set_result([request.logits[n] for n in range(request.size)])
+                request.future.set_result([request.outputs[n] for n in range(request.size)])
 
 
 def _step(jobs: Sequence[_Prompt], pause: Callable[[], None], room: int | None = None) -> bool:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+from pathlib import Path
 from typing import Any, Self
 
 from fastapi import FastAPI
@@ -36,6 +37,7 @@ class ServeConfig(Schema):
     max_queue: int = Field(default=Limits.requests, gt=0)
     kv_cache_gb: float | None = Field(default=None, ge=0.1)  # by default, half of the free memory
     replay_seconds: float = Field(default=900, gt=0)
+    review_log: str | None = None  # a folder for the novel and doubtful texts. None keeps no text
     api_key_hashes: list[str] = Field(default_factory=list)  # SHA-256, in hex
     no_auth: bool = False
 
@@ -43,6 +45,8 @@ class ServeConfig(Schema):
     def _consistent(self) -> Self:
         if self.max_replicas is not None and self.max_replicas < self.replicas:
             raise ValueError("max_replicas cannot be less than replicas")
+        if self.review_log and not Path(self.review_log).is_absolute():
+            raise ValueError("review_log must be a folder's full path")
         if self.device == "cuda" and not self.gpus:
             raise ValueError("the device 'cuda' needs gpus above 0, so that Ray assigns a GPU")
         return self
@@ -63,6 +67,7 @@ class Replica:
         from gptclf.backends import choose_device, describe_device
         from gptclf.serving.catalog import Catalog
         from gptclf.serving.endpoint import InFlight
+        from gptclf.serving.review import ReviewLog
         from gptclf.serving.server import Server
 
         if reaper.TAG in os.environ:
@@ -81,6 +86,7 @@ class Replica:
             config.replay_seconds,
             patches.RayKeyValueStore(f"gptclf/{context.app_name}"),
             context.replica_id.unique_id,
+            ReviewLog(Path(config.review_log)) if config.review_log else None,
         )
         self.in_flight = InFlight()
         self.server.api.add_middleware(self.in_flight.middleware)
@@ -95,10 +101,16 @@ class Replica:
     async def status(self) -> tuple[str, str, list[str], dict[str, str]]:
         catalog = self.server.catalog
         served = [
-            f"{name} (version {own.pointer.version}, {own.precision})"
-            for name, own in catalog.classifiers.items()
+            f"{own.name} ({'' if role == 'live' else f'{role}, '}version {own.version}, "
+            f"{own.precision})"
+            for role, own in catalog.roles()
         ]
-        return self.device, catalog.default_base, served, catalog.refused
+        refused = catalog.refused | {
+            f"{name}@{trial.candidate.version}": trial.refusal
+            for name, trial in catalog.trials.items()
+            if trial.refusal
+        }
+        return self.device, catalog.default_base, served, refused
 
     async def drain(self) -> bool:
         return self.in_flight.drain()

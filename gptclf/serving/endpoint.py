@@ -1,10 +1,8 @@
 """What happens around every request: access, the body, errors, counting and draining."""
 
 import asyncio
-import logging
 import math
 import time
-import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -19,7 +17,7 @@ from gptclf.access import Access, ApiError
 from gptclf.errors import OverloadedError
 from gptclf.records import describe, hash_json
 from gptclf.serving.protocols import Body, Route, error_response
-from gptclf.serving.router import Call, Router
+from gptclf.serving.router import Call, Router, log_failure
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_JSON_VALUES = 2**15  # parsing and validating take time and memory for each
@@ -29,8 +27,6 @@ MAX_UPLOAD_BYTES = 128 * 2**20
 SECONDS_OF_SILENCE = 30.0
 _SECONDS_TO_DELIVER = 1.0  # for the last response to get through the proxy and out of its buffers
 _KEY_HEADERS = ("authorization", "x-api-key")
-
-logger = logging.getLogger("ray.serve")
 
 
 @dataclass(frozen=True)
@@ -75,9 +71,8 @@ class Endpoint:
             failure = error
         except OverloadedError as error:
             failure = ApiError(429, f"The server is overloaded: {error}")
-        except Exception as error:  # without its message, which could quote a text
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("%s on %s:\n%s", type(error).__name__, call.route, frames)
+        except Exception as error:
+            log_failure(error, call.route)
             failure = ApiError(500, "The server failed: see its log")
         return error_response(call.route, failure)
 

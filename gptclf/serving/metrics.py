@@ -5,14 +5,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gptclf.inference.scheduler import Tag
-from gptclf.serving.catalog import Catalog
+from gptclf.serving.answer import Answer
+from gptclf.serving.catalog import Catalog, Served
 
 SECONDS_UNTIL_GONE = 10  # of a replica's silence, after which its gauges are dropped
 SECONDS_UNTIL_FORGOTTEN = 300  # its counts stay this long, so that a last scrape gets them
@@ -20,6 +21,8 @@ _LABELS = ["route", "classifier"]  # on a generation route, the second is the ba
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 _CONFIDENCES = (0.1, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+
+Outcome = Literal["answered", "agreed", "disagreed", "skipped", "failed"]
 
 
 class Traffic:
@@ -42,6 +45,12 @@ class Traffic:
         self._labels = counter("predictions", "Labels chosen; empty for none.", "label")
         self._confidence = histogram("confidence", "Of the likeliest label.", _CONFIDENCES)
         self._generated = counter("generated_tokens", "Tokens generated.")
+        self._trials = Counter(
+            "gptclf_candidate_texts",
+            "A canary answered them, or a shadow agreed or disagreed with the live version.",
+            ["classifier", "version", "outcome"],
+            registry=registry,
+        )
 
     def count_request(self, route: str, models: Sequence[str], status: int, seconds: float) -> None:
         for model in set(models) or [""]:
@@ -53,16 +62,17 @@ class Traffic:
         for tag in set(tags):
             self._batches.labels(*tag).observe(len(tags))
 
-    def count_answers(
-        self, tag: Tag, probs: Sequence[list[float]], chosen: Sequence[list[str]], truncated: int
-    ) -> None:
-        self._texts.labels(*tag).inc(len(probs))
-        self._truncated.labels(*tag).inc(truncated)
+    def count_answers(self, tag: Tag, answers: Sequence[Answer]) -> None:
+        self._texts.labels(*tag).inc(len(answers))
+        self._truncated.labels(*tag).inc(sum(answer.truncated for answer in answers))
         confidence = self._confidence.labels(*tag)
-        for row, labels in zip(probs, chosen, strict=True):
-            confidence.observe(max(row))
-            for label in labels or [""]:
+        for answer in answers:
+            confidence.observe(max(answer.probs))
+            for label in answer.chosen or [""]:
                 self._labels.labels(*tag, label).inc()
+
+    def count_trial(self, candidate: Served, outcome: Outcome, texts: int) -> None:
+        self._trials.labels(candidate.name, candidate.version, outcome).inc(texts)
 
     def count_generated(self, tag: Tag, tokens: int) -> None:
         self._generated.labels(*tag).inc(tokens)
@@ -92,7 +102,7 @@ class ReplicaMetrics(Collector):
         with self._posting:  # or an older count could replace a newer one
             families = [_as_json(family) for family in self.collect_own()]
             served = {
-                name: [served.pointer.created.timestamp(), served.pointer.version]
+                name: [served.pointer.created.timestamp(), served.version]
                 for name, served in self.catalog.classifiers.items()
             }
             self.shared.put(self.replica, json.dumps([time.time(), families, served]).encode())

@@ -13,7 +13,7 @@ from gptclf.serving.protocols import Route
 _ERRORS = {
     "400": "Bad input",
     "401": "No valid API key",
-    "404": "No such model",
+    "404": "No such model, or a version that has not passed the gate",
     "408": "The body stopped arriving",
     "413": "Too large",
     "422": "A text is too long, and truncation is turned off",

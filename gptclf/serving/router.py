@@ -1,34 +1,36 @@
 """Sends classification to a head, and everything else to the untouched base."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import logging
+import traceback
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import chain, compress
-
-import torch
-from torch import Tensor
+from functools import partial
+from itertools import chain
 
 from gptclf.access import ApiError
-from gptclf.errors import InputError
+from gptclf.errors import InputError, OverloadedError
 from gptclf.inference.engine import Engine
+from gptclf.inference.explain import Ablation, Explanation
 from gptclf.inference.generation import Generation
 from gptclf.inference.limits import Limits
-from gptclf.inference.scheduler import Ask, Scheduler
-from gptclf.records.classifier import Tokenization, Tokenized
-from gptclf.records.data import join_fields, order_fields
-from gptclf.serving.catalog import Catalog, Served
+from gptclf.inference.scheduler import Scheduler
+from gptclf.serving.answer import Answer
+from gptclf.serving.catalog import Catalog, Served, in_temporary_thread
+from gptclf.serving.drift import DriftCounts
 from gptclf.serving.metrics import Traffic
+from gptclf.serving.named import MAX_NAMED, NamedVersions
+from gptclf.serving.reading import Options, Target, Text, TextOrFields, Work, divide, join_texts
+from gptclf.serving.review import ReviewLog
+from gptclf.serving.shadow import Shadows, shares_pass
 
 MAX_TEXTS = 1024  # a text counts once for each classifier that is asked about it
 _CHARACTERS_WORTH_A_THREAD = 10_000
 _NO_MODEL = "dummy"  # what huggingface_hub sends when it is given a URL and no model
-_BLANK = torch.empty(0)  # the logits of a blank text
 
-# A string, or its fields in order or by name. Null is an empty field.
-TextOrFields = str | Sequence[str | None] | Mapping[str, str | None]
+logger = logging.getLogger("ray.serve")
 
 
 @dataclass
@@ -43,98 +45,142 @@ class Call:
 
 @dataclass(frozen=True)
 class Classified:
-    """What one classifier made of a request's texts. Each list has an item for each text.
+    """What one classifier made of a request's texts."""
 
-    A blank text gets no answer: its logits, probabilities and labels are empty.
-    """
-
-    served: Served
-    logits: list[Tensor]
-    probs: list[list[float]]
-    chosen: list[list[str]]
-    truncated: list[bool]
-    tokens: int
-
-    @cached_property
-    def abstained(self) -> list[bool]:
-        exclusive = self.served.classifier.task.exclusive
-        answers = zip(self.probs, self.chosen, strict=True)
-        return [exclusive and bool(probs) and not labels for probs, labels in answers]
+    name: str  # NAME or NAME@VERSION
+    served: Served  # the live version, unless one other version answered every text
+    answers: list[Answer]
 
 
 class Router:
     """A request is checked in full before it is queued, so it cannot fail its neighbours."""
 
-    def __init__(self, catalog: Catalog, limits: Limits) -> None:
+    def __init__(self, catalog: Catalog, limits: Limits, review: ReviewLog | None = None) -> None:
         self.catalog = catalog
+        self.review = review
+        self.named = NamedVersions(catalog)
         self.traffic = Traffic()
+        self.drift = DriftCounts()
         self.scheduler = Scheduler(limits, self.traffic.count_batch)
+        self.shadows = Shadows(self.scheduler, self.traffic, self.drift)
 
     async def classify(
         self,
         call: Call,
         names: Sequence[str | None],
         texts: Sequence[TextOrFields],
-        *,
-        is_batch: bool,
-        truncate: bool = True,
-        max_tokens: int | None = None,
-        any_pair: bool = False,
+        options: Options,
     ) -> list[Classified]:
         """Classify the texts with each of the named classifiers.
 
-        A blank text is an error only outside a batch. `max_tokens` lowers a classifier's own
-        limit. With `any_pair`, even a classifier of one column takes two fields.
+        A candidate never fails a request: if one fails, the live versions answer by themselves.
         """
-        asked = [self.classifier(name) for name in names]
-        call.models += [served.name for served in asked]
-        if (count := len(texts) * len(asked)) > MAX_TEXTS:
+        targets = await self.targets(names)
+        call.models += [target.served.name for target in targets]
+        if len(texts) * len(targets) > MAX_TEXTS:
             raise ApiError(
                 400, f"A request has at most {MAX_TEXTS} texts, over all its classifiers"
             )
-        joined = {
-            columns: [_join(at, text, columns, any_pair) for at, text in enumerate(texts)]
-            for columns in dict.fromkeys(served.columns for served in asked)
+        trials = [target.trial for target in targets if target.trial]
+        if trials:
+            try:
+                return await self._classify(call, targets, texts, options)
+            except OverloadedError:
+                raise
+            except Exception as error:
+                if not isinstance(error, ApiError):
+                    log_failure(error, "a trial")
+            targets = [target.without_trial() for target in targets]
+        results = await self._classify(call, targets, texts, options)
+        for trial in trials:
+            self.traffic.count_trial(trial, "failed", len(texts))
+        return results
+
+    async def _classify(
+        self, call: Call, targets: Sequence[Target], texts: Sequence[TextOrFields], options: Options
+    ) -> list[Classified]:
+        works = await self._read(targets, texts, options)
+        sharing = {
+            n: work.shadowing
+            for n, (target, work) in enumerate(zip(targets, works, strict=True))
+            if target.trial and work.shadowing and shares_pass(target.served, target.trial)
         }
-        if not is_batch and not all(chain.from_iterable(joined.values())):
-            raise ApiError(400, "The text is empty")
-        self.scheduler.require_capacity(texts=count)
-        encoded = await tokenize(
-            chain.from_iterable(joined.values()), lambda: _encode(asked, joined, max_tokens)
-        )
-        if not truncate and any(text.truncated for own in encoded for text in own):
-            limit = _tokenization(asked[0], max_tokens).max_tokens
-            raise ApiError(422, f"A text has over {limit} tokens, and truncation is turned off")
+        rows = await self._run(call.route, [work.answering for work in works], [*sharing.values()])
+        shadowed = dict(zip(sharing, rows[len(works) :], strict=True))
+        results = []
+        for n, (target, work) in enumerate(zip(targets, works, strict=True)):
+            answers = rows[n]
+            self._record(call, target, work, answers)
+            if n in shadowed:
+                self.shadows.compare(answers, shadowed[n])
+            elif target.trial and work.shadowing:
+                asks = [text.ask(call.route) for text in work.shadowing]
+                self.shadows.score_later(target.trial, answers, asks)
+            answered = {one.served.version: one.served for one in answers if one.probs}
+            served = answered.popitem()[1] if len(answered) == 1 else target.served
+            results.append(Classified(target.name, served, answers))
+        return results
+
+    async def explain(
+        self, call: Call, name: str | None, text: TextOrFields, label: str | None
+    ) -> tuple[Target, Served, Explanation]:
+        """Weigh a text's words, with the version that would classify that text."""
+        (target,) = await self.targets([name])
+        call.models.append(target.served.name)
+        options = Options(is_batch=False)
+        try:
+            (work,) = await self._read([target], [text], options)
+        except ApiError:  # as in `classify`, a text that the candidate cannot read is not for it
+            (work,) = await self._read([target.without_trial()], [text], options)
+        (read,) = work.answering
+        served, ask = read.served, read.ask(call.route)
+        tokenizer, spec = served.engine.base.tokenizer, served.classifier.spec
+        try:
+            ablation = await asyncio.to_thread(Ablation, tokenizer, spec, read.tokenized, label)
+        except InputError as error:
+            raise ApiError(400, f"Nothing can be explained: {error}") from None
+        asks = [ask._replace(tokens=tokens) for tokens in ablation.texts]
+        outputs = await asyncio.wrap_future(self.scheduler.classify(asks))
+        weigh = partial(ablation.explain, outputs)
+        return target, served, await asyncio.to_thread(in_temporary_thread, weigh)
+
+    async def _read(
+        self, targets: Sequence[Target], texts: Sequence[TextOrFields], options: Options
+    ) -> list[Work]:
+        joined = join_texts(targets, texts, options)
+        self.scheduler.require_capacity(texts=len(texts) * len(targets))
+        every = chain.from_iterable(joined.values())
+        return await tokenize(every, lambda: divide(targets, joined, options))
+
+    async def _run(
+        self, route: str, answering: Sequence[list[Text]], shadowing: Sequence[list[Text]]
+    ) -> list[list[Answer]]:
+        """Score each of the lists of texts, which are all of one length."""
+        rows = [*answering, *shadowing]
         # The classifiers of one text stand together, so that they share its pass.
         asks = {
-            (n, at): Ask(served.engine, served.classifier, tokens, (call.route, served.name))
-            for at in range(len(texts))
-            for n, served in enumerate(asked)
-            if (tokens := encoded[n][at].tokens)
+            (n, at): text.ask(route)
+            for at, same in enumerate(zip(*rows, strict=True))
+            for n, text in enumerate(same)
+            if text.text
         }
-        rows = await asyncio.wrap_future(self.scheduler.classify(list(asks.values())))
-        found = dict(zip(asks, rows, strict=True))
+        uncounted = sum(n >= len(answering) for n, _ in asks)
+        outputs = await asyncio.wrap_future(self.scheduler.classify([*asks.values()], uncounted))
+        found = dict(zip(asks, outputs, strict=True))
         return [
-            self._judge(call, served, own, [found.get((n, at), _BLANK) for at in range(len(own))])
-            for n, (served, own) in enumerate(zip(asked, encoded, strict=True))
+            [Answer.of(one.served, found.get((n, at)), one.tokenized) for at, one in enumerate(row)]
+            for n, row in enumerate(rows)
         ]
 
-    def _judge(
-        self, call: Call, served: Served, texts: Sequence[Tokenized], logits: list[Tensor]
-    ) -> Classified:
-        task = served.classifier.task
-        # Row by row, which is too little for torch to start threads: see `in_temporary_thread`.
-        probs = [task.activate(row).tolist() for row in logits]
-        chosen = [task.choose(row) if row else [] for row in probs]
-        truncated = [text.truncated for text in texts]
-        self.traffic.count_answers(
-            (call.route, served.name),
-            list(filter(None, probs)),
-            list(compress(chosen, probs)),
-            sum(truncated),
-        )
-        tokens = sum(len(text.tokens) for text in texts)
-        return Classified(served, logits, probs, chosen, truncated, tokens)
+    def _record(self, call: Call, target: Target, work: Work, answers: Sequence[Answer]) -> None:
+        given = [answer for answer in answers if answer.probs]
+        self.traffic.count_answers((call.route, target.served.name), given)
+        self.drift.count(given)
+        if target.trial and (taken := sum(answer.served is target.trial for answer in given)):
+            self.traffic.count_trial(target.trial, "answered", taken)
+        if self.review:
+            for text, answer in zip(work.answering, answers, strict=True):
+                self.review.offer(text.text, answer)
 
     def generate(
         self,
@@ -160,18 +206,33 @@ class Router:
             call.models.append(name)
             return generators[name]
         listed = f"Bases: {', '.join(generators)}"
-        if name in self.catalog.classifiers:
+        if name.partition("@")[0] in self.catalog.classifiers:
             raise ApiError(400, f"{name!r} is a classifier, and cannot generate. {listed}", "model")
         raise ApiError(404, f"There is no such base. {listed}", "model")
 
-    def classifier(self, name: str | None) -> Served:
+    async def targets(self, names: Sequence[str | None]) -> list[Target]:
+        """Find the classifiers. A version that is named is loaded if it has to be."""
+        if len({name for name in names if name and "@" in name}) > MAX_NAMED:
+            raise ApiError(400, f"A request names at most {MAX_NAMED} versions", "model")
+        return [await self._target(name) for name in names]
+
+    async def _target(self, name: str | None) -> Target:
+        if name and "@" in name and name not in self.catalog.generators():  # ID@REVISION is a base
+            return Target(name, await self.named.get(name))
+        served = self._live(name)
+        trial = self.catalog.trials.get(served.name)
+        if trial and trial.served and trial.served.version != served.version:
+            return Target(served.name, served, trial.candidate, trial.served)
+        return Target(served.name, served)
+
+    def _live(self, name: str | None) -> Served:
         served = self.catalog.classifiers
         if name in served:
             return served[name]
         # One that is live but refused counts, or its requests would go to another classifier.
         live = sorted(served.keys() | self.catalog.refused.keys())
         if name is None and len(live) == 1:
-            return self.classifier(live[0])
+            return self._live(live[0])
         listed = f"Live classifiers: {', '.join(live) or 'none'}"
         if name is None and live:
             raise ApiError(400, f"Name a classifier in `model`. {listed}", "model")
@@ -182,46 +243,14 @@ class Router:
         raise ApiError(404, f"There is no such classifier. {listed}", "model")
 
 
+def log_failure(error: Exception, where: str) -> None:
+    """Leave out its message, which could quote a text."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("%s on %s:\n%s", type(error).__name__, where, frames)
+
+
 async def tokenize[Result](texts: Iterable[str], encode: Callable[[], Result]) -> Result:
     """Call `encode`. Long texts go to a thread, so that other requests are not kept waiting."""
     if sum(map(len, texts)) < _CHARACTERS_WORTH_A_THREAD:
         return encode()
     return await asyncio.to_thread(encode)
-
-
-def _join(at: int, text: TextOrFields, columns: Sequence[str], any_pair: bool) -> str:
-    fields: Sequence[str | None]
-    if isinstance(text, str):
-        fields = [text]
-    elif not columns:
-        raise ApiError(400, f"The text {at} must be a string: the classifier's plan is damaged")
-    elif any_pair and isinstance(text, list) and (len(text), len(columns)) == (2, 1):
-        fields = text
-    else:
-        try:
-            fields = order_fields(text, columns)
-        except InputError as error:
-            raise ApiError(400, f"In the text {at}, {error}") from None
-    return join_fields([field or "" for field in fields])
-
-
-def _tokenization(served: Served, max_tokens: int | None) -> Tokenization:
-    own = served.classifier.spec.encoding
-    if max_tokens and max_tokens < own.max_tokens:
-        return own.model_copy(update={"max_tokens": max_tokens})
-    return own
-
-
-def _encode(
-    asked: Sequence[Served], texts: Mapping[tuple[str, ...], list[str]], max_tokens: int | None
-) -> list[list[Tokenized]]:
-    """Tokenize the texts for each classifier, but only once for those that do it alike."""
-    keys = [(one.engine, _tokenization(one, max_tokens), one.columns) for one in asked]
-    encoded = {
-        (engine, tokenization, columns): [
-            tokenization.encode(engine.base.tokenizer, text) if text else Tokenized([], False)
-            for text in texts[columns]
-        ]
-        for engine, tokenization, columns in dict.fromkeys(keys)
-    }
-    return [encoded[key] for key in keys]

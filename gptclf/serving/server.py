@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
@@ -24,14 +24,15 @@ from gptclf.inference.limits import Limits
 from gptclf.inference.scheduler import Scheduler
 from gptclf.monitoring.collector import StoreCollector
 from gptclf.records.gate import Baseline
-from gptclf.serving.catalog import Catalog
+from gptclf.serving.catalog import Catalog, Trial
 from gptclf.serving.endpoint import Endpoint
 from gptclf.serving.metrics import KeyValueStore, ReplicaMetrics, gauge
 from gptclf.serving.openapi import PAGE_HEADERS, docs_page, document_routes
-from gptclf.serving.protocols import classification, error_response, openai
+from gptclf.serving.protocols import classification, error_response, explanation, openai
+from gptclf.serving.review import ReviewLog
 from gptclf.serving.router import Call, Router
 
-ROUTES = (*classification.ROUTES, *openai.ROUTES)
+ROUTES = (*classification.ROUTES, *explanation.ROUTES, *openai.ROUTES)
 
 logger = logging.getLogger("ray.serve")
 
@@ -45,9 +46,10 @@ class Server:
         seconds_between_replays: float,
         shared: KeyValueStore,
         replica: str,
+        review: ReviewLog | None = None,
     ) -> None:
         self.catalog = catalog
-        self.router = Router(catalog, limits)
+        self.router = Router(catalog, limits, review)
         self.replay = SuiteReplayer(catalog, self.router.scheduler, seconds_between_replays)
         self.replicas = ReplicaMetrics(shared, replica, catalog, self._metrics)
         self.collector = StoreCollector(str(catalog.store), sparing=True)
@@ -56,13 +58,16 @@ class Server:
     def start_background_tasks(self) -> None:
         """Each has a thread, so that a store that hangs holds up nothing else."""
         self.collector.start_survey()
-        for task in (self.catalog.refresh, self.replay.run_due, self.replicas.post):
+        tasks = [self.catalog.refresh, self.router.named.review, self.replay.run_due]
+        tasks += [self.replicas.post, *([log.flush] if (log := self.router.review) else [])]
+        for task in tasks:
             threading.Thread(target=_every_second, args=[task], daemon=True).start()
 
     def _metrics(self) -> list[Metric]:
         counted = list(self.router.traffic.registry.collect())
         depths = self.router.scheduler.depths()
-        seen = {(s.labels["route"], s.labels["classifier"]) for f in counted for s in f.samples}
+        labels = (sample.labels for family in counted for sample in family.samples)
+        seen = {(own["route"], own["classifier"]) for own in labels if "route" in own}
         queue = gauge("queue_depth", "Texts or generations in hand.", "route", "classifier")
         for tag in seen | depths.keys():
             queue.add_metric(tag, depths[tag])
@@ -83,7 +88,19 @@ class Server:
             sizes = {"used": pool.used_bytes, "cached": pool.cached_bytes, "budget": pool.budget}
             for state, size in sizes.items():
                 pools.add_metric([base, state], size)
-        return [*counted, queue, refused, bases, differing, times, pools]
+        return [*counted, queue, refused, bases, differing, times, pools, *self._version_metrics()]
+
+    def _version_metrics(self) -> list[Metric]:
+        in_use = self.catalog.roles()
+        roles = gauge("version_role", "1 for what it serves as.", "classifier", "version", "role")
+        for role, served in in_use:
+            roles.add_metric([served.name, str(served.version), role], 1)
+        text = "1 if the shadow or the canary could not be loaded."
+        refused = gauge("candidate_refused", text, "classifier", "version")
+        for name, trial in self.catalog.trials.items():
+            refused.add_metric([name, str(trial.candidate.version)], trial.served is None)
+        loaded = [served for _, served in in_use] + self.router.named.loaded()
+        return [roles, refused, *self.router.drift.collect(loaded)]
 
 
 @dataclass(frozen=True)
@@ -141,7 +158,7 @@ class SuiteReplayer:
         store = self.catalog.store
         for served in self.catalog.classifiers.values():
             if served.generator is engine:
-                plan = store.version(served.name, served.pointer.version).plan()
+                plan = store.version(served.name, served.version).plan()
                 return stored_suite(store, plan.suite), store.baseline(plan.baseline)
         for baseline in shipped_baselines():
             if baseline.base.hash == engine.base.hash:  # it has every case that is replayed
@@ -156,9 +173,8 @@ class SuiteReplayer:
 
 
 def _build_api(server: Server, access: Access) -> FastAPI:
-    api = FastAPI(
-        title="gptclf", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False
-    )
+    # With no `openapi_url`, FastAPI adds none of its own pages, which load scripts from elsewhere.
+    api = FastAPI(title="gptclf", version=__version__, openapi_url=None, redirect_slashes=False)
     catalog, router = server.catalog, server.router
     for route in ROUTES:
         api.add_route(route.path, Endpoint(route, router, access), ["POST"])  # type: ignore[arg-type]
@@ -183,7 +199,7 @@ def _build_api(server: Server, access: Access) -> FastAPI:
     @api.get("/info", dependencies=[Depends(admit)])
     async def info(model: str | None = None) -> dict[str, object]:
         """Describe a classifier, as text-embeddings-inference does."""
-        return classification.info(router, model)
+        return await classification.info(router, model)
 
     @api.get("/health")
     async def health(request: Request) -> dict[str, object]:
@@ -195,6 +211,7 @@ def _build_api(server: Server, access: Access) -> FastAPI:
             "base": catalog.default_base,
             "classifiers": catalog.versions(),
             "precisions": {name: own.precision for name, own in catalog.classifiers.items()},
+            "candidates": {name: _describe(trial) for name, trial in catalog.trials.items()},
             "refused": catalog.refused,
             "replayed": server.replay.results(),
         }
@@ -203,6 +220,10 @@ def _build_api(server: Server, access: Access) -> FastAPI:
     def metrics() -> Response:  # not async: it waits for the store, so it gets a thread
         text = server.collector.scrape() + generate_latest(server.replicas)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @api.get("/openapi.json", include_in_schema=False)
+    def document() -> Response:
+        return JSONResponse(api.openapi())
 
     @api.get("/docs", include_in_schema=False)
     def docs() -> Response:
@@ -216,6 +237,12 @@ async def _refuse(request: Request, error: ApiError | HTTPException) -> Response
     if isinstance(error, HTTPException):  # no such route, or not with that method
         error = ApiError(error.status_code, error.detail)
     return error_response(request.scope["path"], error)
+
+
+def _describe(trial: Trial) -> dict[str, object]:
+    candidate = trial.candidate
+    role = {"role": candidate.role, "percent": candidate.percent}
+    return {"version": candidate.version, **role, "refused": trial.refusal}
 
 
 def _model(base: str) -> dict[str, object]:

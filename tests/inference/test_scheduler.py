@@ -26,9 +26,9 @@ class Watched(Engine):
         self.calls.append(len(running))
         return super().step(running, *rest)
 
-    def logits(self, asks):
+    def outputs(self, asks):
         self.calls.append([tokens for _, tokens in asks])
-        return super().logits(asks)
+        return super().outputs(asks)
 
 
 @pytest.fixture

@@ -20,10 +20,11 @@ class SharedDict(dict):
     put, delete, read_all = dict.__setitem__, dict.pop, dict.copy
 
 
-def start(store, base=None, access=None, limits=None, shared=None, host="127.0.0.1"):
+def start(store, base=None, access=None, limits=None, shared=None, host="127.0.0.1", review=None):
     catalog = Catalog(store, find_default_base(store, base), CPU)
     shared = SharedDict() if shared is None else shared
-    server = Server(catalog, access or Access(), limits or Limits(), 900, shared, f"r{len(shared)}")
+    replica = f"r{len(shared)}"
+    server = Server(catalog, access or Access(), limits or Limits(), 900, shared, replica, review)
     server.replicas.post()
     client = TestClient(server.api, f"http://{host}")
     client.catalog, client.server = catalog, server

@@ -20,6 +20,7 @@ BODIES = {
     "/predict": {"inputs": [["a"]], "truncate": True, "raw_scores": False},
     "/models/toy": {"inputs": "a", "parameters": {"top_k": 1}},
     "/": {"inputs": "a", "truncate": True},
+    "/explain": {"input": "a", "label": "offer"},
     "/v1/completions": {
         "prompt": "a",
         "max_tokens": 2,

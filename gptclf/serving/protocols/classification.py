@@ -1,6 +1,6 @@
 """The classification routes: vLLM's, text-embeddings-inference's (TEI) and Hugging Face's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal
 from uuid import uuid4
@@ -13,6 +13,7 @@ from torch import Tensor
 from gptclf import __version__
 from gptclf.access import ApiError
 from gptclf.records import Schema
+from gptclf.serving.answer import Answer
 from gptclf.serving.protocols import (
     Body,
     Content,
@@ -25,7 +26,8 @@ from gptclf.serving.protocols import (
     require_known,
     text_of,
 )
-from gptclf.serving.router import MAX_TEXTS, Call, Classified, Router, TextOrFields
+from gptclf.serving.reading import Options, TextOrFields
+from gptclf.serving.router import MAX_TEXTS, Call, Classified, Router
 
 Fields = Annotated[list[str | None], Field(fail_fast=True)]
 NamedFields = dict[str, str | None]
@@ -36,6 +38,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": Tensor.sigmoid,
     "none": lambda logits: logits,
 }
+_NO_LOGIT = -10_000.0  # for a class that the answering version lacks. JSON has no infinity
+MAX_TEXTS_IN_HEADERS = 256  # a proxy may refuse a response with over 4 kB of headers
 
 
 # POST /classify, in vLLM's shape
@@ -56,7 +60,9 @@ class ClassifyRequest(Body):
     }
     IGNORED = ("user", "request_id", "cache_salt")
 
-    model: ModelName | Annotated[list[ModelName], Field(min_length=1, max_length=64)] | None = None
+    model: ModelName | Annotated[list[ModelName], Field(min_length=1, max_length=64)] | None = (
+        Field(None, description="NAME or NAME@VERSION, or a list of those")
+    )
     input: Batch | str | NamedFields | TokenIds | IdBatch | None = None
     messages: list[UserMessage] | None = Field(None, min_length=1, max_length=1, fail_fast=True)
     truncate_prompt_tokens: Annotated[int, Field(gt=0)] | Literal[-1] = -1
@@ -75,6 +81,10 @@ class Classification(Schema):
     num_classes: int
     truncated: bool
     abstained: bool
+    novelty: float | None = Field(
+        description="From 0 to 1: how unlike the training rows the text is. Null for a blank "
+        "text, and from a version that was trained before novelty was measured"
+    )
 
 
 class ClassifyResponse(Envelope):
@@ -91,44 +101,55 @@ async def classify(router: Router, call: Call, body: ClassifyRequest, _: Request
     """Classify, as vLLM does."""
     several = isinstance(body.model, list)
     names = body.model if isinstance(body.model, list) else [body.model]
-    given = _given_texts(router, names, body)
-    results = await router.classify(
-        call,
-        names,
-        given if isinstance(given, list) else [given],
-        is_batch=isinstance(given, list),
-        max_tokens=None if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens,
-    )
-    versions = {result.served.name: result.served.pointer.version for result in results}
-    classes = {result.served.name: result.served.classifier.spec.labels for result in results}
+    given = await _given_texts(router, names, body)
+    max_tokens = None if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
+    options = Options(is_batch=isinstance(given, list), max_tokens=max_tokens)
+    results = await router.classify(call, names, given if options.is_batch else [given], options)
+    versions = {result.name: result.served.version for result in results}
+    classes = {result.name: _classes(result) for result in results}
     data = [
         Classification(
             index=index,
-            model=result.served.name,
-            version=result.served.pointer.version,
-            label=classes[result.served.name][probs.index(max(probs))] if probs else None,
-            labels=result.chosen[index],
-            probs=probs if body.use_activation else result.logits[index].tolist(),
-            num_classes=len(classes[result.served.name]),
-            truncated=result.truncated[index],
-            abstained=result.abstained[index],
+            model=result.name,
+            version=answer.served.version,
+            label=answer.likeliest,
+            labels=answer.chosen,
+            probs=_in_order(classes[result.name], answer, activated=body.use_activation),
+            num_classes=len(classes[result.name]),
+            truncated=answer.truncated,
+            abstained=answer.abstained,
+            novelty=answer.novelty,
         )
         for result in results
-        for index, probs in enumerate(result.probs)
+        for index, answer in enumerate(result.answers)
     ]
-    first = results[0].served.name
+    first = results[0].name
     response = ClassifyResponse(
         id=f"classify-{uuid4().hex}",
         model=",".join(versions),
         version=versions if several else versions[first],
         classes=classes if several else classes[first],
         data=sorted(data, key=lambda one: one.index),
-        usage=Usage.of(max(result.tokens for result in results)),
+        usage=Usage.of(max(sum(one.tokens for one in result.answers) for result in results)),
     )
     return as_json(response)
 
 
-def _given_texts(router: Router, names: Sequence[str | None], body: ClassifyRequest) -> Any:
+def _classes(result: Classified) -> list[str]:
+    """If a canary answered some of the texts, its new classes follow the live version's."""
+    versions = {one.served.version: one.classes for one in result.answers if one.probs}
+    return list(dict.fromkeys(chain(result.served.classifier.spec.labels, *versions.values())))
+
+
+def _in_order(classes: list[str], answer: Answer, *, activated: bool) -> list[float]:
+    scores: list[float] = answer.probs if activated else answer.logits.tolist()
+    if not scores or answer.classes == classes:
+        return scores
+    by_class = dict(zip(answer.classes, scores, strict=True))
+    return [by_class.get(label, 0.0 if activated else _NO_LOGIT) for label in classes]
+
+
+async def _given_texts(router: Router, names: Sequence[str | None], body: ClassifyRequest) -> Any:
     """Return one text or a list of them. Token ids stand for the text that they spell."""
     given: Any = body.input
     if (given is None) == (body.messages is None):
@@ -138,7 +159,7 @@ def _given_texts(router: Router, names: Sequence[str | None], body: ClassifyRequ
     batch = [given] if _is_ids(given) else given
     if not (isinstance(batch, list) and batch and _is_ids(batch[0])):
         return given
-    base, *others = (router.classifier(name).engine.base for name in names)
+    base, *others = [target.served.engine.base for target in await router.targets(names)]
     if any(other is not base for other in others):
         raise ApiError(400, "Token ids need classifiers that have the same base", "input")
     require_known(chain.from_iterable(batch), base, "input")
@@ -173,10 +194,9 @@ async def predict(router: Router, call: Call, body: PredictRequest, request: Req
     if len(batch) > MAX_TEXTS:
         raise ApiError(413, f"A batch has at most {MAX_TEXTS} texts")
     texts = [(one[0] or "") if isinstance(one, list) and len(one) == 1 else one for one in batch]
+    options = Options(is_batch=bool(nested), truncate=body.truncate, any_pair=True)
     try:
-        (result,) = await router.classify(
-            call, [name], texts, is_batch=bool(nested), truncate=body.truncate, any_pair=True
-        )
+        (result,) = await router.classify(call, [name], texts, options)
     except ApiError as error:
         if error.status == 400 and not nested and isinstance(inputs, list):
             raise ApiError(400, f'{error}. A batch looks like [["a"], ["b"]]') from None
@@ -185,16 +205,17 @@ async def predict(router: Router, call: Call, body: PredictRequest, request: Req
     return JSONResponse(scores if nested else scores[0], headers=_as_headers(result))
 
 
-def info(router: Router, name: str | None) -> dict[str, object]:
-    served = router.classifier(name)
+async def info(router: Router, name: str | None) -> dict[str, object]:
+    (target,) = await router.targets([name])
+    served = target.served
     spec = served.classifier.spec
     labels = {
         "id2label": {str(at): label for at, label in enumerate(spec.labels)},
         "label2id": {label: at for at, label in enumerate(spec.labels)},
     }
     return {
-        "model_id": served.name,
-        "served_model_name": served.name,
+        "model_id": target.name,
+        "served_model_name": target.name,
         "model_sha": None,
         "model_dtype": str(served.engine.dtype).removeprefix("torch."),
         "model_type": {"classifier": labels},
@@ -238,9 +259,7 @@ async def infer(router: Router, call: Call, body: InferenceRequest, request: Req
         call,
         [request.path_params.get("name", request.query_params.get("model"))],
         [_from_hub(text) for text in (inputs if isinstance(inputs, list) else [inputs])],
-        is_batch=isinstance(inputs, list),
-        truncate=parameters.truncation,
-        max_tokens=parameters.max_length,
+        Options(isinstance(inputs, list), parameters.truncation, parameters.max_length),
     )
     top_k = parameters.top_k or (None if parameters.return_all_scores else 1)
     scores = _ranked(result, parameters.function_to_apply, top_k)
@@ -286,9 +305,11 @@ class Scored(Schema):
 
 def _ranked(result: Classified, function: str | None, top_k: int | None = None) -> list[Any]:
     """List each text's labels, best first, scored by a function of the logits if one is named."""
-    labels = result.served.classifier.spec.labels
-    rows = [_FUNCTIONS[function](x).tolist() for x in result.logits] if function else result.probs
-    pairs = [zip(labels, row, strict=True) if row else () for row in rows]
+    rows = [
+        (one.classes, _FUNCTIONS[function](one.logits).tolist() if function else one.probs)
+        for one in result.answers
+    ]
+    pairs = [zip(labels, row, strict=True) if row else () for labels, row in rows]
     ranked = [sorted(row, key=lambda pair: -pair[1]) for row in pairs]
     return [[{"label": label, "score": score} for label, score in row[:top_k]] for row in ranked]
 
@@ -296,15 +317,21 @@ def _ranked(result: Classified, function: str | None, top_k: int | None = None) 
 def _as_headers(result: Classified) -> dict[str, str]:
     """Put into headers what the protocol's body has no room for."""
 
-    def places(flags: Sequence[bool]) -> str:
+    def places(flags: Iterable[bool]) -> str:
         return ",".join(str(at) for at, flag in enumerate(flags) if flag)
 
+    answers, version = result.answers, result.served.version
     headers = {
         "X-Classifier": result.served.name,
-        "X-Classifier-Version": str(result.served.pointer.version),
-        "X-Truncated": places(result.truncated),
-        "X-Abstained": places(result.abstained),
+        "X-Classifier-Version": str(version),
+        "X-Truncated": places(one.truncated for one in answers),
+        "X-Abstained": places(one.abstained for one in answers),
     }
+    if len(answers) <= MAX_TEXTS_IN_HEADERS:
+        if any(one.probs and one.served.version != version for one in answers):
+            headers["X-Versions"] = ",".join(str(one.served.version) for one in answers)
+        if any(novelty := ["" if one.novelty is None else str(one.novelty) for one in answers]):
+            headers["X-Novelty"] = ",".join(novelty)
     return {name: value for name, value in headers.items() if value}
 
 
