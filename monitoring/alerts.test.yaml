@@ -386,3 +386,22 @@ tests:
               store: s3://b/p
               runbook: docs/monitoring.md#gptclfrecorddamaged
       - { alertname: GptclfRecordDamaged, eval_time: 21m, exp_alerts: [] }
+
+  - name: a candidate that cannot be loaded warns after five minutes
+    interval: 1m
+    input_series:
+      - { series: 'gptclf_exporter_info{url="http://watch:9108"}', values: 1x30 }
+      - { series: 'gptclf_store_info{store="s3://b/p"}', values: 1x30 }
+      - { series: 'gptclf_candidate_refused{classifier="spam", version="2"}', values: 1x9 0x5 }
+    alert_rule_test:
+      - { alertname: GptclfCandidateRefused, eval_time: 3m, exp_alerts: [] }
+      - alertname: GptclfCandidateRefused
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { severity: warning, classifier: spam, version: "2" }
+            exp_annotations:
+              summary: Version 2 of spam is on trial, and the server cannot load it.
+              report: *report
+              store: s3://b/p
+              runbook: docs/monitoring.md#gptclfcandidaterefused
+      - { alertname: GptclfCandidateRefused, eval_time: 12m, exp_alerts: [] }

@@ -75,6 +75,112 @@ groups:
           store: *store
           runbook: docs/monitoring.md#gptclfrecorddamaged
 
+      - alert: GptclfCandidateRefused
+        expr: max by (namespace, classifier, version) (gptclf_candidate_refused) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Version {{ $labels.version }} of {{ $labels.classifier }} is on trial, and the server cannot load it.
+          report: *report
+          store: *store
+          runbook: docs/monitoring.md#gptclfcandidaterefused
+
+  # Each bucket's share of the texts is compared with its share of the validation rows. The window
+  # of an hour is for busy classifiers, and that of a day for quiet ones.
+  - name: gptclf-drift
+    interval: 1m
+    rules:
+      - record: gptclf:version_texts:increase
+        labels: {window: 1h}
+        expr: sum by (namespace, classifier, version) (increase(gptclf_version_texts_total[1h]))
+      - record: gptclf:version_texts:increase
+        labels: {window: 1d}
+        expr: sum by (namespace, classifier, version) (increase(gptclf_version_texts_total[1d]))
+      - record: gptclf:drift_texts:increase
+        labels: {window: 1h}
+        expr: sum by (namespace, classifier, version, signal, bucket) (increase(gptclf_drift_texts_total[1h]))
+      - record: gptclf:drift_texts:increase
+        labels: {window: 1d}
+        expr: sum by (namespace, classifier, version, signal, bucket) (increase(gptclf_drift_texts_total[1d]))
+
+      # These three outlast a restart of the server, which would otherwise reset an alert's `for`.
+      - record: gptclf:reference:rows
+        expr: max by (namespace, classifier, version) (last_over_time(gptclf_reference_rows[10m]))
+      - record: gptclf:reference:ratio
+        expr: max by (namespace, classifier, version, signal, bucket) (last_over_time(gptclf_reference_ratio[10m]))
+      - record: gptclf:version:answering
+        expr: group by (namespace, classifier, version) (last_over_time(gptclf_version_role{role!="shadow"}[10m]))
+
+      # How far the share has risen, once there are 100 texts.
+      - record: gptclf:drift:rise
+        expr: |
+          gptclf:drift_texts:increase
+          / ignoring (signal, bucket) group_left () (gptclf:version_texts:increase >= 100)
+          - ignoring (window) group_left gptclf:reference:ratio
+
+      # The bucket's share of the texts and the validation rows together.
+      - record: gptclf:drift:pooled_ratio
+        expr: |
+          (
+            gptclf:drift_texts:increase
+            + ignoring (window) group_left
+            gptclf:reference:ratio * ignoring (signal, bucket) group_left gptclf:reference:rows
+          )
+          / ignoring (signal, bucket) group_left ()
+          (gptclf:version_texts:increase + ignoring (window) group_left gptclf:reference:rows)
+
+      # The rise if it is over three standard errors, and otherwise 0: a test of two proportions.
+      # Among hundreds of classes, that test would often take one or two texts for a shift.
+      - record: gptclf:drift:shift
+        expr: |
+          gptclf:drift:rise * (gptclf:drift_texts:increase >= bool 5) * (
+            gptclf:drift:rise > bool 3 * sqrt(
+              gptclf:drift:pooled_ratio * (1 - gptclf:drift:pooled_ratio)
+              * ignoring (signal, bucket) group_left ()
+              (1 / gptclf:version_texts:increase + ignoring (window) group_left 1 / gptclf:reference:rows)
+            )
+          )
+
+      - alert: GptclfNovelTexts
+        expr: |
+          max by (namespace, classifier, version) (gptclf:drift:shift{signal="novelty", bucket=~"from 0.9.*"}) > 0.05
+          and gptclf:version:answering
+        for: 2h
+        labels:
+          severity: warning
+        annotations:
+          summary: A further {{ $value | humanizePercentage }} of the texts to {{ $labels.classifier }} version {{ $labels.version }} are unlike its training rows.
+          report: *report
+          store: *store
+          runbook: docs/monitoring.md#gptclfnoveltexts
+
+      - alert: GptclfConfidenceDropped
+        expr: |
+          max by (namespace, classifier, version) (gptclf:drift:shift{signal="confidence"}) > 0.1
+          and gptclf:version:answering
+        for: 2h
+        labels:
+          severity: warning
+        annotations:
+          summary: A further {{ $value | humanizePercentage }} of the texts to {{ $labels.classifier }} version {{ $labels.version }} get a low confidence.
+          report: *report
+          store: *store
+          runbook: docs/monitoring.md#gptclfconfidencedropped
+
+      - alert: GptclfLabelsShifted
+        expr: |
+          max without (window) (sum without (signal, bucket) (gptclf:drift:shift{signal="label"})) > 0.15
+          and gptclf:version:answering
+        for: 2h
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of the texts to {{ $labels.classifier }} version {{ $labels.version }} have moved to other labels.'
+          report: *report
+          store: *store
+          runbook: docs/monitoring.md#gptclflabelsshifted
+
   - name: gptclf-pages
     rules:
       - alert: GptclfBaseDiffers

@@ -60,11 +60,13 @@ def listening(api):
 def local_config(folder, exporter, server):
     """The shipped one, with this machine's paths and ports, and no patience."""
     (folder / "api_key").write_text(KEY)
+    alerts = (MONITORING / "alerts.yaml").read_text()
+    (folder / "alerts.yaml").write_text(alerts.replace("interval: 1m", "interval: 1s"))
     text = (MONITORING / "prometheus.yml").read_text()
     for theirs, ours in {
         "exporter:9108": f"127.0.0.1:{exporter}",
         "server:8000": f"127.0.0.1:{server}",
-        "/etc/prometheus": str(MONITORING),
+        "/etc/prometheus": str(folder),
         "/run/secrets": str(folder),
         "15s": "1s",
     }.items():
@@ -111,9 +113,9 @@ def prometheus(folder, exporter, server):
         yield client
 
 
-def rules():
+def rules(kind="alert"):
     groups = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]
-    return [rule for group in groups for rule in group["rules"]]
+    return [rule for group in groups for rule in group["rules"] if kind in rule]
 
 
 def dashboard():

@@ -11,6 +11,7 @@ import torch
 
 from gptclf.access import Access, hash_keys
 from gptclf.monitoring.exporter import build_exporter
+from gptclf.store.live import promote
 from tests.monitoring.harness import KEY, dashboard, job_record, listening, prometheus, rules
 from tests.processes import gptclf, healthy, started
 from tests.serving.harness import classify, complete, start
@@ -60,18 +61,20 @@ def test_a_refusal_fires_once_leads_to_its_report_and_a_good_run_clears_it(job, 
 @pytest.mark.cluster
 def test_every_query_of_the_dashboard_and_metric_of_the_rules_has_data(job, watched):
     store, client, _, watcher = watched
+    promote(store, run_here(job, promoted=False, seed=1)[1], shadow=True)
+    client.catalog.refresh()
     run_here(job, **BAD)
     client.server.replay.run_due()
     store.jobs("toy").add(job_record(None, "gate", device="cpu", seconds={"finetune": 3}))
     board = dashboard()
     queries = [target["expr"] for panel in board["panels"] for target in panel.get("targets", [])]
     assert len(queries) >= sum(panel["type"] != "row" for panel in board["panels"]) > 0
-    queries += {name for rule in rules() for name in re.findall(r"gptclf_\w+", str(rule))}
+    queries += set(re.findall(r"gptclf[_:][\w:]+", str(rules() + rules("record"))))
     for variable in board["templating"]["list"][1:]:
         queries.append(re.fullmatch(r"label_values\((\w+), \w+\)", variable["query"])[1])
 
     def has_data(query, classifier):
-        assert classify(client).is_success
+        assert classify(client, ["claim free cash"] * 20).is_success
         assert complete(client, max_tokens=2).is_success
         values = {"namespace": ".*", "classifier": classifier, "__rate_interval": "1m"}
         found = watcher.query(re.sub(r"\$(\w+)", lambda match: values[match[1]], query))

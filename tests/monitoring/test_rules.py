@@ -9,6 +9,7 @@ from tests.monitoring.harness import MONITORING, job_record, local_config, rules
 from tests.support import ROOT, program
 
 DOCS = ROOT / "docs/monitoring.md"
+TESTS = sorted(MONITORING.glob("*.test.yaml"))
 
 
 def promtool(*arguments, given=None):
@@ -17,7 +18,7 @@ def promtool(*arguments, given=None):
 
 
 def test_the_rules_pass_their_tests():
-    promtool("test", "rules", MONITORING / "alerts.test.yaml")
+    promtool("test", "rules", *TESTS)
 
 
 def test_promtool_accepts_the_config(tmp_path):
@@ -31,7 +32,7 @@ def test_promtool_accepts_the_metrics(store):
 
 
 def test_each_alert_is_tested_both_ways_and_has_a_runbook_paragraph():
-    tests = yaml.safe_load((MONITORING / "alerts.test.yaml").read_text())["tests"]
+    tests = [test for file in TESTS for test in yaml.safe_load(file.read_text())["tests"]]
     checks = [check for test in tests for check in test["alert_rule_test"]]
     tested = {(check["alertname"], bool(check["exp_alerts"])) for check in checks}
     assert tested == {(rule["alert"], fires) for rule in rules() for fires in (True, False)}
