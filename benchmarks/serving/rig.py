@@ -13,13 +13,15 @@ from typing import Any
 import aiohttp
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from gptclf.data.reader import read_labelled
 from gptclf.records.config import Reading, RunConfig
 from gptclf.stages.finetune import finetune_version
 from gptclf.stages.gate import gate_version
 from gptclf.stages.prepare import prepare
-from gptclf.store.live import promote
+from gptclf.store.live import live, promote, roll_back
+from gptclf.store.store import Store
 
 
 def sms_texts(file: str) -> list[str]:
@@ -37,6 +39,19 @@ def add_version(store: str, name: str, **options: Any) -> None:
     promote(opened, version, "for a benchmark")
 
 
+def add_rollout(store: str, name: str) -> None:
+    """Add a live version 1, a version 2 that can share its pass, and a version 3 that cannot."""
+    opened = Store.open(store, create=True)
+    versions: list[dict[str, Any]] = [{}, {"seed": 1, "lr": 3e-4}, {"method": "last-block"}]
+    for options in versions[len(list(opened.versions(name))) :]:
+        add_version(store, name, **{"method": "readout", "inherit": False} | options)
+    roll_back(opened, name, 1)
+
+
+def try_out(store: Store, name: str, number: int, **how: Any) -> None:
+    promote(store, store.version(name, number), "for a benchmark", **how)
+
+
 @dataclass(frozen=True)
 class Running:
     url: str
@@ -44,20 +59,54 @@ class Running:
 
     def health(self) -> Any:
         with suppress(httpx.TransportError):
-            response = httpx.get(f"{self.url}/health", trust_env=False)
+            response = httpx.get(f"{self.url}/health", trust_env=False, timeout=60)
             return response.is_success and response.json()
+
+    async def until_serving(self, store: Store, name: str) -> None:
+        """Wait until the server has followed the classifier's last move."""
+        pointer = live(store, name)
+        assert pointer
+        candidate = pointer.candidate
+        wanted = pointer.version, candidate and (candidate.version, candidate.percent, None)
+        while True:
+            health = await asyncio.to_thread(self.health)
+            trial = health["candidates"].get(name)
+            found = trial and (trial["version"], trial["percent"], trial["refused"])
+            if (health["classifiers"].get(name), found) == wanted:
+                return
+            await asyncio.sleep(0.1)
+
+    def candidate_texts(self) -> dict[str, int]:
+        """Return the counts by NAME@VERSION and outcome."""
+        text = httpx.get(f"{self.url}/metrics", trust_env=False, timeout=60).text
+        return {
+            "{classifier}@{version} {outcome}".format_map(sample.labels): int(sample.value)
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name == "gptclf_candidate_texts_total"
+        }
 
     def memory(self, title: str = "") -> int:
         """Of the processes with that in their title, with shared pages counted once."""
+        return sum(process.memory_full_info().pss for process in self._processes(title))
+
+    def cpu_seconds(self, title: str = "") -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._processes(title))
+
+    def _processes(self, title: str) -> list[psutil.Process]:
         every = [self.process, *self.process.children(recursive=True)]
-        return sum(p.memory_full_info().pss for p in every if title in " ".join(p.cmdline()))
+        return [process for process in every if title in " ".join(process.cmdline())]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 @contextmanager
 def running(*arguments: object) -> Iterator[Running]:
     """The port is added as the last argument."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with subprocess.Popen([sys.executable, *map(str, arguments), str(port)]) as process:
         try:
             server = Running(f"http://127.0.0.1:{port}", psutil.Process(process.pid))
@@ -67,6 +116,12 @@ def running(*arguments: object) -> Iterator[Running]:
             yield server
         finally:
             process.terminate()
+
+
+async def post(client: aiohttp.ClientSession, text: str, **more: object) -> None:
+    async with client.post("/classify", json={"input": text, **more}) as response:
+        response.raise_for_status()
+        await response.read()
 
 
 def session(server: Running) -> aiohttp.ClientSession:

@@ -1,46 +1,64 @@
-"""Mixed load with promotions, rollbacks and a spell of overload. Every answer is checked.
+"""Mixed load with trials, promotions, rollbacks and a spell of overload. Every answer is checked.
 
-python benchmarks/serving/soak.py SMSSpamCollection [MINUTES]
+python benchmarks/serving/soak.py SMSSpamCollection [--minutes 10] [--methods ...] [--store DIR]
+
+One classifier always has a shadow, one always has a canary, and one goes through every move.
 """
 
+import argparse
 import asyncio
 import json
 import random
-import sys
+import shutil
 import time
 from collections import Counter
 from collections.abc import Sequence
 from tempfile import TemporaryDirectory
 
 import aiohttp
-from rig import Running, add_version, running, session, sms_texts
+from rig import Running, add_rollout, add_version, running, session, sms_texts, try_out
 
 from gptclf.backends import CPU
 from gptclf.inference.engine import Engine
 from gptclf.inference.generation import Generation
 from gptclf.inference.load import load_for_inference, stored_base
-from gptclf.store.live import promote, roll_back
+from gptclf.records.version import split_version
+from gptclf.store.live import live, roll_back
 from gptclf.store.store import Store
 
-METHODS = ["readout", "linear", "last-block", "lora", "full"]
+METHODS = ["linear", "last-block", "lora", "full"]  # besides readout
 NEW_TOKENS, TOLERANCE = 48, 0.05
 CONNECTIONS, OVERLOAD_CONNECTIONS, OVERLOAD_SECONDS = 8, 600, 30
+SECONDS_BETWEEN_MOVES = 10
+# A version and how it is promoted, or None for a rollback.
+MOVES: list[tuple[int, dict[str, object]] | None] = [
+    *((2, {"shadow": True}), (2, {"canary": 50}), (2, {})),
+    *((3, {"shadow": True}), (3, {"canary": 50}), None, None),
+]
 
 
 class Soak:
     def __init__(self, store: Store, texts: Sequence[str]) -> None:
         """The right answers come from the engine here, for each text alone."""
         self.store, self.texts = store, texts
+        self.models = [*store.names(), "moving@1", "moving@3"]
+        pointer = live(store, "canaried")
+        assert pointer
+        self.canary = pointer.candidate
         self.statuses: Counter[int] = Counter()
         self.wrong, self.gap = 0, 0.0
         self.delays: list[float] = []
-        engine = Engine(stored_base(store, store.version("readout").plan().base), CPU)
+        engine = Engine(stored_base(store, store.version("moving").plan().base), CPU)
         self.probs, self.replies, tokenizer = {}, {}, engine.base.tokenizer
-        for version in (version for name in METHODS for version in store.versions(name)):
+        scored: dict[str, dict[str, float]] = {}  # copies of a version are scored once
+        for version in (version for name in store.names() for version in store.versions(name)):
             head = load_for_inference(version, version.manifest(), engine)
-            for text in texts:
-                found = engine.classify(head, [engine.encode(head, text).tokens])
-                self.probs[version.name, version.number, text] = found[0, 0].item()  # of ham
+            if (weights := version.manifest().weights) not in scored:
+                tokens = {text: engine.encode(head, text).tokens for text in texts}
+                scored[weights] = {
+                    t: engine.classify(head, [tokens[t]])[0, 0].item() for t in texts
+                }
+            self.probs[version.name, version.number] = scored[weights]  # of ham
         for text in texts[:8]:
             generation = Generation(tokenizer, tokenizer.encode(text), NEW_TOKENS)
             while not generation.done:
@@ -48,10 +66,10 @@ class Soak:
             self.replies[text] = generation.text
 
     async def classify(self, client: aiohttp.ClientSession, pick: random.Random) -> None:
-        text, name = pick.choice(self.texts), pick.choice(METHODS)
+        text, name = pick.choice(self.texts), pick.choice(self.models)
         path = pick.choice(["/classify", f"/predict?model={name}", f"/models/{name}"])
         body = (
-            {"input": text, "model": pick.sample(METHODS, 2)}
+            {"input": text, "model": pick.sample(self.models, 2)}
             if path == "/classify"
             else {"inputs": text}
         )
@@ -66,8 +84,13 @@ class Soak:
         else:
             scores = {one["label"]: one["score"] for one in (answer if "?" in path else answer[0])}
             found = [(name, int(response.headers["X-Classifier-Version"]), scores["ham"])]
-        gap = max(abs(ham - self.probs[name, version, text]) for name, version, ham in found)
-        self.wrong, self.gap = self.wrong + (gap > TOLERANCE), max(self.gap, gap)
+        for model, version, ham in found:
+            name, named = split_version(model)
+            canaried = 2 if self.canary and self.canary.takes(text) else 1
+            expected = named or {"moving": version, "canaried": canaried}.get(name, 1)
+            gap = abs(ham - self.probs[name, version][text])
+            self.wrong += gap > TOLERANCE or version != expected
+            self.gap = max(self.gap, gap)
 
     async def generate(self, client: aiohttp.ClientSession, pick: random.Random) -> None:
         prompt = pick.choice(list(self.replies))
@@ -80,18 +103,14 @@ class Soak:
                 self.wrong += text != self.replies[prompt]
 
     async def move(self, server: Running) -> None:
-        for wanted in (1, 2):
-            await asyncio.sleep(15)
-            if wanted == 1:
-                roll_back(self.store, "readout")
-            else:
-                promote(self.store, self.store.version("readout", 2), "for a benchmark")
-            moved = time.monotonic()
-            while (await asyncio.to_thread(server.health) or {}).get("classifiers", {}).get(
-                "readout"
-            ) != wanted:
-                await asyncio.sleep(0.1)
-            self.delays.append(time.monotonic() - moved)
+        await asyncio.sleep(SECONDS_BETWEEN_MOVES)
+        if move := MOVES[len(self.delays) % len(MOVES)]:
+            try_out(self.store, "moving", move[0], **move[1])
+        else:
+            roll_back(self.store, "moving")
+        moved = time.monotonic()
+        await server.until_serving(self.store, "moving")
+        self.delays.append(time.monotonic() - moved)
 
 
 async def run(soak: Soak, server: Running, seconds: float) -> None:
@@ -124,17 +143,30 @@ async def run(soak: Soak, server: Running, seconds: float) -> None:
     print(f"{soak.wrong} wrong answers; a probability moved by at most {soak.gap:.3f}")
     print(f"{len(soak.delays)} moves, served within {max(soak.delays):.1f} s")
     print(f"Statuses {dict(soak.statuses)}; replays {server.health()['replayed']}")
+    print(f"Candidates' texts: {server.candidate_texts()}")
 
 
-def main(file: str, minutes: str = "10") -> None:
-    with TemporaryDirectory() as store:
-        for method in METHODS:
-            add_version(store, method, method=method)
-        add_version(store, "readout", seed=1, lr=3e-4)
-        soak = Soak(Store.open(store), sms_texts(file)[:100])
-        with running("-m", "gptclf", "serve", "--store", store, "--port") as server:
-            asyncio.run(run(soak, server, float(minutes) * 60))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file")
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
+    parser.add_argument("--store", help="Keeps the trained versions for another run.")
+    given = parser.parse_args()
+    with TemporaryDirectory() as folder:
+        location = given.store or folder
+        add_rollout(location, "moving")
+        store = Store.open(location)
+        for method in set(given.methods).difference(store.names()):
+            add_version(location, method, method=method)
+        for name in {"shadowed", "canaried"}.difference(store.names()):
+            shutil.copytree(f"{location}/classifiers/moving", f"{location}/classifiers/{name}")
+        try_out(store, "shadowed", 2, shadow=True)
+        try_out(store, "canaried", 2, canary=30)
+        soak = Soak(store, sms_texts(given.file)[:100])
+        with running("-m", "gptclf", "serve", "--store", location, "--port") as server:
+            asyncio.run(run(soak, server, given.minutes * 60))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -18,19 +18,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import aiohttp
-from rig import Running, Timed, add_version, load, running, session, sms_texts
+from rig import Running, Timed, add_version, load, post, running, session, sms_texts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NEW_TOKENS = 128
 BASE_BYTES = 124_439_808 * 4  # GPT-2's weights in fp32
 # The peer's largest batch, seconds that it waits to fill one, and texts in each sorted part.
 PEER_SETTINGS = [(8, 0, 8), (16, 0, 4), (32, 0.05, 4), (32, 0.05, 8), (32, 0.05, 16)]
-
-
-async def post(client: aiohttp.ClientSession, text: str, **more: object) -> None:
-    async with client.post("/classify", json={"input": text, **more}) as response:
-        response.raise_for_status()
-        await response.read()
 
 
 async def stream(client: aiohttp.ClientSession, prompt: str, most: int) -> int:
