@@ -13,6 +13,7 @@ from gptclf.errors import DamagedError
 from gptclf.gate.baseline import NEAR_TIE, baseline_for
 from gptclf.gate.fitness import FitnessInputs, LiveVersion, is_it_fit
 from gptclf.gate.foreign import load_tuned
+from gptclf.gate.mistakes import with_word_weights
 from gptclf.gate.precisions import MIN_TEXTS, check_precision, trial_texts
 from gptclf.gate.questions import Examiner
 from gptclf.gate.remedies import remedies, remedies_elsewhere
@@ -63,6 +64,8 @@ def gate_version(
         manifest = version.manifest(artifact)
         candidate = _Candidate(store, version, manifest, engine, dataset, reporter)
         fitness = is_it_fit(candidate.fitness_inputs())
+        test = dataset.splits["test"] if dataset else []
+        fitness = with_word_weights(fitness, engine, candidate.classifier, test)
     except DamagedError as error:
         decision, advice = Decision(passed=False, reasons=[str(error)]), []
     else:
@@ -146,9 +149,11 @@ class _Candidate:
         self.plan = version.plan()
         self.pinned = store.pinned(self.plan.pinned).rows if self.plan.pinned else []
         self.held_out = {split: dataset.scored(split) if dataset else [] for split in SPLITS[1:]}
+        self.corrected = version.assignments().corrected
 
     def fitness_inputs(self) -> FitnessInputs:
-        rows = [*self.held_out["validation"], *self.held_out["test"], *self.pinned]
+        corrections = self.dataset.corrections if self.dataset else []
+        rows = [*self.held_out["validation"], *self.held_out["test"], *self.pinned, *corrections]
         texts = {row_hash(row.text): as_lines(row.text) for row in rows}
         return FitnessInputs(
             spec=self.manifest.spec,
@@ -158,6 +163,11 @@ class _Candidate:
             minimums=self.plan.minimums,
             pinned=_classify(self.engine, self.classifier, self.pinned, "test", self.reporter),
             texts=texts if self.plan.config.examples else {},
+            rename=self.plan.config.rename,
+            corrected=self.corrected,
+            corrections=_classify(
+                self.engine, self.classifier, corrections, "train", self.reporter
+            ),
         )
 
     def check_precisions(self) -> Iterator[PrecisionCheck]:
@@ -204,7 +214,8 @@ class _Candidate:
     ) -> list[Prediction]:
         """Return a version's stored predictions, and new ones for held-out rows new to it."""
         known = version.predictions(manifest)
-        done = {one.row for one in known}.union(version.assignments().rows["train"])
+        # People correct what the live version got wrong, so those rows are no fair test of it.
+        done = {one.row for one in known}.union(version.assignments().rows["train"], self.corrected)
         missing = {
             split: [row for row in rows if row_hash(row.text) not in done]
             for split, rows in self.held_out.items()

@@ -53,7 +53,7 @@ def fit_linear_head(
             fit = task.loss(logits(rows) + prior, train.targets)
             return (fit + penalty / 2 * weight.square().sum()) / len(rows)
 
-        _minimise(loss, [weight, bias])
+        minimise(loss, [weight, bias])
         judged = Examples(logits(held_out).detach()[:, None], validation.targets)
         found = calibrate(judged, task, prior).loss
         if found >= best:
@@ -85,7 +85,7 @@ def calibrate(heads: Examples, task: Task, prior: Tensor) -> Calibration:
         logits = logs.exp() / count @ heads.inputs + prior + shift
         return task.loss(logits, heads.targets)
 
-    _minimise(lambda: (total() + 2 * (logs.square().sum() + shift**2)) / (rows + 1), [logs, shift])
+    minimise(lambda: (total() + 2 * (logs.square().sum() + shift**2)) / (rows + 1), [logs, shift])
     weights, loss = logs.detach().exp() / count, total().item() / max(rows, 1)
     return Calibration(weights, prior + shift.detach(), loss)
 
@@ -103,7 +103,7 @@ def fold_bias(head: nn.Linear, states: Tensor) -> None:
     head.bias.zero_()
 
 
-def _minimise(loss: Callable[[], Tensor], parameters: Sequence[Tensor]) -> None:
+def minimise(loss: Callable[[], Tensor], parameters: Sequence[Tensor]) -> None:
     optimizer = torch.optim.LBFGS(
         parameters, max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
     )
