@@ -32,8 +32,13 @@ CONNECTIONS, OVERLOAD_CONNECTIONS, OVERLOAD_SECONDS = 8, 600, 30
 SECONDS_BETWEEN_MOVES = 10
 # A version and how it is promoted, or None for a rollback.
 MOVES: list[tuple[int, dict[str, object]] | None] = [
-    *((2, {"shadow": True}), (2, {"canary": 50}), (2, {})),
-    *((3, {"shadow": True}), (3, {"canary": 50}), None, None),
+    (2, {"shadow": True}),
+    (2, {"canary": 50}),
+    (2, {}),
+    (3, {"shadow": True}),
+    (3, {"canary": 50}),
+    None,
+    None,
 ]
 
 

@@ -47,7 +47,9 @@ class NamedVersions:
             key = check_name(name), number or 0
         except InputError as error:
             raise ApiError(404, f"There is no such classifier: {error}", "model") from None
-        return self._find(key) or await asyncio.wrap_future(self._loader.submit(self._load, key))
+        if served := self._find(key):
+            return served
+        return await asyncio.wrap_future(self._loader.submit(self._load, key))
 
     def review(self) -> None:
         """Let go of the versions that are idle, or that may no longer be served."""

@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import BinaryIO
 
 from gptclf.data.cells import guarded
 from gptclf.data.outputs import utf8
@@ -76,24 +77,26 @@ class ReviewLog:
         """A file that is full, or that has other columns, makes way for a new one."""
         path = self.folder / f"{name}.csv"
         for line in lines:
-            with _private(path, "a+b") as file:
+            with _appending(path) as file:
                 size = file.tell()
                 file.seek(0)
                 fits = file.read(len(header)) == header and size + len(line) <= MAX_FILE_BYTES
             if size and not fits:
                 path.replace(self.folder / f"{name}+old.csv")  # which no classifier is named
-            with _private(path, "ab") as file:
+            with _appending(path) as file:
                 file.write(line if fits else header + line)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """Replicas that share the folder take turns."""
-        with _private(self.folder / ".lock", "ab") as lock:
+        with _appending(self.folder / ".lock") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
 
-_private = partial(open, opener=partial(os.open, mode=0o600))
+def _appending(path: Path) -> BinaryIO:
+    """Open a file at its end. If it is new, only this user may read it."""
+    return open(path, "a+b", opener=partial(os.open, mode=0o600))
 
 
 def _is_worth_a_look(answer: Answer) -> bool:
