@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from gptclf.classifiers.activations import Activations, Feature, Features, Needs
 from gptclf.classifiers.early_exit import Exit
+from gptclf.classifiers.novelty import Outlyingness
 from gptclf.classifiers.tasks import Task, task_of
 from gptclf.model.attention import Causal
 from gptclf.model.batch import Tokens
@@ -37,6 +38,7 @@ class Classifier(nn.Module):
             self.pool_head = _zeroed(nn.Linear(pooled * self.width, len(spec.labels)))
             self.pool_head.requires_grad_(False)  # it is fitted in one go, not by epochs
         self.exits = nn.ModuleDict()  # by depth
+        self.outlyingness = Outlyingness(self.width, spec.novelty.rank) if spec.novelty else None
 
     @classmethod
     def depths_to_pool(cls, layers: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -12,6 +12,9 @@ from torch.nn import functional as F
 from gptclf.errors import InputError
 from gptclf.records.classifier import ClassifierSpec
 
+_LEAST_KEPT = 0.1  # of the confidence of an answer that is fully damped
+_TINY = 1e-30
+
 
 @dataclass(frozen=True)
 class Task(ABC):
@@ -33,6 +36,14 @@ class Task(ABC):
 
     @abstractmethod
     def activate(self, logits: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def as_logits(self, probs: Tensor) -> Tensor:
+        """Return finite logits that `activate` turns into these probabilities."""
+
+    @abstractmethod
+    def damp(self, logits: Tensor, share: float) -> Tensor:
+        """Take up to nine tenths of the confidence out of one text's logits, as `share` nears 1."""
 
     @abstractmethod
     def log_odds(self, logits: Tensor, label: int) -> Tensor:
@@ -94,6 +105,17 @@ class SingleLabel(Task):
 
     def activate(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
+
+    def as_logits(self, probs: Tensor) -> Tensor:
+        return probs.clamp(min=_TINY).log()
+
+    def damp(self, logits: Tensor, share: float) -> Tensor:
+        """The classes keep their order. A classifier that may abstain falls below its threshold."""
+        even, least = 1 / len(self.labels), _LEAST_KEPT
+        if self.thresholds:
+            least = min(least, max(min(self.thresholds) - even, 1e-4) / 2)
+        kept = 1 - share * (1 - least)
+        return (logits.softmax(0) * kept + even * (1 - kept)).log() + logits.logsumexp(0)
 
     def log_odds(self, logits: Tensor, label: int) -> Tensor:
         others = logits.index_fill(1, torch.tensor(label), -torch.inf)
@@ -168,6 +190,15 @@ class MultiLabel(Task):
 
     def activate(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
+
+    def as_logits(self, probs: Tensor) -> Tensor:
+        return probs.clamp(min=_TINY, max=1 - 1e-7).logit()
+
+    def damp(self, logits: Tensor, share: float) -> Tensor:
+        """A chosen label stays chosen, but sinks towards its threshold."""
+        thresholds = torch.tensor(self.thresholds or 0.5)
+        sunk = logits.sigmoid().lerp(thresholds, share * (1 - _LEAST_KEPT))
+        return logits.minimum(sunk.logit())
 
     def log_odds(self, logits: Tensor, label: int) -> Tensor:
         return logits[:, label]

@@ -13,8 +13,9 @@ from gptclf.backends import DTYPES, backend_for
 from gptclf.choices import Precision
 from gptclf.classifiers.activations import EMBEDDINGS, compute_activations
 from gptclf.classifiers.base import Classifier, FrozenBody
+from gptclf.classifiers.novelty import damping, evidence, novelties
 from gptclf.inference.generation import Generation
-from gptclf.inference.multi_head import MultiHeadPass, Query, try_exit
+from gptclf.inference.multi_head import MultiHeadPass, Query, measure_distances, try_exit
 from gptclf.inference.runner import ModelRunner
 from gptclf.model.batch import Tokens, in_batches
 from gptclf.model.checkpoint import Base
@@ -102,7 +103,7 @@ class Engine:
         """Classify one batch, in which each text has its own classifier. The server calls this."""
         queries = [Query(classifier, tokens) for classifier, tokens in texts]
         self._answer(queries)
-        return [Output(cast(Tensor, query.logits), query.novelty) for query in queries]
+        return _outputs_of(queries)
 
     def logits(self, texts: Sequence[tuple[Classifier, Tokens]]) -> list[Tensor]:
         return [output.logits for output in self.outputs(texts)]
@@ -136,7 +137,7 @@ class Engine:
             for batch, _ in zip(batches, self.backend.map(self._run_blocks, batches), strict=True):
                 done += len(batch)
                 reporter.progress("Classifying", done, len(texts))
-        return [Output(cast(Tensor, query.logits), query.novelty) for query in queries]
+        return _outputs_of(queries)
 
     def _answer(self, queries: Sequence[Query[Any]]) -> None:
         with self.backend.full_precision():
@@ -144,13 +145,19 @@ class Engine:
 
     @torch.inference_mode()
     def _past_first_exits(self, queries: Sequence[Query[Any]]) -> list[Query[Any]]:
-        """Return those that their embeddings alone do not answer."""
+        """Return those that their embeddings alone do not answer.
+
+        A tuned body has no exits, but its embeddings are the only frozen features for novelty.
+        """
         for classifier, own in grouped(queries, lambda query: query.classifier).items():
-            if "0" in classifier.exits:
+            has_exit = "0" in classifier.exits
+            if has_exit or (classifier.method.tunes_body and classifier.spec.novelty):
                 for batch in _batched(own, self.backend.tokens_per_batch):
                     texts = [query.tokens for query in batch]
                     means = compute_activations(self.backbone, texts, EMBEDDINGS).pooled
-                    try_exit(batch, 0, {("mean", 0): means})
+                    measure_distances(batch, {("mean", 0): means})
+                    if has_exit:
+                        try_exit(batch, 0, {("mean", 0): means})
         return [query for query in queries if query.remaining]
 
     @torch.inference_mode()
@@ -211,6 +218,24 @@ def grouped[Item, Key](items: Iterable[Item], key: Callable[[Item], Key]) -> dic
     for item in items:
         groups[key(item)].append(item)
     return groups
+
+
+def _outputs_of(queries: Sequence[Query[Any]]) -> list[Output]:
+    outputs = {}
+    for classifier, own in grouped(queries, lambda query: query.classifier).items():
+        logits = cast(list[Tensor], [query.logits for query in own])
+        if not (scale := classifier.spec.novelty):
+            outputs |= {query: Output(row, None) for query, row in zip(own, logits, strict=True)}
+            continue
+        distances = cast(list[float], [query.distance for query in own])
+        lengths = [len(query.tokens) for query in own]
+        found = novelties(scale, evidence(distances, lengths, torch.stack(logits)))
+        for query, row, novelty in zip(own, logits, found, strict=True):
+            if share := damping(novelty):
+                outputs[query] = Output(classifier.task.damp(row, share), novelty, row)
+            else:
+                outputs[query] = Output(row, novelty)
+    return [outputs[query] for query in queries]
 
 
 def _batched(queries: Sequence[Query[Any]], max_tokens: int) -> list[list[Query[Any]]]:

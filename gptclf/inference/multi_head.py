@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, pairwise
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary, proxy
 
 import torch
@@ -35,7 +35,7 @@ class Query[AnyClassifier]:
     tokens: Tokens
     may_exit: bool = True  # if not, the exits only note their outputs
     logits: Tensor | None = None  # so far, on the CPU
-    novelty: float | None = None
+    distance: float | None = None  # from the training rows, if the classifier measures novelty
     remaining: float = 1.0  # the share of the answer that later blocks must still give
     exit_outputs: list[Tensor] = field(default_factory=list)
 
@@ -45,6 +45,15 @@ class Query[AnyClassifier]:
             logits = logits if weight == 1 else logits * weight
             self.logits = logits if self.logits is None else self.logits + logits
             self.remaining *= 1 - share
+
+
+def measure_distances(queries: Sequence[Query[Any]], features: Features) -> None:
+    """The queries are all for one classifier, and are measured at the first stop on their way."""
+    classifier = queries[0].classifier
+    if (scale := classifier.spec.novelty) and queries[0].distance is None:
+        distances = classifier.outlyingness(features["mean", scale.depth]).tolist()
+        for query, distance in zip(queries, distances, strict=True):
+            query.distance = distance
 
 
 def try_exit(queries: Sequence[Query[FrozenBody]], depth: int, features: Features) -> None:
@@ -176,6 +185,8 @@ class MultiHeadPass:
             own = list(group)
             rows = slice(start, start := start + len(own))
             known = {feature: features[feature][rows] for feature in classifier.known_at(depth)}
+            if depth == classifier.spec.depth or str(depth) in classifier.exits:
+                measure_distances(own, known)
             if depth == classifier.spec.depth:
                 for query, logits in zip(own, classifier.final_logits(known).cpu(), strict=True):
                     query.blend_in(logits)

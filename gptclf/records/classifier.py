@@ -96,6 +96,21 @@ class EarlyExit(Schema):
     leaving: float  # the share of the validation rows that ended there
 
 
+class NoveltyScale(Schema):
+    """How a text's distance and the classifier's doubt become a novelty."""
+
+    depth: int = Field(ge=0)  # of the mean token whose distance is taken
+    rank: int = Field(gt=0)
+    # A mean of fewer tokens varies more. These are logs, for a short text and for a long one.
+    lengths: tuple[float, float]
+    usual_distances: tuple[float, float]
+    distance_weight: float
+    doubt_weight: float = 0
+    doubt_offset: float = -20
+    scores: tuple[float, ...] = ()  # ascending
+    shares: tuple[float, ...] = ()  # of the validation rows, below each score
+
+
 class ClassifierSpec(Schema):
     method: MethodName
     labels: list[str] = Field(min_length=2)  # in class order
@@ -112,7 +127,8 @@ class ClassifierSpec(Schema):
     mean_at: tuple[int, ...] = ()
     last_at: tuple[int, ...] = ()
     exits: tuple[EarlyExit, ...] = ()  # by depth
-    reference: Reference | None = None  # None if it measures no novelty
+    novelty: NoveltyScale | None = None
+    reference: Reference | None = None  # it needs novelty, and rows that were held out
 
 
 class Probe(Schema):

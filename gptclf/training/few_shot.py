@@ -19,6 +19,7 @@ from gptclf.records.training import Guessing
 from gptclf.training.finetune import Trained, Trainer
 from gptclf.training.kernel_ridge import Texts, fit, fit_and_validate, most_telling
 from gptclf.training.metrics import evaluate
+from gptclf.training.novelty import add_novelty_by_folds, add_reference
 from gptclf.training.zero_shot import as_words, names_head, word_directions
 
 FOLDS = 8
@@ -34,7 +35,8 @@ class FewShotTrainer(Trainer):
         task, (given, truncated) = classifier.task, self._encode(spec, dataset)
         rows = distinct(dataset.splits["train"])
         all_texts = [*(row.text for row in rows), *dataset.unlabelled]
-        features, mean, spread, names = self._read(classifier, all_texts, dataset)
+        tokens = [engine.encode(classifier, text).tokens for text in all_texts]
+        features, mean, spread, names = self._read(classifier, tokens, dataset)
         texts = Texts(features @ features.T, features @ names.T)
         targets = task.targets([row.labels for row in rows])
 
@@ -42,10 +44,18 @@ class FewShotTrainer(Trainer):
             found, logits = fit_and_validate(texts, targets, assign_folds(rows), task)
         else:
             found, logits = fit(texts, targets, task), torch.empty(0, len(spec.labels))
-        out_of_fold = task.activate(logits)
         weight = (found.dual.T @ features + found.trust * names) / spread
         _set_heads(classifier, weight, found.bias - weight @ mean)
         self.workers.broadcast(classifier.state_dict().values())  # machines round differently
+        fitted = found.logits(texts.similarity[len(logits) :], texts.names[len(logits) :])
+        judged = add_novelty_by_folds(
+            classifier,
+            features * spread + mean,
+            [len(text) for text in tokens],
+            torch.cat([logits, fitted]),
+            held_out=bool(dataset.cross_validated),
+        )
+        out_of_fold = judged.probs[: len(logits)]
 
         probs = {}
         for split in SPLITS[1:]:
@@ -58,7 +68,9 @@ class FewShotTrainer(Trainer):
         choosing = torch.cat([probs["validation"][: len(given["validation"])], out_of_fold])
         known = task.targets([row.labels for row in validation])
         thresholds = task.fit_thresholds(choosing, known, self.settings.target_precision)
-        classifier.spec = spec.model_copy(update={"thresholds": thresholds})
+        classifier.spec = classifier.spec.model_copy(update={"thresholds": thresholds})
+        if dataset.cross_validated or dataset.unlabelled:
+            add_reference(classifier, judged)
 
         training = self._record(started, len(dataset.splits["train"]), truncated)
         if dataset.unlabelled:
@@ -70,12 +82,12 @@ class FewShotTrainer(Trainer):
         return Trained(classifier, training, *scored)
 
     def _read(
-        self, classifier: Classifier, texts: Sequence[str], dataset: Dataset
+        self, classifier: Classifier, texts: Sequence[Tokens], dataset: Dataset
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the standardised features, their mean and spread, and the names' head on them."""
         engine, spec = self.engine, classifier.spec
         meanings = [dataset.descriptions.get(label) or as_words(label) for label in spec.labels]
-        tokens = [engine.encode(classifier, text).tokens for text in (*texts, *meanings)]
+        tokens = [*texts, *(engine.encode(classifier, text).tokens for text in meanings)]
         pooled = self.workers.all_gather(
             torch.arange(len(tokens)),
             lambda shard: self._pooled(classifier, [tokens[row] for row in shard.tolist()]),
