@@ -128,8 +128,9 @@ class MultiHeadPass:
         """Answer the queries."""
         backbone, layers = self.backbone, self.backbone.config.layers
         # Those with readout tokens come first, and each classifier's lie together.
-        queries = sorted(queries, key=lambda q: (q.classifier.token is None, id(q.classifier)))
-        classifiers = dict.fromkeys(query.classifier for query in queries)
+        classifiers = list(dict.fromkeys(query.classifier for query in queries))
+        order = {one: (one.token is None, at) for at, one in enumerate(classifiers)}
+        queries = sorted(queries, key=lambda query: order[query.classifier])
         wanted = tuple(sorted({feature for one in classifiers for feature in one.needs.pooled}))
         exits = {one.depth for classifier in classifiers for one in classifier.spec.exits}
 
@@ -245,7 +246,7 @@ def _old_rows(paths: Sequence[Path], old_paths: Sequence[Path], rows: int) -> li
 
 def _stacked(loras: Sequence[BlockLora], dtype: torch.dtype) -> dict[str, tuple[Tensor, Tensor]]:
     """Stack one block's adapters by projection. Zeros make up for a lower rank or a missing one."""
-    rank = max(len(up) for lora in loras for up in lora.up.values())
+    rank = max((len(up) for lora in loras for up in lora.up.values()), default=0)
     if len(loras) > 1:  # on CUDA, torch needs a C compiler for batched matmuls of rank 1
         rank = max(rank, 2)
     stacks = {}

@@ -23,23 +23,18 @@ class Method:
     head_lr: float  # and of `out_head`. `--lr` scales both
     tunes_body: bool = False  # whether a text's tokens meet trained weights, so that it can forget
     has_adapters: bool = False
-    # What an epoch costs, in bare matmuls of one token with the base's weights, for `inspect`.
-    cost_per_token: float = 0
-    cost_per_row: float = 0
-    epochs: int = 3
+    epochs: int = 3  # for a frozen body, the most that it gets
     # With one token for each row, a step mostly reads weights, so a larger batch is nearly free.
     large_batches: bool = False
 
 
 METHODS: dict[MethodName, Method] = {
-    "readout": Method(
-        lr=2e-3, head_lr=2e-3, has_adapters=True, cost_per_row=8, epochs=2, large_batches=True
-    ),
+    "readout": Method(lr=1e-3, head_lr=1e-3, has_adapters=True, epochs=10, large_batches=True),
     "few-shot": Method(lr=0, head_lr=0, epochs=0),
-    "linear": Method(lr=1e-2, head_lr=1e-2),
-    "last-block": Method(lr=1e-3, head_lr=1e-3, tunes_body=True, cost_per_token=0.2),
-    "lora": Method(lr=1e-3, head_lr=1e-3, tunes_body=True, has_adapters=True, cost_per_token=2.3),
-    "full": Method(lr=1e-4, head_lr=1e-3, tunes_body=True, cost_per_token=3.8),
+    "linear": Method(lr=1e-2, head_lr=1e-2, epochs=10),
+    "last-block": Method(lr=1e-3, head_lr=1e-3, tunes_body=True),
+    "lora": Method(lr=1e-3, head_lr=1e-3, tunes_body=True, has_adapters=True),
+    "full": Method(lr=1e-4, head_lr=1e-3, tunes_body=True),
 }
 
 
@@ -121,6 +116,7 @@ class ClassifierSpec(Schema):
     depth: int = Field(gt=0)  # the number of blocks before `out_head`
     rank: int = 0  # of the adapters
     modules: tuple[Module, ...] = MODULES  # the projections that have an adapter
+    adapters_from: int = 0  # the first block that has adapters
     readout_from: int = 0  # the token whose embedding the readout token starts as
     tuned_tokens: int = 0  # the embeddings that `full` tuned, which are those of the training texts
     # The depths of the features that `pool_head` reads. With none, there is no such head.
