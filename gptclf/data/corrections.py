@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from gptclf.data.cells import unguarded
 from gptclf.data.reader import Labelled
 from gptclf.errors import InputError
-from gptclf.records.data import Row, Split, row_hash
+from gptclf.records.data import FIELD_SEPARATOR, Row, Split, row_hash
 
 # What the store keeps of corrections: their labels, by their texts' hashes.
 Corrected = Mapping[str, tuple[str, ...]]
@@ -20,14 +21,21 @@ def as_stored(corrections: Iterable[Row]) -> dict[str, tuple[str, ...]]:
     return {key: row.labels for key, row in latest(corrections).items()}
 
 
-def without_blank(file: Labelled) -> Labelled:
-    """Where labels have a separator, an empty cell means none. Here it means an unchecked row."""
-    rows = [row for row in file.rows if row.labels]
-    if blank := len(file.rows) - len(rows):
-        return replace(
-            file, rows=rows, summary=f"{file.summary}; set aside {blank:,} with no label"
-        )
-    return file
+def as_meant(file: Labelled, others: Iterable[Labelled], *, separated: bool) -> Labelled:
+    """Undo what a sheet from `audit` or the review log would otherwise seem to say.
+
+    A CSV file has an apostrophe before a text like a formula. And where labels are `separated`,
+    an empty cell reads as no label, though here it is a row that nobody has checked.
+    """
+    typed = {row.text for other in others for row in other.rows}
+    rows = [
+        row if row.text in typed else row._replace(text=_unguarded(row.text))
+        for row in file.rows
+        if row.labels or not separated
+    ]
+    blank = len(file.rows) - len(rows)
+    summary = f"{file.summary}; set aside {blank:,} with no label" if blank else file.summary
+    return replace(file, rows=rows, summary=summary)
 
 
 def require_fit(corrections: Sequence[Row], classes: Collection[str], multi_label: bool) -> None:
@@ -76,3 +84,7 @@ def recovered(corrected: Corrected, files: Iterable[Labelled]) -> Labelled:
     rows = [Row(found[key], labels) for key, labels in corrected.items()]
     summary = "The inherited corrections are gone, so the store's record of their labels is used"
     return Labelled(rows, "", summary)
+
+
+def _unguarded(text: str) -> str:
+    return FIELD_SEPARATOR.join(map(unguarded, text.split(FIELD_SEPARATOR)))

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from gptclf.data.corrections import Corrected, without_blank
+from gptclf.data.corrections import Corrected, as_meant
 from gptclf.data.profile import match_spellings
 from gptclf.data.reader import SAMPLE, Labelled, read_labelled
 from gptclf.data.renaming import (
@@ -65,8 +65,9 @@ def read_splits(config: RunConfig, given: Given | None = None) -> Given:
     for source, place in places.items():
         if place:
             files[source] = given.get(source) or _read_file(place, config, files.get("train"))
-    if config.label_separator and "corrections" in files:
-        files["corrections"] = without_blank(files["corrections"])
+    if own := files.pop("corrections", None):
+        separated = bool(config.label_separator)
+        files["corrections"] = as_meant(own, files.values(), separated=separated)
     if config.unlabelled:
         reading, likely = split_columns(config)
         columns = files["train"].text_columns if data else likely.text_column or []
