@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gptclf import __version__
-from gptclf.cli import explain, job, manage, predict, serve
+from gptclf.cli import audit, explain, job, manage, predict, serve
 from gptclf.cli.options import Action, WithSettings
 from gptclf.errors import GptclfError
 from gptclf.process import configure_command, interruptible
@@ -18,6 +18,7 @@ from gptclf.progress import terminal
 COMMANDS: tuple[tuple[str, Action | WithSettings, str], ...] = (
     ("run", job.run, "tickets.xlsx --name tickets"),
     ("inspect", predict.inspect, "tickets.xlsx"),
+    ("audit", audit.audit, "tickets.xlsx --output audit.xlsx"),
     ("predict", predict.predict, "tickets new.csv --output scored.xlsx"),
     ("evaluate", predict.evaluate, "tickets checked.csv"),
     ("explain", explain.explain, "tickets --text 'My card has not arrived'"),
