@@ -9,10 +9,21 @@ from typing import TYPE_CHECKING
 from gptclf.errors import GptclfError, InputError, RefusedError
 
 if TYPE_CHECKING:
-    from gptclf.api import Predictor, load, run_gate, train
+    from gptclf.api import Predictor, audit, load, promote, rollback, run_gate, train
 
 __version__ = "0.5.0"
-__all__ = ["GptclfError", "InputError", "Predictor", "RefusedError", "load", "run_gate", "train"]
+__all__ = [
+    "GptclfError",
+    "InputError",
+    "Predictor",
+    "RefusedError",
+    "audit",
+    "load",
+    "promote",
+    "rollback",
+    "run_gate",
+    "train",
+]
 
 if not TYPE_CHECKING:
 

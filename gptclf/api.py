@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, get_args, overload
 
 from gptclf import job
-from gptclf.choices import Device, OnForgetting, Precision
+from gptclf.choices import DEFAULT_BASE, Device, OnForgetting, Precision
 from gptclf.data.cells import CellError, plain, spelled
 from gptclf.data.reader import INFERRED, Labelled, labelled_records, read_labelled
 from gptclf.data.texts import open_texts
@@ -21,10 +21,12 @@ from gptclf.errors import InputError
 from gptclf.progress import Reporter, reporter_for
 from gptclf.records.config import STANDARD_INPUT, Reading, RunConfig, load_config
 from gptclf.records.data import Source, join_fields, order_fields
+from gptclf.records.display import as_html
 from gptclf.records.training import Scores
+from gptclf.records.version import split_version
 from gptclf.stages.inputs import inherit, noting_absent, split_columns
 from gptclf.stages.predict import Answer, Label, Scorer, in_chunks, text_columns
-from gptclf.store.live import approved, live
+from gptclf.store import live as log
 from gptclf.store.store import Store
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
     from gptclf.inference.explain import Explanation
     from gptclf.records.gate import GateReport
+    from gptclf.stages.audit import AuditedRow
 
 
 class Frame(Protocol):
@@ -118,9 +121,50 @@ def run_gate(
 ) -> GateReport:
     """Judge a trained version again, by default the newest, as `gptclf gate` does."""
     RunConfig.checked({"on_forgetting": on_forgetting or "block"}, "run_gate")
+    name, version = split_version(name, version)
     opened = Store.of(store)
     found = opened.version(name, version)
     return job.run_gate(opened, found, on_forgetting, address, reporter_for(progress))
+
+
+def promote(
+    name: str,
+    version: int | None = None,
+    *,
+    shadow: bool = False,
+    canary: float | None = None,
+    accept: str | None = None,
+    store: FilePath | Store | None = None,
+) -> int:
+    """Make a version live or put it on trial, as `gptclf promote` does. Return its number."""
+    opened = Store.of(store)
+    found = log.to_promote(opened, name, version)
+    log.promote(opened, found, accept, shadow=shadow, canary=canary)
+    return found.number
+
+
+def rollback(name: str, to: int | None = None, *, store: FilePath | Store | None = None) -> int:
+    """End a trial or undo a promotion, as `gptclf rollback` does. Return the live version."""
+    return log.roll_back(Store.of(store), name, to).number
+
+
+def audit(
+    data: Data,
+    labels: Iterable[Any] | None = None,
+    *,
+    base: FilePath = DEFAULT_BASE,
+    device: Device = "auto",
+    max_tokens: int | None = None,
+    progress: bool | Reporter = True,
+    **options: object,
+) -> list[AuditedRow]:
+    """Rank the rows by the chance that their labels are wrong, as `gptclf audit` does."""
+    rows = read_rows(data, labels, Reading.checked(options, "options"), "the data")
+    config = load_config(None, {"base": fspath(base), "device": device, "max_tokens": max_tokens})
+
+    from gptclf.stages.audit import audit_rows
+
+    return audit_rows(rows, config, reporter_for(progress))
 
 
 def load(
@@ -138,13 +182,14 @@ def load(
     RunConfig.checked({"device": device}, "load")
     if precision not in get_args(Precision):
         raise InputError(f"the precision must be one of {', '.join(get_args(Precision))}")
+    name, version = split_version(name, version)
     opened = Store.of(store)
     found = opened.version(name, version)
     if version is not None:
         manifest, report = found.manifest(found.artifact_hash()), found.latest_report()
-    elif pointer := live(opened, name):
+    elif pointer := log.live(opened, name):
         found = opened.version(name, pointer.version)
-        manifest, report = approved(found, pointer)
+        manifest, report = log.approved(found, pointer)
     else:
         raise InputError(f"{name} has no live version: promote one, or name a version")
     usable = report.precisions if report else [manifest.training.precision]
@@ -163,6 +208,11 @@ class Predictor:
 
     def __repr__(self) -> str:
         return f"<{self._scorer.version}: {len(self.labels)} classes>"
+
+    def _repr_html_(self) -> str:
+        manifest = self._scorer.manifest
+        about = f"A {manifest.spec.method} classifier on {manifest.base.id}, with its test scores"
+        return as_html(str(self._scorer.version), [about], manifest.evaluation.test)
 
     @cached_property
     def text_columns(self) -> tuple[str, ...]:
@@ -190,9 +240,14 @@ class Predictor:
         chunks = in_chunks(self._texts(texts))
         return [one for chunk in chunks for one in self._scorer.answers(chunk)]
 
-    def predict_proba(self, texts: OneText | ManyTexts) -> NDArray[np.float32]:
-        """Return [texts, classes], or [classes] for one text. An empty text gets NaN."""
-        probs = self._scorer.probs(self._texts(texts)).numpy()
+    def predict_proba(
+        self, texts: OneText | ManyTexts, *, damped: bool = True
+    ) -> NDArray[np.float32]:
+        """Return [texts, classes], or [classes] for one text. An empty text gets NaN.
+
+        Unless `damped`, even a text that is unlike the training rows keeps its confidence.
+        """
+        probs = self._scorer.probs(self._texts(texts), damped=damped).numpy()
         return probs[0] if self._is_one(texts) else probs
 
     def explain(self, text: OneText, label: str | None = None) -> Explanation:
@@ -295,14 +350,20 @@ class Predictor:
             given = zip(*(given[name] for name in names), strict=True)
         elif self._is_one(given):
             given = [given]
-        try:
-            return [self._text(plain(row)) for row in given]
-        except CellError as error:
-            raise InputError(str(error)) from None
+        return as_texts(given, lambda fields: order_fields(fields, self.text_columns))
 
-    def _text(self, row: object) -> str:
-        cells = order_fields(row, self.text_columns) if isinstance(row, Mapping | list) else [row]
+
+def as_texts(rows: Iterable[Any], in_order: Callable[[Any], Sequence[Any]]) -> list[str]:
+    """Read rows that are each one cell, or several fields that `in_order` puts in order."""
+
+    def text(row: object) -> str:
+        cells = in_order(row) if isinstance(row, Mapping | list) else [row]
         return join_fields([spelled(plain(cell), "text") for cell in cells])
+
+    try:
+        return [text(plain(row)) for row in rows]
+    except CellError as error:
+        raise InputError(str(error)) from None
 
 
 def _may_be_texts(data: Any) -> bool:

@@ -36,6 +36,11 @@ class Output(NamedTuple):
     novelty: float | None  # from 0 to 1, or None if the classifier does not measure it
     undamped: Tensor | None = None  # the logits as they were, if novelty has damped them
 
+    @property
+    def own_logits(self) -> Tensor:
+        """The classifier's logits, before any damping."""
+        return self.logits if self.undamped is None else self.undamped
+
 
 class Engine:
     """A classifier is only ever an argument, so generation has no way to meet one."""
@@ -194,10 +199,13 @@ class Engine:
         return joint
 
 
-def probabilities(classifier: Classifier, outputs: Sequence[Output]) -> Tensor:
+def probabilities(
+    classifier: Classifier, outputs: Sequence[Output], *, damped: bool = True
+) -> Tensor:
     if not outputs:
         return torch.empty(0, len(classifier.spec.labels))
-    return classifier.task.activate(torch.stack([output.logits for output in outputs]))
+    logits = [output.logits if damped else output.own_logits for output in outputs]
+    return classifier.task.activate(torch.stack(logits))
 
 
 def may_copy(config: ModelConfig) -> bool:

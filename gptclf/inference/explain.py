@@ -22,6 +22,7 @@ from gptclf.inference.engine import Engine, Output
 from gptclf.model.batch import Tokens
 from gptclf.model.tokenizer import Tokenizer
 from gptclf.records.classifier import ClassifierSpec, Tokenized
+from gptclf.records.display import without_maths
 
 MAX_WORDS = 64  # each takes a pass, so those of a longer text are weighed as this many phrases
 
@@ -62,10 +63,8 @@ class Explanation:
             f"{html.escape(text)}</span>"
             for text, weight in self.words
         )
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><b>{html.escape(self.label)}</b> '
-            f'({self.probability})<p style="white-space: pre-wrap">{marked}</p></div>'
-        )
+        title = f"<b>{html.escape(self.label)}</b> ({self.probability})"
+        return without_maths(f'{title}<p style="white-space: pre-wrap">{marked}</p>')
 
 
 class Ablation:
@@ -95,8 +94,12 @@ class Ablation:
     def explain(self, outputs: Sequence[Output]) -> Explanation:
         """The weights ignore damping, which would flatten them all in a novel text."""
         task, whole = self._task, outputs[0]
-        at = int(whole.logits.argmax()) if self._label is None else task.labels.index(self._label)
-        logits = [one.logits if one.undamped is None else one.undamped for one in outputs]
+        at = (
+            int(whole.own_logits.argmax())
+            if self._label is None
+            else task.labels.index(self._label)
+        )
+        logits = [output.own_logits for output in outputs]
         with_all, *without = task.log_odds(torch.stack(logits), at).tolist()
         weights = (round(with_all - odds, 4) for odds in without)
         return Explanation(

@@ -72,6 +72,10 @@ Both programs need `peft` installed. Keep all their arguments, because neither l
 adapter's labels by itself. From its path alone, an adapter of two labels loads with no error, but
 calls them `LABEL_0` and `LABEL_1` and can give wrong probabilities.
 """
+_NOVELTY_NOTE = """
+This model measures no novelty. Where gptclf lowers its confidence in a text that is unlike the
+training rows, this one does not. It gives the probabilities of `predict_proba(damped=False)`.
+"""
 
 
 def export(
@@ -230,6 +234,8 @@ def _head(spec: ClassifierSpec) -> dict[str, object]:
 def _write_card(folder: Path, spec: ClassifierSpec, load: str, pipe: str, note: str = "") -> None:
     activation = "softmax(1)" if task_of(spec).exclusive else "sigmoid()"
     card = _CARD.format(load=load, pipe=pipe, activation=activation) + note
+    if spec.novelty:
+        card += _NOVELTY_NOTE
     if spec.thresholds:
         card += f"\nA label is chosen only at or above its threshold: {spec.thresholds}\n"
     (folder / "README.md").write_text(card)

@@ -48,9 +48,15 @@ class Scorer:
     approved: Sequence[Precision]
     lowest: Precision
 
-    def probs(self, texts: Sequence[str], reporter: Reporter = SILENT) -> Tensor:
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle names the store and the version, and holds no weights."""
+        return {key: value for key, value in vars(self).items() if key != "_loaded"}
+
+    def probs(
+        self, texts: Sequence[str], reporter: Reporter = SILENT, *, damped: bool = True
+    ) -> Tensor:
         """Return [texts, classes]. An empty text gets NaN."""
-        return self._classify(texts, reporter)[0]
+        return self._classify(texts, reporter, damped=damped)[0]
 
     def answers(self, texts: Sequence[str]) -> list[Answer]:
         task, (rows, novelties) = self._task, self._classify(texts, SILENT)
@@ -99,7 +105,7 @@ class Scorer:
         return choose_precision(self.lowest, self.approved, device, method)
 
     def _classify(
-        self, texts: Sequence[str], reporter: Reporter
+        self, texts: Sequence[str], reporter: Reporter, *, damped: bool = True
     ) -> tuple[Tensor, list[float | None]]:
         """Return each text's probabilities and novelty. A text that recurs is scored once."""
         import torch
@@ -113,7 +119,8 @@ class Scorer:
         found = dict(zip(distinct, engine.bulk_outputs(classifier, tokens, reporter), strict=True))
         found[""] = Output(torch.full([len(classifier.spec.labels)], torch.nan), None)
         outputs = [found[text] for text in texts]
-        return probabilities(classifier, outputs), [output.novelty for output in outputs]
+        probs = probabilities(classifier, outputs, damped=damped)
+        return probs, [output.novelty for output in outputs]
 
     @property
     def _task(self) -> Task:
