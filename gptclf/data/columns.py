@@ -142,9 +142,9 @@ class Columns:
     ) -> list[Column]:
         found = self._find(wanted, "label") if wanted else self._guess_labels(taken, separator)
         at = answer_column(self._layout)
-        if at is None or found[1:] or found[0].at == at:
+        if at is None or found[1:]:
             return found
-        if len(set(found[0].values)) == 1:
+        if found[0].at != at and len(set(found[0].values)) == 1:
             raise InputError(
                 f"{self._layout.table.source} accepts or rejects one label, "
                 f"{found[0].values[0]!r}. To learn which, give --label-column answer"

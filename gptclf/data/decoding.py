@@ -118,7 +118,7 @@ def _evidence(source: Source) -> bytes:
     file, found = source.open(), b""
     if 0 in (block := file.read(BLOCK)) or block.startswith((codecs.BOM_LE, codecs.BOM_BE)):
         return block  # the lines of UTF-16 cannot be told yet
-    opening = block[:80].decode("ascii", "ignore").encode().split()
+    opening = re.split(rb"[\x80-\xff]", block[:80])[0].split()
     while block and len(found) < BLOCK:
         block += file.readline(BLOCK)
         if not block.isascii():

@@ -19,6 +19,7 @@ STRAY_SHARE, FEW_ROWS = 0.01, 20
 _SEVERAL = SetAside("with several labels (--multi-label keeps them)")
 EMPTY = SetAside("with an empty list of labels (--multi-label keeps them)")
 _BRACKETED = re.compile(r"\[[^\[\]]*\]|\{[^{}]*\}")
+_QUOTED_LIST = re.compile(r"""[\[{]\s*['"]""")
 _FRACTION = re.compile(r"-?\d*\.\d+(e-\d+)?")
 
 
@@ -103,6 +104,9 @@ class LabelReader:
         if (self.likely if self.reading.multi_label is None else self.reading.multi_label) is False:
             return
         labels = _distinct(found)
+        if label := next(filter(_QUOTED_LIST.match, labels), None):
+            place = self._first(found, label)
+            raise InputError(f"{place}: {label[:60]!r} looks like a list that is cut or broken")
         for separator in "|#;,\n+/ ":
             if label := _joined(labels, separator):
                 raise InputError(

@@ -36,7 +36,7 @@ def find_export(layout: Layout) -> Export:
     def within(name: str) -> dict[str, Getter]:
         cells = (parsed(own[name](row)) for row in rows) if name in own else ()
         keys = {key: None for cell in cells if isinstance(cell, dict) for key in cell}
-        return {f"{name}.{key}": partial(_field, own[name], key) for key in keys}
+        return {f"{name}.{key}": partial(_field, own[name], str(key)) for key in keys}
 
     texts = within("data") or within("fields") or within("inputs")
     labels = within("responses")  # Argilla
@@ -64,7 +64,9 @@ def answer_column(layout: Layout) -> int | None:
 
 
 def if_accepted(get: Getter, at: int, cells: list[Any]) -> Any:
-    return _REJECTED if cells[at] in ("reject", "ignore") else get(cells)
+    """A rejection is kept only where the answer itself is the label."""
+    label = get(cells)
+    return _REJECTED if cells[at] == "ignore" or cells[at] == "reject" != label else label
 
 
 def _follow(value: Any, steps: list[str]) -> Any:

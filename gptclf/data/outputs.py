@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import IO, Any
 
 from gptclf.data.cells import guarded
+from gptclf.data.table import ParquetTypes
 
 Write = Callable[[Sequence[Any]], None]
 
@@ -22,7 +23,7 @@ class Output:
     added: list[type]  # of the last columns
     own_cells: Callable[[], Iterable[Sequence[Any]]]  # of the other columns, to check beforehand
     count: int  # of rows
-    schema: Any = None  # of the other columns, if they come from Parquet
+    types: ParquetTypes | None = None  # of the other columns
 
     @property
     def keys(self) -> list[str]:

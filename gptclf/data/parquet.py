@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gptclf.data.source import BLOCK, Source, check_rows, check_size
-from gptclf.data.table import Record, Table
+from gptclf.data.table import ParquetTypes, Record, Table
 from gptclf.errors import InputError, first_line
 
 
@@ -25,6 +25,8 @@ def parquet_table(source: Source) -> Table:
                 size += batch.nbytes  # the metadata counts a repeated value only once
                 check_size(source.name, size, source.limited)
                 columns = [column.to_pylist() for column in batch.columns]
+                for at, known in categories.items():
+                    known.update(dict.fromkeys(batch.column(at).dictionary.to_pylist()))
                 columns += [index[done : done + len(batch)]] if index else []
                 yield from enumerate(map(list, zip(*columns, strict=True)), done + 1)
                 done += len(batch)
@@ -35,13 +37,17 @@ def parquet_table(source: Source) -> Table:
         schema, index = _with_index(file.schema_arrow, about.num_rows)
         described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         features = dict(described.get("info", {}).get("features") or {})
+    categories: dict[int, dict[Any, None]] = {
+        at: {} for at, kind in enumerate(schema.types) if pa.types.is_dictionary(kind)
+    }
     size = sum(about.row_group(at).total_byte_size for at in range(about.num_row_groups))
     size = max(size, about.num_rows * about.num_columns)
     check_size(source.name, size, source.limited, packed=source.size())
     if source.limited:
         check_rows(source.name, about.num_rows)
+    types = ParquetTypes(schema, categories)
     return Table(
-        source.name, records, source.hash, schema.names, "row", schema=schema, features=features
+        source.name, records, source.hash, schema.names, "row", types=types, features=features
     )
 
 

@@ -1,6 +1,6 @@
 """Rows as Parquet, whose column types must be known before the first row is written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import IO, Any
@@ -18,7 +18,7 @@ _MISFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
 @contextmanager
 def parquet(file: IO[bytes], output: Output) -> Iterator[Write]:
-    given = output.schema
+    given, categories = output.types or (None, {})
     own = _types(output) if given is None else given.types
     types = [*own, *(_ADDED[kind] for kind in output.added)]
     # The metadata holds pandas' index and nullable types, and the names of classes.
@@ -29,9 +29,8 @@ def parquet(file: IO[bytes], output: Output) -> Iterator[Write]:
     def flush() -> None:
         if rows:
             columns = zip(zip(*rows, strict=True), types, strict=True)
-            writer.write_batch(
-                pa.record_batch([_array(*column) for column in columns], schema=schema)
-            )
+            arrays = [_array(*column, categories.get(at)) for at, column in enumerate(columns)]
+            writer.write_batch(pa.record_batch(arrays, schema=schema))
             rows.clear()
 
     def write(cells: Sequence[Any]) -> None:
@@ -44,7 +43,9 @@ def parquet(file: IO[bytes], output: Output) -> Iterator[Write]:
         flush()
 
 
-def _array(cells: Sequence[Any], kind: Any) -> Any:
+def _array(cells: Sequence[Any], kind: Any, categories: Iterable[Any] | None) -> Any:
+    if categories:  # they go first, and so keep their order
+        return pa.array([*(known := list(categories)), *cells], kind)[len(known) :]
     try:
         return pa.array(cells, kind)
     except _MISFIT:

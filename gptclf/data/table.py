@@ -12,6 +12,11 @@ MAX_NOTE_ROWS = 20
 Record = tuple[int, list[Any]]  # its number as a spreadsheet counts, and its cells
 
 
+class ParquetTypes(NamedTuple):
+    schema: Any  # pyarrow's
+    categories: Mapping[int, Iterable[Any]]  # of a column, in order, once the rows have been read
+
+
 @dataclass(frozen=True)
 class Table:
     source: str  # for messages
@@ -24,7 +29,7 @@ class Table:
     options: Collection[str] = ()  # those of `Reading` that applied to this format
     most_rows: int = 0  # a bound, where that is known sooner than the rows themselves
     line_of: Callable[[int], int] = int  # a record of a CSV may take several lines
-    schema: Any = None  # a Parquet file's column types
+    types: ParquetTypes | None = None
     features: Mapping[str, Any] = field(default_factory=dict)  # Hugging Face's column types
     omits: str | None = None  # what the file holds beside these rows
     bytes_hash: Callable[[], str] | None = None  # of the file, unless it is a folder

@@ -40,7 +40,7 @@ def writing(
         return (cells for _, cells in texts)
 
     names = [*texts.names, *_beside(texts.names, list(added))]
-    output = Output(names, [*added.values()], own_cells, texts.count, texts.table.schema)
+    output = Output(names, [*added.values()], own_cells, texts.count, texts.table.types)
     return _writing(location, output, texts)
 
 

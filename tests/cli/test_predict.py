@@ -95,3 +95,13 @@ def test_a_bad_file_is_refused_in_one_line_before_torch_or_ray_is_imported(
     job["data"].write_bytes(bytes(range(256)))
     done, imported, said = imports_of(*command, job["data"])
     assert (done.returncode, len(said), imported & {"torch", "ray"}) == (2, 1, set())
+
+
+def test_a_repeated_option_is_never_dropped(gptclf, job, tmp_path):
+    (path := tmp_path / "flags.csv").write_text("text,a,b\nhi,1,0\nyo,1,1\n")
+    command = "inspect", path, "--base", job["base"], "--json"
+    found = json.loads(gptclf(*command, "--label-column", "a", "--label-column", "b")[1])
+    assert (found["label_column"], found["labels"]) == (["a", "b"], {"a": 2, "b": 1})
+    for given in (*command, "--sheet=a", "--sheet=b"), ("run", path, "--test=a", "--test=b"):
+        code, _, said = gptclf(*given)
+        assert (code, "takes one value" in said) == (2, True)

@@ -40,6 +40,7 @@ def table(header, fills, **dialect):
         ("words,team,part,channel", "T L side same"),
         ("review,review_text,team", "number T L"),
         ("text,answer,label,category", "T prose L level"),
+        ("content,body,label", "level T L"),
         ("text,team,predicted_label", "T L level"),
     ],
 )

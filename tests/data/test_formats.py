@@ -1,7 +1,9 @@
+import csv
 import gzip
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -150,15 +152,62 @@ def test_a_folder_of_something_else_is_refused(tmp_path, file, message):
         read_labelled(tree(tmp_path, {file: b"\x89PNG\r\n\x1a\n\0\0\0"}))
 
 
-def zipped(content):
+def zipped(content, names=("xl/worksheets/sheet1.xml",)):
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("xl/worksheets/sheet1.xml", content)
+        for name in names:
+            archive.writestr(name, content)
     return file.getvalue()
 
 
+def test_a_zip_is_read_as_its_file(read):
+    assert pairs(read(zipped(FILES["rows.jsonl"], ["d/all.jsonl", "__MACOSX/x"]), "a.zip")) == ROWS
+    both = zipped(FILES["rows.xlsx"], ["a.xlsx", "b.xlsx"])
+    with pytest.raises(InputError, match=r"'a\.xlsx', 'b\.xlsx' with --sheet"):
+        read(both, "a.zip")
+    assert pairs(read(both, "a.zip", sheet="b.xlsx")) == ROWS
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_single_quotes_need_their_option(read, quoting):
+    content = delimited(
+        [row[::-1] for row in [*TICKETS[1:], ("a; b", "app")]],
+        delimiter=";",
+        quotechar="'",
+        quoting=quoting,
+    )
+    with pytest.raises(InputError, match="--quote"):
+        read(content)
+    assert pairs(read(content, quote="'")) == [*TICKETS[1:], ("a; b", "app")]
+
+
+def test_an_option_that_does_not_apply_is_named(read):
+    options = {"sheet": "Sheet1", "encoding": "utf-8", "quote": '"', "header": True}
+    unused = {"csv": "sheet", "jsonl": "header quote sheet", "xlsx": "encoding quote"}
+    for suffix, keys in unused.items():
+        summary = read(FILES[f"rows.{suffix}"], f"a.{suffix}", **options).summary
+        assert re.findall(r"--(\w+) does not apply", summary) == keys.split()
+
+
 def far_cell(book):
-    book.active["XFD1048576"] = 1
+    book.active["BZ1000000"] = 1
+
+
+def test_an_empty_cell_far_off_does_no_harm(read):
+    def styled(book):
+        book.active["BZ1000000"].number_format = "0.0"
+
+    assert pairs(read(xlsx(GRID, styled), "a.xlsx")) == ROWS
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl", "rows.json", "rows.parquet"])
+def test_too_many_rows_are_refused(read, monkeypatch, name):
+    monkeypatch.setattr(source, "MAX_ROWS", 3)
+    assert pairs(read(FILES[name], name)) == ROWS  # the CSV has more lines than rows
+    monkeypatch.setattr(source, "MAX_ROWS", 2)
+    monkeypatch.setattr(source, "MAX_OBJECTS", 2)
+    with pytest.raises(InputError, match="over the limit of 2 "):
+        read(FILES[name], name)
 
 
 BAD = {
@@ -168,7 +217,11 @@ BAD = {
     "cut.json": (FILES["rows.json"][:-2], "line 13: not JSON, or truncated"),
     "other.zip": (zipped("x"), "not an Excel workbook"),
     "blank.xlsx": (xlsx([]), "is empty"),
-    "far.xlsx": (xlsx(GRID, far_cell), "limit"),
+    "far.xlsx": (xlsx(GRID, far_cell), "column BZ and row 1,000,000"),
+    "nlu.yml": (b"nlu: []", "YAML is not read"),
+    "twice.zip": (zipped(zipped("x", ["a.csv"]), ["a.zip"]), "Unzip it"),
+    "bomb.zip": (zipped(b"a" * 2**22, ["a.csv"]), "200 times its size"),
+    "split.json": (b'{"columns": ["a"], "data": [[]]}', "does not fit its columns"),
     "none.json": (b"[]", "no row"),
     "number.json": (b"5", "one JSON value"),
     "deep.json": (b"[" * 10**5, "not JSON"),

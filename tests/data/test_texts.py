@@ -169,3 +169,8 @@ def test_a_file_is_streamed_and_has_no_limit(save, monkeypatch, name):
         peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (texts.count, peak < 4e6) == (2000, True)
+
+
+def test_a_large_json_file_may_hold_what_a_small_one_may(stream, monkeypatch):
+    monkeypatch.setattr(json_tables, "STREAM_FROM", 10)
+    assert stream('[{"text": "hi", "score": NaN}]', "a.json")[1] == ["hi"]

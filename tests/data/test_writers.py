@@ -3,10 +3,12 @@ import datetime
 import gc
 import io
 import json
+import random
 import resource
 from decimal import Decimal
 
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 
 from gptclf.data import parquet_output, workbook_output
 from gptclf.data.texts import open_texts
-from gptclf.data.writers import writing
+from gptclf.data.writers import write_table, writing
 from gptclf.errors import InputError
 from gptclf.records.config import Reading
 from gptclf.store.s3 import client, split_uri
@@ -55,6 +57,64 @@ def test_what_is_written_reads_back(score, save, extension, texts):
     assert [[*row[:3], float(row[3])] for row in rows] == [[t, "007", "spam", 0.5] for t in texts]
 
 
+CELLS = [
+    "00501",
+    "#N/A",
+    "NA",
+    "1.0",
+    "1e5",
+    "true",
+    "+",
+    "-",
+    " x ",
+    "2024-03-01",
+    "é\n'\"",
+    "[1]",
+]
+
+
+@pytest.mark.parametrize("first", FORMATS)
+def test_cells_pass_unchanged_from_any_format_to_any_other(score, save, tmp_path, first):
+    draw = random.Random(first)
+    rows = [[f"text {n}", *draw.sample(CELLS, 2)] for n in range(30)]
+    write_table(path := tmp_path / f"in.{first}", dict.fromkeys(["text", "a", "b"], str), rows)
+    for second in FORMATS:
+        written = score(path.read_bytes(), tmp_path / f"out.{second}", {"label": str}, ["-"])
+        assert reread(written) == (["text", "a", "b", "label"], [[*row, "-"] for row in rows])
+
+
+def test_a_sheets_cells_come_back_as_they_are_shown(score, tmp_path):
+    formats = {"B2": "00000", "C2": r'"No. "000\-00', "D2": "0.00", "B3": "00000"}
+
+    def style(book):
+        for cell, code in formats.items():
+            book.active[cell].number_format = code
+
+    grid = [["text", "zip", "part", "n", "e"], ["hi", 501, 1234, 2, "#N/A"], ["#REF!", 123456]]
+    with open_texts(score(xlsx(grid, style), tmp_path / "a.xlsx"), Reading()) as texts:
+        (text, first), (failed, second) = texts
+    assert (text, first[1:5]) == ("hi", ["00501", "No. 012-34", 2, "#N/A"])
+    assert (failed, second[:2]) == ("", ["#REF!", "123456"])
+
+
+@pytest.mark.parametrize("orient", ["index", "columns", "split"])
+@pytest.mark.parametrize("ids", [["T-7", "T-9"], [7, 9]])
+def test_the_ids_of_keyed_json_are_kept(score, tmp_path, orient, ids):
+    frame = pd.DataFrame({"text": ["hi", "yo"], "id": [1, 2]}, index=ids)
+    rows = reread(score(frame.to_json(orient=orient), tmp_path / "a.csv"))[1]
+    assert [row[:3] for row in rows] == [["hi", "1", str(ids[0])], ["yo", "2", str(ids[1])]]
+
+
+@pytest.mark.parametrize("index", [None, ["a", "b"], range(5, 7), pd.RangeIndex(2, name="key")])
+def test_pandas_gets_its_frame_back_from_parquet(score, tmp_path, index):
+    columns = {"text": ["hi", "yo"], "n": pd.array([2**60 + 1, None], "Int64")}
+    frame = pd.DataFrame(columns | {"kind": pd.Categorical(["b", "a"])}, index=index)
+    back = pd.read_parquet(score(frame.to_parquet(), tmp_path / "a.parquet"))
+    pd.testing.assert_frame_equal(back[list(frame)], frame)
+    ids = [row[3] for row in reread(score(frame.to_parquet(), tmp_path / "a.csv"))[1]]
+    assert ids == (["spam"] * 2 if index is None else list(map(str, index)))
+
+
 def test_with_no_file_a_csv_goes_to_standard_output(score, capsys):
     for output in (None, "-"):
         score("é, b\n", output, {"labels": list}, [["x", "y"]])
@@ -68,8 +128,18 @@ def test_no_column_overwrites_another(score, tmp_path):
     assert row["predicted_predicted_label"] == "spam"
 
 
-FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(1)", " =1", "\t=1", "{=1}", "<r></r></is><f>1</f><r></r>"]
-NUMBERS = ["-5", "+1.5e3", "-0,5", "-5%"]
+FORMULAS = [
+    "=1+1",
+    "+A1",
+    "-2+3",
+    "--A1",
+    "@SUM(1)",
+    " =1",
+    "\t=1",
+    "{=1}",
+    "<r></r></is><f>1</f><r></r>",
+]
+NUMBERS = ["+", "-", "+/-", "-5", "+1.5e3", "-0,5", "-5%"]
 RISKY = jsonl({"text": "a", "=name": cell} for cell in FORMULAS + NUMBERS)
 
 
