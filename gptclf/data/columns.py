@@ -47,8 +47,8 @@ class Column:
         """A sample, without the blank ones."""
         try:
             return [cell for cell in map(self.get, self.layout.sample) if not is_blank(cell)]
-        except CellError as error:
-            raise InputError(f"{self.layout.table.source}, {self.name}: {error}") from None
+        except CellError:  # it is raised again, with its place, if the column is chosen
+            return []
 
     @cached_property
     def values(self) -> list[str]:
@@ -85,10 +85,10 @@ class Column:
     @cached_property
     def is_flag(self) -> bool:
         """Whether it says yes or no for each row, and not yes for all."""
-        flags = list(map(flag_of, self.values))
-        plain = not any(isinstance(cell, list | dict) for cell in self.cells)
-        named = bool(self.name) and SPLIT_NAMES.isdisjoint(words(self.name))
-        return plain and named and None not in flags and sum(map(bool, flags)) < self.rows
+        if self.at < 0 or not self.name or not SPLIT_NAMES.isdisjoint(words(self.name)):
+            return False
+        flags = list(map(flag_of, self.cells))
+        return None not in flags and flags != [True] * self.rows
 
     def rank(self, role: str) -> int | None:
         return rank(self.name.rpartition(".")[2] if self.at < 0 else self.name, role)

@@ -48,7 +48,11 @@ def parsed(cell: Any) -> Any:
 
 def whole_number(label: str) -> str:
     """Spell 1.0 and 1E+00 as 1, and leave any other label as it is."""
-    if _WHOLE_NUMBER.fullmatch(label) and (number := Decimal(label)) == int(number):
+    if (
+        len(label) < 50
+        and _WHOLE_NUMBER.fullmatch(label)
+        and (number := Decimal(label)) == int(number)
+    ):
         return str(int(number))
     return label
 
@@ -59,10 +63,10 @@ def labels_of(cell: Any, separator: str | None = None) -> Labels:
     match cell := parsed(cell):
         case str() if separator and cell not in ERRORS:
             return _labels(cell.split(separator))
-        case [{"user_id": _}, *_]:  # Argilla's responses
+        case [{"user_id": _}, *_] if all(isinstance(one, dict) for one in cell):  # Argilla's
             return agreed(one.get("value") for one in cell if is_submitted(one.get("status")))
-        case [{"taxonomy": _} as one] | ({"taxonomy": _} as one):  # Label Studio's paths
-            return tuple("/".join(_labels(path)) for path in one["taxonomy"])
+        case [{"taxonomy": list(paths)}] | {"taxonomy": list(paths)}:  # Label Studio's
+            return tuple("/".join(_labels(path)) for path in paths if isinstance(path, list))
         case list() if cell and all(isinstance(item, dict) for item in cell):
             return tuple(label for one in map(_marked, cell) if type(one) is tuple for label in one)
         case list():
@@ -87,7 +91,7 @@ def is_submitted(status: object) -> bool:
 
 def flag_of(cell: object) -> bool | None:
     """Return whether a cell says yes or no. None means that it says neither."""
-    word = "" if isinstance(cell, list | dict) else whole_number(spelled(cell, "label")).casefold()
+    word = whole_number(str(cell).strip()).casefold()
     return word in YES if word in YES or word in NO else None
 
 

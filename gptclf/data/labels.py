@@ -5,11 +5,11 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from itertools import chain
 from typing import Any
 
-from gptclf.data.cells import CellError, is_blank
+from gptclf.data.cells import CellError
 from gptclf.data.columns import Column
 from gptclf.data.label_cells import NO_LABEL, Labels, SetAside, flag_of, labels_of
 from gptclf.errors import InputError
@@ -18,7 +18,7 @@ from gptclf.records.config import Reading
 STRAY_SHARE, FEW_ROWS = 0.01, 20
 _SEVERAL = SetAside("with several labels (--multi-label keeps them)")
 EMPTY = SetAside("with an empty list of labels (--multi-label keeps them)")
-_BRACKETED = re.compile(r"\[[^\[\]]*\]|\{[^{}]*\}")
+_BRACKETED = re.compile(r"""\[[^]['"]*\]|\{[^{}'"]*\}""")
 _QUOTED_LIST = re.compile(r"""[\[{]\s*['"]""")
 _FRACTION = re.compile(r"-?\d*\.\d+(e-\d+)?")
 
@@ -34,7 +34,7 @@ class LabelReader:
         if columns[1:]:
             found, explicit = self._of_columns(columns, rows), True
         else:
-            found = self._of_cells(list(map(columns[0].get, rows)))
+            found = self._of_column(columns[0], rows)
             self._refuse_unsplit(found)
             found, explicit = self._of_vectors(found, columns[0].class_names)
         multi_label = self._is_multi_label(found, explicit or bool(self.reading.label_separator))
@@ -42,14 +42,18 @@ class LabelReader:
             found = _mapped(found, lambda x: x if len({*x}) == 1 else _SEVERAL if x else EMPTY)
         return found, multi_label
 
-    def _of_cells(self, cells: list[Any]) -> list[Labels]:
+    def _of_column(self, column: Column, rows: Sequence[list[Any]]) -> list[Labels]:
         separator = self.reading.label_separator
-        if separator and all(is_blank(x) or _BRACKETED.fullmatch(str(x).strip()) for x in cells):
-            cells = [_unbracketed(cell) for cell in cells]
-        read = partial(labels_of, separator=separator)
+        # Spark and Postgres write a list in brackets, with no quotes around its items.
+        bare = separator and all(_BRACKETED.fullmatch(str(cell).strip()) for cell in column.cells)
+
+        def read(cell: Any) -> Labels:
+            cut = bare and isinstance(cell, str) and _BRACKETED.fullmatch(cell.strip())
+            return labels_of(cell.strip()[1:-1] if cut else cell, separator)
+
         remembered, found = lru_cache(2**16, typed=True)(read), []
         try:
-            for cell in cells:
+            for cell in map(column.get, rows):
                 found.append(read(cell) if isinstance(cell, list | dict) else remembered(cell))
         except CellError as error:
             raise InputError(f"{self.place(len(found))}: {error}") from None
@@ -57,7 +61,7 @@ class LabelReader:
 
     def _of_columns(self, columns: list[Column], rows: Sequence[list[Any]]) -> list[Labels]:
         """Each column either marks the label that is its name, or holds one of a row's labels."""
-        each = [self._of_cells(list(map(column.get, rows))) for column in columns]
+        each = [self._of_column(column, rows) for column in columns]
         values = [_distinct(found) for found in each]
         odd = [[value for value in own if flag_of(value) is None] for own in values]
         words = [any(re.search(r"[^\d.,-]", value) for value in own) for own in odd]
@@ -150,11 +154,6 @@ def _distinct(found: list[Labels]) -> list[str]:
 def _mapped(found: list[Labels], change: Callable[[tuple[str, ...]], Labels]) -> list[Labels]:
     changed = {labels: change(labels) for labels in _given(set(found))}
     return [changed.get(labels, labels) for labels in found]  # type: ignore[arg-type]
-
-
-def _unbracketed(cell: Any) -> Any:
-    """Spark and Postgres write a list in brackets, with no quotes around its items."""
-    return cell.strip()[1:-1] if isinstance(cell, str) and not re.search("['\"]", cell) else cell
 
 
 def _joined(labels: list[str], separator: str) -> str | None:

@@ -41,10 +41,6 @@ class Labelled:
     numbers: Sequence[int] = ()  # of each of `rows` in the file, as a spreadsheet counts
     multi_label: bool = False
 
-    @property
-    def label_column(self) -> str | int | None:
-        return self.label_columns[0] if len(self.label_columns) == 1 else None
-
 
 def read_labelled(
     location: str | Path, reading: Reading = INFERRED, likely: Reading = INFERRED

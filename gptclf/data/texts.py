@@ -10,8 +10,8 @@ from typing import Any
 from gptclf.data.cells import ERRORS, CellError, is_blank, spelled
 from gptclf.data.columns import Column, Columns
 from gptclf.data.formats import open_table
+from gptclf.data.formats.lines import lines_or_table
 from gptclf.data.layout import Layout, find_layout, has_content
-from gptclf.data.lines import lines_or_table
 from gptclf.data.table import Record
 from gptclf.errors import InputError
 from gptclf.records.config import Reading

@@ -103,7 +103,7 @@ def _refuse_loss(name: str, suffix: str, texts: Texts | None) -> None:
         if omits and input_hash and input_hash() == existing.hash():
             lost = f"is the input, and its {omits}"
         if suffix == ".xlsx":
-            from gptclf.data.workbook import sheet_names
+            from gptclf.data.formats.workbook import sheet_names
 
             if len(sheets := sheet_names(existing)) > 1:
                 lost = f"has {len(sheets)} sheets, which"
@@ -124,11 +124,11 @@ def _format(name: str, suffix: str, packed: bool) -> Format:
     if suffix in _TEXT_FORMATS:
         return _TEXT_FORMATS[suffix]
     if suffix == ".xlsx" and not packed:
-        from gptclf.data.workbook_output import workbook
+        from gptclf.data.formats.workbook_output import workbook
 
         return workbook
     if suffix == ".parquet" and not packed:
-        from gptclf.data.parquet_output import parquet
+        from gptclf.data.formats.parquet_output import parquet
 
         return parquet
     raise InputError(

@@ -99,7 +99,7 @@ def test_a_short_first_text_with_a_new_label_is_not_taken_for_a_header(read):
 def test_labels_are_found_in_a_file_that_is_sorted_by_them(read):
     rows = [(f"text {'abc'[n % 3]} of row {n}", "ab"[n > 2500], "web") for n in range(3000)]
     found = read(delimited(rows))
-    assert (found.text_columns, found.label_column, found.columns) == ([0], 1, [0, 1, 2])
+    assert (found.text_columns, found.label_columns, found.columns) == ([0], [1], [0, 1, 2])
 
 
 def test_several_text_columns_are_joined_in_the_order_given(read):

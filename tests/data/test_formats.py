@@ -206,8 +206,9 @@ def test_too_many_rows_are_refused(read, monkeypatch, name):
     assert pairs(read(FILES[name], name)) == ROWS  # the CSV has more lines than rows
     monkeypatch.setattr(source, "MAX_ROWS", 2)
     monkeypatch.setattr(source, "MAX_OBJECTS", 2)
-    with pytest.raises(InputError, match="over the limit of 2 "):
-        read(FILES[name], name)
+    for content in FILES[name], delimited([("text", "label"), *TICKETS[1:]]):
+        with pytest.raises(InputError, match="over the limit of 2 "):
+            read(content, "-")
 
 
 BAD = {

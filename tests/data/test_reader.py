@@ -164,7 +164,7 @@ def test_a_missing_or_oversized_file_is_refused(read, tmp_path, monkeypatch):
     ],
 )
 def test_a_western_windows_file_comes_out_right_however_late_its_accents(read, text):
-    for filler in (0, 140):
+    for filler in (1, 140):
         plain = f"{' '.join(TEXTS[1:] * 8)},a\n" * filler
         found = read(f"text,label\n{plain}{text},b\n".encode("cp1252"))
         assert (found.rows[-1].text, "read as cp125" in found.summary) == (text, True)

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import pytest
 
-from gptclf.data import objects as json_tables
 from gptclf.data import source
 from gptclf.data import texts as streaming
+from gptclf.data.formats import json as json_tables
 from gptclf.data.texts import open_texts
 from gptclf.errors import InputError
 from gptclf.records.config import Reading

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gptclf.data import parquet_output, workbook_output
+from gptclf.data.formats import parquet_output, workbook_output
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import write_table, writing
 from gptclf.errors import InputError

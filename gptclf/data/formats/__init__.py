@@ -9,9 +9,9 @@ from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 from gptclf.data.decoding import Document
-from gptclf.data.delimited import SUFFIXES, delimited_table
-from gptclf.data.folders import folder_table, is_litter
-from gptclf.data.objects import json_table
+from gptclf.data.formats.delimited import SUFFIXES, delimited_table
+from gptclf.data.formats.folders import folder_table, is_litter
+from gptclf.data.formats.json import json_table
 from gptclf.data.source import Source, open_source
 from gptclf.data.table import NoSuchPartError, Part, Record, Table, choose_part
 from gptclf.errors import InputError
@@ -66,7 +66,7 @@ def _table(source: Source, reading: Reading, plain: ReadText, stack: ExitStack) 
         except _BAD_ZIP as error:
             raise InputError(f"{source.name} is truncated, damaged or locked ({error})") from None
     if start == b"PAR1\x15" or (start and source.suffix == ".parquet"):
-        from gptclf.data.parquet import parquet_table
+        from gptclf.data.formats.parquet import parquet_table
 
         return parquet_table(source)
     if source.suffix in (".yml", ".yaml"):
@@ -92,7 +92,7 @@ def _packed_table(source: Source, reading: Reading, plain: ReadText, stack: Exit
     archive = ZipFile(source.open()) if source.open().read(2) == b"PK" else None
     names = archive.namelist() if archive else []
     if not archive or any(name.startswith("xl/") or name == "mimetype" for name in names):
-        from gptclf.data.workbook import workbook_table
+        from gptclf.data.formats.workbook import workbook_table
 
         return workbook_table(source, archive, reading.sheet)
     files = [name for name in names if all(x and not is_litter(x) for x in name.split("/"))]

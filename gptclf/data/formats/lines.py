@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import islice, zip_longest
 
 from gptclf.data.decoding import Document
-from gptclf.data.delimited import NO_SEPARATOR, SUFFIXES, delimited_table
+from gptclf.data.formats.delimited import NO_SEPARATOR, SUFFIXES, delimited_table
 from gptclf.data.header import MAX_TITLE_ROWS
 from gptclf.data.names import BELIEVED, is_usual, looks_like_name, rank
 from gptclf.data.table import Record, Table

@@ -15,7 +15,7 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from gptclf.data.sheet_xml import Padded, padded, scan_sheet
+from gptclf.data.formats.sheet_xml import Padded, padded, scan_sheet
 from gptclf.data.source import Source, check_size
 from gptclf.data.table import Part, Record, Table, choose_part
 from gptclf.errors import InputError

@@ -9,8 +9,10 @@ from gptclf.errors import InputError
 
 # calamine takes 32 bytes for each cell up to the last value, even for an empty one.
 HARMLESS_CELLS, MAX_CELLS_PER_VALUE = 4_000_000, 50
-_VALUE = re.compile(rb' r="([A-Z]{1,3})(\d{1,9})"[^>/]*><(?!/)')
-_STYLED = re.compile(rb'<(?:\w+:)?c(?=[^>]* s="(\d+)")[^>]* r="([A-Z]{1,3})(\d{1,9})"')
+_VALUE = re.compile(rb' r="([A-Z]{1,3})(\d{1,9})"[^>/]{0,99}><(?!/)')
+_STYLED = re.compile(
+    rb'<(?:\w+:)?c(?=[^>]{0,99} s="(\d{1,9})")[^>]{0,99} r="([A-Z]{1,3})(\d{1,9})"'
+)
 _TOKEN = re.compile(r'"([^"]*)"|\\(.)|([-() 0])|\[[^\]]*\]')
 
 Padded = list[tuple[int, str]]  # a row's cells that have such a format, as column and format

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile, islice, pairwise, zip_longest
 from typing import Any
 
+from gptclf.data import source as limits
 from gptclf.data.decoding import MAX_LINE, Document
 from gptclf.data.table import Record, Table
 from gptclf.errors import InputError
@@ -54,6 +55,9 @@ class _Dialect:
 def delimited_table(document: Document, reading: Reading, separator: str | None = None) -> Table:
     csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
     quote = reading.quote or '"'
+    many = document.source.limited and document.lines > limits.MAX_ROWS
+    if many and not any(quote in block for block in document.blocks()):
+        limits.check_rows(document.name, document.lines - 2)  # each line is a row, or the header
     separator = separator or _separator(document, quote)
     dialect = _Dialect(document, separator, quote, _has_spaced_quotes(document, separator, quote))
     if not reading.quote and _has_single_quotes(document, separator):
