@@ -187,8 +187,10 @@ def random_classifier(base, method, noise=0.1, **options):
     spec = make_spec(config, base, Dataset(["a", "b", "c"], False, {}, []))
     classifier = swap_head(base.model, spec)
     classifier.prepare_to_learn([range(0, 600, 2)])
-    for parameter in classifier.parameters():
-        parameter.data += torch.randn_like(parameter) * noise
+    for name, parameter in classifier.named_parameters():
+        change = torch.randn_like(parameter) * noise
+        if name != "token" or parameter.requires_grad:
+            parameter.data += change
     return classifier.eval()
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gptclf.backends.base import next_power_of_two
-from gptclf.model.attention import Causal
+from gptclf.model.attention import Causal, OneToken
 from gptclf.model.batch import Batch, Tokens, pack
-from gptclf.model.gpt import GPT
+from gptclf.model.gpt import GPT, last
 
 # One normalized vector for each text, at a depth. A depth is the number of blocks passed.
 Feature = tuple[Literal["mean", "last", "readout"], int]
@@ -21,7 +21,10 @@ Features = dict[Feature, Tensor]  # each [B, W]
 
 @dataclass(frozen=True)
 class Needs:
-    kv_depth: int = 0  # the keys and values of this many blocks
+    kv_depth: int = 0  # the keys and values of the blocks up to this depth
+    # Before this depth, they give way to the state that `readout_from` reaches after each text.
+    readout_at: int = 0
+    readout_from: int = 0
     hidden_at: int | None = None  # every token's hidden state at this depth
     pooled: tuple[Feature, ...] = ()  # the mean or the last token, at these depths
 
@@ -38,9 +41,10 @@ class Activations(NamedTuple):
     """What was not needed has a size of 0 on its second axis."""
 
     batch: Batch
-    kv: Tensor  # [T, kv_depth, 2, G, D], in the backbone's precision
+    kv: Tensor  # [T, kv_depth - readout_at, 2, G, D], in the backbone's precision
     hidden: Tensor  # [T, W]
     pooled: Tensor  # [B, W for each pooled feature]
+    readout: Tensor  # [B, W]
 
     def padded(self) -> Activations:
         """Add rows and cells that nothing reads, to give them a shape that recurs."""
@@ -51,7 +55,7 @@ class Activations(NamedTuple):
             torch.cat([part, part.new_zeros(rows - len(part), *part.shape[1:])])
             for part in (tokens, positions, self.kv, self.hidden)
         )
-        return Activations(Batch(tokens, positions, grid, lengths), kv, hidden, self.pooled)
+        return self._replace(batch=Batch(tokens, positions, grid, lengths), kv=kv, hidden=hidden)
 
 
 @torch.no_grad()
@@ -81,8 +85,19 @@ def compute_activations(backbone: GPT, texts: Sequence[Tokens], needs: Needs) ->
     if needs.kv_depth > needs.depth:
         rope = backbone.rope(batch.positions, backbone.config.window_of(needs.depth))
         keep(needs.depth, backbone.blocks[needs.depth].before_attention(x, rope, {})[1])
-    pooled = [x.new_empty(len(texts), 0), *(features[feature] for feature in needs.pooled)]
-    return Activations(batch, all_kv, hidden, torch.cat(pooled, 1))
+    readout = nothing = x.new_empty(len(texts), 0)
+    if needs.readout_at:
+        readout = _readout_state(backbone, batch, all_kv, needs)
+        all_kv = all_kv[:, needs.readout_at :].contiguous()
+    pooled = torch.cat([nothing, *(features[feature] for feature in needs.pooled)], 1)
+    return Activations(batch, all_kv, hidden, pooled, readout)
+
+
+def _readout_state(backbone: GPT, batch: Batch, kv: Tensor, needs: Needs) -> Tensor:
+    positions = batch.lengths  # each token's is just after its text
+    x = backbone.embed(torch.full_like(positions, needs.readout_from))
+    x, layers = backbone.add_positions(x, positions), backbone.layers()[: needs.readout_at]
+    return last(backbone.run(x, positions, OneToken(batch, kv).attend, layers))
 
 
 def pool(x: Tensor, depth: int, batch: Batch, wanted: Sequence[Feature]) -> Features:

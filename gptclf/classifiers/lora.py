@@ -1,5 +1,6 @@
 """Low-rank adapters, and the method `lora`, in which they act on every token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -26,14 +27,14 @@ class LowRank:
 class BlockLora(nn.Module):
     """The adapters of a block's projections. `up` starts at zero, and so does its effect."""
 
-    def __init__(self, block: Block, spec: ClassifierSpec) -> None:
+    def __init__(self, block: Block, rank: int, modules: Sequence[str]) -> None:
         super().__init__()
         self.down, self.up = nn.ParameterDict(), nn.ParameterDict()
-        for name in spec.modules:
+        for name in modules:
             outputs, inputs = getattr(block, name).weight.shape
             bound = inputs**-0.5
-            self.down[name] = torch.empty(inputs, spec.rank).uniform_(-bound, bound)
-            self.up[name] = torch.zeros(spec.rank, outputs)
+            self.down[name] = torch.empty(inputs, rank).uniform_(-bound, bound)
+            self.up[name] = torch.zeros(rank, outputs)
 
     def forward(self) -> Adapters:
         return {name: LowRank(down, self.up[name]) for name, down in self.down.items()}
@@ -45,7 +46,9 @@ class Lora(TunedBody):
     def __init__(self, base: GPT, spec: ClassifierSpec) -> None:
         super().__init__(base, spec)
         self.needs = Needs(hidden_at=0)
-        self.adapters = nn.ModuleList(BlockLora(block, spec) for block in base.blocks)
+        self.adapters = nn.ModuleList(
+            BlockLora(block, spec.rank, spec.modules) for block in base.blocks
+        )
 
     def body(
         self, backbone: GPT, activations: Activations

@@ -67,22 +67,27 @@ class Causal(NamedTuple):
 class OneToken:
     """One more token for each of B texts attends to itself, and to its text's keys and values."""
 
-    def __init__(self, batch: Batch, kv: Tensor, dropout: float) -> None:
-        """`kv` is [T, layers, 2, G, D], for the rows of the batch."""
+    def __init__(self, batch: Batch, kv: Tensor, dropout: float = 0, first_layer: int = 0) -> None:
+        """`kv` is [T, layers, 2, G, D], for the rows of the batch, from `first_layer` on.
+
+        `dropout` hides that share of the tokens from all layers, and of the attention weights.
+        """
         _, layers, _, self.kv_heads, head_size = kv.shape
         self.vectors = kv.reshape(-1, head_size)
         heads = torch.arange(2 * self.kv_heads, device=kv.device).view(2, 1, -1, 1)
         self.in_first_layer = (batch.grid[:, None] * (layers * 2 * self.kv_heads) + heads).flatten()
         cells = torch.arange(batch.grid.shape[1], device=kv.device)
         distances = (batch.lengths[:, None] - cells)[:, None, None]  # [B, 1, 1, L]
-        self.mask = cache(
-            lambda window: as_mask(distances, window).masked_fill(distances == 0, -torch.inf)
-        )
-        self.dropout = dropout
+        hidden = distances == 0
+        if dropout:  # never the start token, on which idle heads rest
+            hidden |= (torch.rand(hidden.shape, device=kv.device) < dropout) & (cells > 0)
+        self.mask = cache(lambda window: as_mask(distances, window).masked_fill(hidden, -torch.inf))
+        self.dropout, self.first_layer = dropout, first_layer
 
     def attend(self, layer: int, q: Tensor, kv: Tensor, window: int) -> Tensor:
         texts, _, head_size = q.shape
-        found = self.vectors[layer * 2 * self.kv_heads :].index_select(0, self.in_first_layer)
+        start = (layer - self.first_layer) * 2 * self.kv_heads
+        found = self.vectors[start:].index_select(0, self.in_first_layer)
         k, v = found.view(2, texts, self.kv_heads, -1, head_size)
         own_k, own_v = kv[:, :, :, None].float().unbind(1)  # [B, G, 1, D]
         q = q.unflatten(1, (self.kv_heads, -1)) * head_size**-0.5  # [B, G, H / G, D]

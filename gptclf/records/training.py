@@ -20,6 +20,9 @@ class Settings(Schema):
     lr: float
     head_lr: float
     epochs: int
+    stops_early: bool = False  # once the validation loss no longer falls
+    averages: bool = False  # the weights over its steps, in place of a decaying learning rate
+    learns_validation: bool = False  # at the end, once those rows have made their choices
     batch_size: int
     seed: int
     target_precision: float | None = None
@@ -78,9 +81,9 @@ class Training(Schema):
 
     @property
     def under_trained(self) -> bool:
-        """Whether nothing shows that it has learned all it can: no epoch beat the last one."""
+        """Whether it may have more to learn: it ran every epoch, and none beat the last one."""
         losses = [epoch.validation_loss or 0 for epoch in self.epochs]
-        return bool(losses) and min(losses) == losses[-1]
+        return len(losses) >= max(self.settings.epochs, 1) and min(losses) == losses[-1]
 
     @property
     def held_back(self) -> bool:

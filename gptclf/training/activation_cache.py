@@ -96,7 +96,7 @@ class ActivationCache:
         """Store every row's activations in memory if they fit, or else on disk if it has room."""
         tokens = sum(len(self.texts[row]) for row in self.shard.tolist())
         size = tokens * (self.example.kv[0].nbytes + self.example.hidden[0].nbytes)
-        size += len(self.shard) * self.example.pooled.nbytes
+        size += len(self.shard) * (self.example.pooled.nbytes + self.example.readout.nbytes)
         folder, gigabytes = tempfile.gettempdir(), math.ceil(size / 1e9)
         if size <= self.backend.activation_budget():
             self.stored = _Stored(self, MemoryStorage, reporter)
@@ -161,16 +161,18 @@ class _Stored:
         total = int(self.lengths[source.shard].sum())
         self.kv, self.hidden = storage(example.kv, total), storage(example.hidden, total)
         self.features = storage(example.pooled, len(source.shard))
+        self.readouts = storage(example.readout, len(source.shard))
         self.tokens, self.positions = torch.empty(2, total, dtype=torch.long)
         # `paths` has the stored rows of each text's tokens, and `starts` says where each begins.
         self.paths = torch.empty(total, dtype=torch.long)
         self.starts, self.numbers = torch.empty_like(self.lengths), torch.empty_like(self.lengths)
         done = stored = texts = 0
         for rows in source.batches(source.shard):
-            (batch, kv, hidden, pooled), lengths = source.read(rows), self.lengths[rows]
+            (batch, kv, hidden, pooled, readout), lengths = source.read(rows), self.lengths[rows]
             self.kv.append(kv)
             self.hidden.append(hidden)
             self.features.append(pooled)
+            self.readouts.append(readout)
             new = slice(stored, stored + len(batch.tokens))
             self.tokens[new], self.positions[new] = batch.tokens, batch.positions
             paths = batch.grid[batch.mask] + stored
@@ -190,6 +192,7 @@ class _Stored:
             kv=self.kv.read(stored),
             hidden=self.hidden.read(stored),
             pooled=self.features.read(self.numbers[rows]),
+            readout=self.readouts.read(self.numbers[rows]),
         )
 
 

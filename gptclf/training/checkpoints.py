@@ -1,5 +1,6 @@
 """The latest checkpoint, from which a killed run goes on, and the best one, which it keeps."""
 
+import math
 import pickle
 import time
 from contextlib import suppress
@@ -17,6 +18,10 @@ from gptclf.training.linear_fits import Examples, calibrate
 from gptclf.training.loop import Loop
 
 SECONDS_BETWEEN = 60.0
+# Training goes on while about so many steps, or else an epoch, take this share off the loss.
+PATIENCE_STEPS, MIN_GAIN = 50, 0.005
+MIN_EPOCHS = 3  # before which `out_head` may still trail `pool_head`, and add nothing to it
+_SAVED = ("chosen_epoch", "weights", "scales", "bias", "penalty", "logits")
 
 
 class Checkpoints:
@@ -66,7 +71,9 @@ class BestCheckpoint:
         self.loop, self.classifier, self.rows, self.targets = loop, loop.classifier, rows, targets
         self.epochs: list[Epoch] = []
         self.chosen_epoch = 0
-        self.weights: dict[str, Tensor] = {}  # that epoch's, with the calibration worked in
+        self.weights: dict[str, Tensor] = {}  # that epoch's
+        self.scales = self.bias = torch.empty(0)  # which calibrate its heads
+        self.penalty = 0.0  # of `pool_head`
         self.logits = torch.empty(0)  # what those weights make of the validation rows
 
     def consider(self, train_loss: float, forgetting: Forgetting | None = None) -> Epoch:
@@ -87,25 +94,47 @@ class BestCheckpoint:
         self.epochs.append(epoch)
         if self._rank(epoch) <= min(map(self._rank, self.epochs)):
             self.chosen_epoch, self.logits = len(self.epochs), logits
-            scales = dict(zip(("out_head", "pool_head"), found.weights, strict=False))
+            self.scales, self.bias = found.weights, bias
             self.weights.clear()  # first, so that there are never two copies
             for name, tensor in self.classifier.state_dict().items():
-                self.weights[name] = tensor * scales.get(name.partition(".")[0], 1)
-            self.weights["out_head.bias"] += bias
+                self.weights[name] = tensor.clone()
         return epoch
 
+    def has_stalled(self) -> bool:
+        """Return whether the validation loss has stopped falling, as rank 0 sees it."""
+        losses = [epoch.validation_loss for epoch in self.epochs if epoch.validation_loss]
+        patience = math.ceil(PATIENCE_STEPS / self.loop.steps_per_epoch)
+        earlier, recent = losses[:-patience], losses[-patience:]
+        stalled = torch.tensor([False])
+        if earlier and len(losses) >= MIN_EPOCHS:
+            stalled[0] = min(recent) > (1 - MIN_GAIN) * min(earlier)
+        self.loop.workers.broadcast([stalled])
+        return bool(stalled)
+
+    def put_back(self) -> None:
+        """Give the classifier rank 0's best weights, as they were in training."""
+        self.classifier.load_state_dict(self.weights)
+        self.loop.workers.broadcast(self.classifier.state_dict().values())
+
+    @torch.no_grad()
+    def calibrate(self) -> None:
+        """Work the calibration into the classifier's heads."""
+        classifier = self.classifier.eval()
+        heads = filter(None, [classifier.out_head, classifier.pool_head])
+        for head, scale in zip(heads, self.scales.tolist(), strict=True):
+            head.weight *= scale
+            head.bias *= scale
+        classifier.out_head.bias += self.bias.to(classifier.out_head.bias.device)
+        self.loop.workers.broadcast(classifier.state_dict().values())
+
     def state(self) -> dict[str, Any]:
-        return {
-            "epochs": [epoch.model_dump() for epoch in self.epochs],
-            "chosen_epoch": self.chosen_epoch,
-            "weights": self.weights,
-            "logits": self.logits,
-        }
+        epochs = [epoch.model_dump() for epoch in self.epochs]
+        return {"epochs": epochs} | {name: getattr(self, name) for name in _SAVED}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.epochs = [Epoch(**epoch) for epoch in state["epochs"]]
-        self.chosen_epoch = state["chosen_epoch"]
-        self.weights, self.logits = state["weights"], state["logits"]
+        for name in _SAVED:
+            setattr(self, name, state[name])
 
     def _rank(self, epoch: Epoch) -> tuple[bool, float]:
         forgot = epoch.forgetting is not None and epoch.forgetting.blocks

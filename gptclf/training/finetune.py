@@ -23,7 +23,7 @@ from gptclf.model.checkpoint import Base
 from gptclf.model.config import ModelConfig
 from gptclf.model.tokenizer import Tokenizer
 from gptclf.progress import SILENT, Reporter
-from gptclf.records.classifier import METHODS, ClassifierSpec, Tokenization
+from gptclf.records.classifier import METHODS, ClassifierSpec, Method, Tokenization
 from gptclf.records.config import RunConfig
 from gptclf.records.data import SPLITS, Split
 from gptclf.records.training import Epoch, Evaluation, Forgetting, Prediction, Settings, Training
@@ -39,9 +39,12 @@ MAX_TOKENS = 256
 RANK = 16
 BATCH_SIZE = 32
 
-# Few rows get more epochs, to reach a useful number of steps. Very many get one.
+# A tuned body gets more epochs from few rows, to reach a useful number of steps, and one from many.
 MIN_STEPS, MAX_EPOCHS, ROWS_FOR_ONE_EPOCH = 150, 10, 48_000
-ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 3e-3
+MAX_ROWS_SEEN = 200_000  # over all the epochs of a frozen body, which are cheap
+ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 2e-3
+# The validation rows are learned last, among as many training rows, at this share of the rate.
+LAST_EPOCHS, LAST_RATE = 2, 0.5
 # A mix holds the body near the base, so the head must do more of the learning.
 MIXED_HEAD_RATE = 10
 
@@ -60,6 +63,8 @@ def make_encoding(
     return Tokenization(
         start_token=tokenizer.start,
         max_tokens=limit,
+        # A tuned body can be exported, and transformers can cut a text only at one end.
+        keep="start" if METHODS[config.method].tunes_body else "ends",
         keep_empty_fields=True,
         question=tuple(question),
     )
@@ -81,6 +86,7 @@ def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> ClassifierSpec
         depth=model.layers,
         rank=(config.rank or RANK) if METHODS[method].has_adapters else 0,
         modules=tuple(name for name in MODULES if name in (config.modules or MODULES)),
+        adapters_from=model.layers // 2 if method == "readout" else 0,
         readout_from=base.tokenizer.newline,
         mean_at=mean_at,
         last_at=last_at,
@@ -95,13 +101,14 @@ def make_settings(config: RunConfig, rows: int, name: MethodName | None = None) 
     batch_size = config.batch_size or batch_size
     if mix := config.mix or (USUAL_MIX if config.mix_data else 0):
         head_lr *= MIXED_HEAD_RATE
-    steps = math.ceil(max(rows, 1) / batch_size)
-    usual = 1 if rows >= ROWS_FOR_ONE_EPOCH else method.epochs
-    epochs = max(usual, min(math.ceil(MIN_STEPS / steps), MAX_EPOCHS)) if method.epochs else 0
+    frozen = bool(method.epochs) and not method.tunes_body
     return Settings(
         lr=config.lr or lr,
         head_lr=head_lr * config.lr / lr if config.lr else head_lr,
-        epochs=config.epochs or epochs,
+        epochs=config.epochs or _usual_epochs(method, max(rows, 1), batch_size),
+        stops_early=frozen and not config.epochs,
+        averages=frozen,
+        learns_validation=frozen and not config.validation,  # a file of them stays held out
         batch_size=batch_size,
         seed=config.seed,
         target_precision=config.target_precision,
@@ -110,6 +117,13 @@ def make_settings(config: RunConfig, rows: int, name: MethodName | None = None) 
         early_exit=config.early_exit,
         max_exit_cost=config.max_exit_cost,
     )
+
+
+def _usual_epochs(method: Method, rows: int, batch_size: int) -> int:
+    if not method.tunes_body:
+        return min(method.epochs, max(MAX_ROWS_SEEN // rows, 1))
+    usual = 1 if rows >= ROWS_FOR_ONE_EPOCH else method.epochs
+    return max(usual, min(math.ceil(MIN_STEPS / math.ceil(rows / batch_size)), MAX_EPOCHS))
 
 
 MAX_POOLED = 20_000  # rows of a split that `pool_head` is fitted or judged on, to bound memory
@@ -153,13 +167,18 @@ class Trainer:
                 cache.fill(cleanup, self.reporter)
             best, resumed_at = self._run_epochs(classifier, cache, targets, rows)
             probs = self._finish(classifier, cache, targets, rows, best)
+            known = targets[rows.validation].cpu()
+            thresholds = classifier.task.fit_thresholds(probs, known, settings.target_precision)
+            classifier.spec = classifier.spec.model_copy(update={"thresholds": thresholds})
+            # Early exits were checked against these very weights, which must then stay.
+            learns = settings.learns_validation and len(rows.judging) > 0 and not classifier.exits
+            if learns:
+                self._learn_validation(best, targets, rows)
 
-        known = targets[rows.validation].cpu()
-        thresholds = classifier.task.fit_thresholds(probs, known, settings.target_precision)
-        classifier.spec = classifier.spec.model_copy(update={"thresholds": thresholds})
         epochs = {
             "epochs": best.epochs,
             "chosen_epoch": best.chosen_epoch,
+            "learned_validation": learns,
             "resumed_at": resumed_at,
         }
         training = self._record(started, len(rows.train), truncated).model_copy(update=epochs)
@@ -224,25 +243,55 @@ class Trainer:
             best.restore(saved.pop("best"))
             self.reporter.say(f"Resuming after step {loop.steps_done:,}")
         workers.require_same_step(resumed_at := loop.steps_done)
-        for epoch_loss in loop.steps():
+        stopped = settings.stops_early and best.has_stalled()
+        for epoch_loss in () if stopped else loop.steps():
             if epoch_loss is not None:
                 # Without a filled cache, it is the first epoch that yields the pooled features.
                 if not best.epochs:
-                    self._fit_pool_head(loop, targets, rows)
-                workers.broadcast(classifier.state_dict().values())  # machines round differently
-                forgetting = self.run_suite(classifier) if workers.is_rank_zero else None
-                self.reporter.say(_in_words(best.consider(epoch_loss, forgetting)))
+                    best.penalty = self._fit_pool_head(loop, targets, rows.fitting, rows.judging)
+                # Machines round differently.
+                workers.broadcast([*classifier.state_dict().values(), *loop.average])
+                with loop.averaged():
+                    forgetting = self.run_suite(classifier) if workers.is_rank_zero else None
+                    self.reporter.say(_in_words(best.consider(epoch_loss, forgetting)))
             if checkpoints and workers.is_rank_zero and (epoch_loss is not None or checkpoints.due):
                 checkpoints.save({"loop": loop.state(), "best": best.state()})
+            if epoch_loss is not None and settings.stops_early and best.has_stalled():
+                break
         return best, resumed_at
 
-    def _fit_pool_head(self, loop: Loop, targets: Tensor, rows: RowRoles) -> None:
+    def _fit_pool_head(
+        self,
+        loop: Loop,
+        targets: Tensor,
+        fitting: Tensor,
+        judging: Tensor,
+        penalty: float | None = None,
+    ) -> float:
+        """Return its penalty, which only rank 0 needs to know."""
         if head := loop.classifier.pool_head:
-            train = Examples(loop.cache.pooled(rows.fitting), targets[rows.fitting])
-            validation = Examples(loop.cache.pooled(rows.judging), targets[rows.judging])
+            train, validation = (
+                Examples(loop.cache.pooled(own), targets[own]) for own in (fitting, judging)
+            )
             if self.workers.is_rank_zero:
                 task, dtype = loop.classifier.task, self.engine.dtype
-                fit_linear_head(head, train, validation, task, loop.prior, dtype)
+                return fit_linear_head(head, train, validation, task, loop.prior, dtype, penalty)
+        return 0
+
+    def _learn_validation(self, best: BestCheckpoint, targets: Tensor, rows: RowRoles) -> None:
+        """Go on from the best epoch with those rows too, and keep their calibration."""
+        usual, new, nothing = self.settings, rows.judging, rows.judging[:0]
+        rates = {"lr": usual.lr * LAST_RATE, "head_lr": usual.head_lr * LAST_RATE}
+        settings = usual.model_copy(update=rates | {"epochs": LAST_EPOCHS, "averages": False})
+        best.put_back()
+        some = torch.cat([rows.fitting[: len(new)], new])
+        loop = Loop(best.classifier, best.loop.cache, targets, settings, self.reporter, rows=some)
+        for _ in loop.steps("Validation rows"):
+            pass
+        self._fit_pool_head(
+            best.loop, targets, torch.cat([rows.fitting, new]), nothing, best.penalty
+        )
+        best.calibrate()
 
     def _finish(
         self,
@@ -253,10 +302,10 @@ class Trainer:
         best: BestCheckpoint,
     ) -> Tensor:
         """Give the classifier its final weights, and return its validation probabilities."""
-        classifier.load_state_dict(best.weights)
-        classifier.eval()
+        best.put_back()
+        best.calibrate()
         logits = best.logits.to(self.engine.device)
-        self.workers.broadcast([logits, *classifier.state_dict().values()])
+        self.workers.broadcast([logits])
         if classifier.method.tunes_body:
             some = rows.fitting[:ROWS_TO_FOLD_BIAS].sort().values
             fold_bias(

@@ -1,6 +1,7 @@
 """The fits that need no epochs: `pool_head`, how far to trust each head, and `out_head`'s bias."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -33,34 +34,38 @@ def fit_linear_head(
     task: Task,
     prior: Tensor,
     dtype: torch.dtype,
-) -> None:
-    """Fit a logistic regression, with the penalty that the validation rows prefer.
+    penalty: float | None = None,
+) -> float:
+    """Fit a logistic regression, and return the penalty, which the validation rows choose.
 
     Like `out_head`, it learns what a text adds to the `prior`. It standardises the inputs in place.
+    Given a `penalty`, it goes on from the weights that the head has.
     """
     spread, mean = standardising(train.inputs)
     rows, held_out = (x.inputs.sub_(mean).div_(spread).to(dtype) for x in (train, validation))
-    weight = torch.zeros_like(head.weight, requires_grad=True)
-    bias = torch.zeros_like(head.bias, requires_grad=True)
+    weight, bias = torch.zeros_like(head.weight), torch.zeros_like(head.bias)
+    if penalty:
+        weight, bias = head.weight * spread, head.bias + head.weight @ mean
+    penalties = _PENALTIES if len(held_out) else [penalty or _PENALTY_WITHOUT_VALIDATION]
 
     def logits(features: Tensor) -> Tensor:
         return F.linear(features, weight.to(dtype)) + bias
 
-    best = torch.inf
-    for penalty in _PENALTIES if len(held_out) else [_PENALTY_WITHOUT_VALIDATION]:
+    def loss(penalty: float) -> Tensor:
+        fit = task.loss(logits(rows) + prior, train.targets)
+        return (fit + penalty / 2 * weight.square().sum()) / len(rows)
 
-        def loss(penalty: float = penalty) -> Tensor:
-            fit = task.loss(logits(rows) + prior, train.targets)
-            return (fit + penalty / 2 * weight.square().sum()) / len(rows)
-
-        minimise(loss, [weight, bias])
+    best, chosen = torch.inf, penalties[0]
+    for tried in penalties:
+        minimise(partial(loss, tried), [weight.requires_grad_(), bias.requires_grad_()])
         judged = Examples(logits(held_out).detach()[:, None], validation.targets)
         found = calibrate(judged, task, prior).loss
         if found >= best:
             break
-        best = found
+        best, chosen = found, tried
         head.weight.copy_(weight.detach() / spread)
         head.bias.copy_(bias.detach() - head.weight @ mean)
+    return chosen
 
 
 class Calibration(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -76,7 +77,9 @@ class Mix:
         return F.kl_div(after, before, reduction="batchmean", log_target=True)
 
 
-WARM_UP = 0.06  # of all steps. The learning rate then falls linearly to zero
+WARM_UP = 0.06  # of all steps, if the learning rate then falls linearly to zero
+STEADY_WARM_UP = 0.25  # of an epoch, if it then stays, and the weights are averaged
+AVERAGING_POWER = 3  # step n counts as n to this power, so the average follows the last fifth
 LABEL_SMOOTHING = 0.05
 MAX_GRADIENT_NORM = 1.0
 SORTED_TOGETHER = 4  # batches
@@ -85,15 +88,15 @@ MAX_GRAPHED_TOKENS = 4096  # a larger step keeps a GPU busy without a graph
 
 def step_bytes(model: ModelConfig, method: MethodName, dtype: torch.dtype) -> int:
     """Return about how much a step holds for each token of its texts, until its backward pass."""
-    if not METHODS[method].tunes_body:  # the keys and values, as read and then as laid out
-        return 2 * model.kv_size * dtype.itemsize if method == "readout" else 1
+    if not METHODS[method].tunes_body:  # the upper half's keys and values, as read and as laid out
+        return model.kv_size * dtype.itemsize if method == "readout" else 1
     mlp = (4 if model.gated_mlp else 2) * model.mlp_width
     one_block = 4 * 4 * model.width + (mlp + 5 * model.heads * model.head_size) * dtype.itemsize
     return one_block * (1 if method == "last-block" else model.layers)
 
 
 class Loop:
-    """Trains on the first rows of the cache, one for each of the `targets`."""
+    """The `targets` are those of the cache's first rows. It trains on all of them, or on `rows`."""
 
     def __init__(
         self,
@@ -103,7 +106,9 @@ class Loop:
         settings: Settings,
         reporter: Reporter,
         mix: Mix | None = None,
+        rows: Tensor | None = None,
     ) -> None:
+        self.rows = torch.arange(len(targets)) if rows is None else rows
         self.classifier, self.cache, self.targets, self.mix = classifier, cache, targets, mix
         self.settings, self.reporter = settings, reporter
         self.workers, self.backend = cache.workers, cache.backend
@@ -113,7 +118,8 @@ class Loop:
         others = [p for p in self.trainable if all(p is not own for own in head)]
         groups = [{"params": head}, {"params": others}]
         self.optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
-        self.steps_per_epoch = math.ceil(len(targets) / settings.batch_size)
+        self.average = [p.detach().clone() for p in self.trainable if settings.averages]
+        self.steps_per_epoch = math.ceil(len(self.rows) / settings.batch_size)
         self.steps_done = 0
         self.losses = torch.zeros(settings.epochs, device=targets.device)  # summed over rows
         dtype = DTYPES[self.backend.training_precision]
@@ -124,7 +130,7 @@ class Loop:
         # A graph adds to gradients that stay in place, and an all-reduce would replace them.
         self._graphed = self.backend.graphed(self._backward) if self.workers.size == 1 else None
 
-    def steps(self) -> Iterator[float | None]:
+    def steps(self, title: str = "Epoch") -> Iterator[float | None]:
         """Yield after each step: the epoch's mean loss if it has just ended, and else None."""
         epochs, per_epoch = self.settings.epochs, self.steps_per_epoch
         for epoch in range(self.steps_done // per_epoch, epochs):
@@ -132,14 +138,21 @@ class Loop:
             self.classifier.train()
             for done in range(self.steps_done % per_epoch + 1, per_epoch + 1):
                 self.losses[epoch] += self._step(batches[done - 1])
-                self.reporter.progress(f"Epoch {epoch + 1}/{epochs}", done, per_epoch)
+                self.reporter.progress(f"{title} {epoch + 1}/{epochs}", done, per_epoch)
                 if done % 50 == 0:  # not more often, because looking waits for a GPU's queued work
                     self._require_finite(epoch, [self.losses])
                 if done < per_epoch:
                     yield None
             self._require_finite(epoch, [self.losses, *self.trainable])
             self.classifier.eval()
-            yield self.losses[epoch].item() / len(self.targets)
+            yield self.losses[epoch].item() / len(self.rows)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Let the classifier have the average of its weights, if that is being kept."""
+        self._swap_average()
+        yield
+        self._swap_average()
 
     def state(self) -> dict[str, Any]:
         """Return all that `restore` needs for the run to go on as if it had never stopped."""
@@ -147,6 +160,7 @@ class Loop:
             "done": self.steps_done,
             "losses": self.losses,
             "weights": self.classifier.state_dict(),
+            "average": self.average,
             "optimizer": self.optimizer.state_dict(),
             "random": self.backend.rng_state(),
         }
@@ -155,8 +169,17 @@ class Loop:
         self.steps_done = state["done"]
         self.losses.copy_(state["losses"])
         self.classifier.load_state_dict(state["weights"])
+        for own, saved in zip(self.average, state["average"], strict=True):
+            own.copy_(saved)
         self.optimizer.load_state_dict(state["optimizer"])
         self.backend.set_rng_state(state["random"])
+
+    def _swap_average(self) -> None:
+        """The weights stay where they are in memory, as a CUDA graph needs."""
+        for at, average in enumerate(self.average):
+            weight = self.trainable[at].detach()
+            self.average[at] = weight.clone()
+            weight.copy_(average)
 
     def _batches(self, epoch: int) -> list[Tensor]:
         """Return the worker's shard of each batch, in random order.
@@ -165,7 +188,7 @@ class Loop:
         because where length goes with the label, a batch of one length would be of one class.
         """
         shuffle = torch.Generator().manual_seed(self.settings.seed + epoch * 2**32)
-        order = torch.randperm(len(self.targets), generator=shuffle)
+        order = self.rows[torch.randperm(len(self.rows), generator=shuffle)]
         drawn = self.workers.shard(order).tensor_split(self.steps_per_epoch)
         batches: list[Tensor] = []
         for start in range(0, len(drawn), SORTED_TOGETHER):
@@ -177,16 +200,23 @@ class Loop:
     def _step(self, batch: Tensor) -> Tensor:
         loss = self.workers.all_reduce(self._accumulate_gradients(batch), self.trainable)
         nn.utils.clip_grad_norm_(self.trainable, MAX_GRADIENT_NORM, foreach=True)
-        steps, done = self.settings.epochs * self.steps_per_epoch, self.steps_done
-        warm_up = math.ceil(WARM_UP * steps)
-        share = min((done + 1) / warm_up, (steps - done) / (steps - warm_up + 1))
         rates = self.settings.head_lr, self.settings.lr
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate * share
+            group["lr"] = rate * self._share_of_rate()
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=self._graphed is None)
         self.steps_done += 1
+        if self.average:
+            share = (AVERAGING_POWER + 1) / (AVERAGING_POWER + self.steps_done)
+            torch._foreach_lerp_(self.average, [p.detach() for p in self.trainable], share)
         return loss
+
+    def _share_of_rate(self) -> float:
+        steps, done = self.settings.epochs * self.steps_per_epoch, self.steps_done
+        if self.settings.averages:
+            return min((done + 1) / math.ceil(STEADY_WARM_UP * self.steps_per_epoch), 1)
+        warm_up = math.ceil(WARM_UP * steps)
+        return min((done + 1) / warm_up, (steps - done) / (steps - warm_up + 1))
 
     def _accumulate_gradients(self, batch: Tensor) -> Tensor:
         """Return the batch's loss. If memory runs out, start again with smaller micro-batches."""
@@ -224,7 +254,7 @@ class Loop:
     def _backward(self, activations: Activations, targets: Tensor) -> Tensor:
         logits = self.classifier(self.cache.backbone, activations) + self.prior
         loss = self.classifier.task.loss(logits, targets, LABEL_SMOOTHING)
-        (loss * self.steps_per_epoch / len(self.targets)).backward()  # the mean over a usual batch
+        (loss * self.steps_per_epoch / len(self.rows)).backward()  # the mean over a usual batch
         return loss.detach()
 
     def _cells(self, rows: Tensor) -> int:

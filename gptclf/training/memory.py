@@ -52,11 +52,11 @@ def memory_needed(
         0 if method.tunes_body else min(len(texts), MAX_POOLED) * _POOLED_FEATURES * model.width
     )
 
-    kept = model.kv_size * dtype.itemsize if name == "readout" else model.width * 4
+    kept = model.kv_size * dtype.itemsize // 2 if name == "readout" else model.width * 4
     cache = sum(lengths) * kept if sum(lengths) * kept <= ACTIVATION_BUDGET else 0  # or on disk
     batch_size = make_settings(config, len(dataset.splits["train"])).batch_size
     step = _step(lengths, batch_size, step_bytes(model, name, dtype))
-    frozen_pass = min(sum(lengths), backend.tokens_per_batch) * (kept + 16 * model.mlp_width)
+    frozen_pass = min(sum(lengths), backend.tokens_per_batch) * (3 * kept + 16 * model.mlp_width)
     training = cache + max(step, frozen_pass) + 6 * pooled + mix
     # Three copies of seven features, and matrices that compare each text with every other.
     few_shot = len(texts) * (84 * model.width + 36 * len(texts)) if dataset.few_shot else 0
@@ -88,7 +88,8 @@ def trained_weights(model: ModelConfig, method: MethodName, rank: int) -> int:
     if METHODS[method].has_adapters:
         attention = (2 * model.heads + 2 * model.kv_heads) * model.head_size
         mlp = (3 if model.gated_mlp else 2) * model.mlp_width
-        return model.layers * rank * (4 * model.width + attention + mlp)
+        layers = model.layers - (model.layers // 2 if method == "readout" else 0)
+        return layers * rank * (4 * model.width + attention + mlp)
     return {"last-block": 1, "full": model.layers}.get(method, 0) * model.block_size
 
 
