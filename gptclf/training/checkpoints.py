@@ -3,7 +3,8 @@
 import math
 import pickle
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,8 +21,7 @@ from gptclf.training.loop import Loop
 SECONDS_BETWEEN = 60.0
 # Training goes on while about so many steps, or else an epoch, take this share off the loss.
 PATIENCE_STEPS, MIN_GAIN = 50, 0.005
-MIN_EPOCHS = 3  # before which `out_head` may still trail `pool_head`, and add nothing to it
-_SAVED = ("chosen_epoch", "weights", "scales", "bias", "penalty", "logits")
+_SAVED = ("chosen_epoch", "weights", "scales", "bias", "penalty", "logits", "own_losses")
 
 
 class Checkpoints:
@@ -70,6 +70,7 @@ class BestCheckpoint:
     def __init__(self, loop: Loop, rows: Tensor, targets: Tensor) -> None:
         self.loop, self.classifier, self.rows, self.targets = loop, loop.classifier, rows, targets
         self.epochs: list[Epoch] = []
+        self.own_losses: list[float] = []  # of `out_head` alone, after each epoch
         self.chosen_epoch = 0
         self.weights: dict[str, Tensor] = {}  # that epoch's
         self.scales = self.bias = torch.empty(0)  # which calibrate its heads
@@ -92,6 +93,9 @@ class BestCheckpoint:
             forgetting=forgetting,
         )
         self.epochs.append(epoch)
+        if known.any():
+            alone = Examples(heads[known, :1], self.targets[known])
+            self.own_losses.append(calibrate(alone, task, prior).loss)
         if self._rank(epoch) <= min(map(self._rank, self.epochs)):
             self.chosen_epoch, self.logits = len(self.epochs), logits
             self.scales, self.bias = found.weights, bias
@@ -101,15 +105,31 @@ class BestCheckpoint:
         return epoch
 
     def has_stalled(self) -> bool:
-        """Return whether the validation loss has stopped falling, as rank 0 sees it."""
-        losses = [epoch.validation_loss for epoch in self.epochs if epoch.validation_loss]
+        """Return whether the validation loss has stopped falling, as rank 0 sees it.
+
+        It is that of `out_head` alone, whose gains do not show while it trails `pool_head`.
+        """
         patience = math.ceil(PATIENCE_STEPS / self.loop.steps_per_epoch)
-        earlier, recent = losses[:-patience], losses[-patience:]
-        stalled = torch.tensor([False])
-        if earlier and len(losses) >= MIN_EPOCHS:
-            stalled[0] = min(recent) > (1 - MIN_GAIN) * min(earlier)
+        earlier, recent = self.own_losses[:-patience], self.own_losses[-patience:]
+        stalled = torch.tensor([bool(earlier) and min(recent) > (1 - MIN_GAIN) * min(earlier)])
         self.loop.workers.broadcast([stalled])
         return bool(stalled)
+
+    @contextmanager
+    def keeping_confidence(self, rows: Tensor) -> Iterator[None]:
+        """Let the best weights learn on, and then calibrate them to be as sure of these rows.
+
+        More steps make a head surer, and no held-out row may be left to show by how much.
+        """
+        self.put_back()
+        task, bias = self.classifier.task, self.bias.to(self.targets.device)
+        before = self.scales.to(bias.device) @ self.loop.cache.map(self._logits_by_head, rows)
+        yield
+        heads = self.loop.cache.map(self._logits_by_head, rows)
+        self.scales, self.bias, _ = calibrate(
+            Examples(heads, task.activate(before + bias)), task, bias
+        )
+        self.calibrate()
 
     def put_back(self) -> None:
         """Give the classifier rank 0's best weights, as they were in training."""

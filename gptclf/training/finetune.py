@@ -34,6 +34,7 @@ from gptclf.training.exits import ExitFitter, RowRoles, reserve_rows
 from gptclf.training.linear_fits import Examples, fit_linear_head, fold_bias
 from gptclf.training.loop import Loop, Mix
 from gptclf.training.metrics import evaluate
+from gptclf.training.novelty import add_novelty
 
 MAX_TOKENS = 256
 RANK = 16
@@ -127,7 +128,7 @@ def _usual_epochs(method: Method, rows: int, batch_size: int) -> int:
 
 
 MAX_POOLED = 20_000  # rows of a split that `pool_head` is fitted or judged on, to bound memory
-ROWS_TO_FOLD_BIAS = 256
+ROWS_TO_FOLD_BIAS, ROWS_TO_KEEP_CONFIDENCE = 256, 400
 
 
 class Trained(NamedTuple):
@@ -170,10 +171,13 @@ class Trainer:
             known = targets[rows.validation].cpu()
             thresholds = classifier.task.fit_thresholds(probs, known, settings.target_precision)
             classifier.spec = classifier.spec.model_copy(update={"thresholds": thresholds})
-            # Early exits were checked against these very weights, which must then stay.
-            learns = settings.learns_validation and len(rows.judging) > 0 and not classifier.exits
+            # Early exits were checked against these very weights, which must then stay. And with
+            # no cache, the rows would cost more passes through the base.
+            learns = settings.learns_validation and not classifier.exits
+            learns = learns and bool(len(rows.judging) and cache.stored)
             if learns:
                 self._learn_validation(best, targets, rows)
+            probs = add_novelty(classifier, cache, rows, probs)
 
         epochs = {
             "epochs": best.epochs,
@@ -283,15 +287,13 @@ class Trainer:
         usual, new, nothing = self.settings, rows.judging, rows.judging[:0]
         rates = {"lr": usual.lr * LAST_RATE, "head_lr": usual.head_lr * LAST_RATE}
         settings = usual.model_copy(update=rates | {"epochs": LAST_EPOCHS, "averages": False})
-        best.put_back()
-        some = torch.cat([rows.fitting[: len(new)], new])
-        loop = Loop(best.classifier, best.loop.cache, targets, settings, self.reporter, rows=some)
-        for _ in loop.steps("Validation rows"):
-            pass
-        self._fit_pool_head(
-            best.loop, targets, torch.cat([rows.fitting, new]), nothing, best.penalty
-        )
-        best.calibrate()
+        some, every = (torch.cat([old, new]) for old in (rows.fitting[: len(new)], rows.fitting))
+        classifier, cache = best.classifier, best.loop.cache
+        with best.keeping_confidence(rows.fitting[-ROWS_TO_KEEP_CONFIDENCE:].sort().values):
+            loop = Loop(classifier, cache, targets, settings, self.reporter, rows=some)
+            for _ in loop.steps("Validation rows"):
+                pass
+            self._fit_pool_head(best.loop, targets, every, nothing, best.penalty)
 
     def _finish(
         self,

@@ -42,8 +42,8 @@ def test_the_epoch_with_the_lowest_validation_loss_is_the_one_kept(engine, metho
     rows = toy_rows()
     # Validation contradicts training, so later epochs do worse on it.
     validation = [row_of(a.text, b.labels[0]) for a, b in zip(rows[:60], rows[60:], strict=False)]
-    dataset = dataset_of(rows, validation=validation)
-    classifier, training, _ = train(engine, dataset, method=method, epochs=4, lr=1e-2)
+    dataset, files = dataset_of(rows, validation=validation), {"data": "a", "validation": "b"}
+    classifier, training, _ = train(engine, dataset, method=method, epochs=4, lr=1e-2, **files)
     losses = [epoch.validation_loss for epoch in training.epochs]
     assert training.chosen_epoch == losses.index(min(losses)) + 1 < 4
     texts = [engine.encode(classifier, row.text).tokens for row in validation]
@@ -76,11 +76,59 @@ def test_texts_up_to_the_context_train_and_those_cut_are_counted(engine):
 
 
 @pytest.mark.parametrize(
-    ("rows", "epochs", "batch_size"), [(200, 10, 32), (1000, 5, 32), (9000, 2, 64), (90_000, 1, 64)]
+    ("method", "rows", "epochs", "batch_size"),
+    [
+        ("readout", 200, 10, 32),
+        ("readout", 9000, 10, 64),
+        ("readout", 90_000, 2, 64),
+        ("readout", 900_000, 1, 64),
+        ("lora", 200, 10, 32),
+        ("lora", 1000, 5, 32),
+        ("lora", 90_000, 1, 32),
+    ],
 )
-def test_the_defaults_follow_the_number_of_rows(rows, epochs, batch_size):
-    settings = make_settings(RunConfig(), rows)
+def test_the_defaults_follow_the_number_of_rows(method, rows, epochs, batch_size):
+    settings = make_settings(RunConfig(method=method), rows)
     assert (settings.epochs, settings.batch_size) == (epochs, batch_size)
+
+
+def test_by_default_training_goes_on_while_validation_improves_and_no_longer(engine):
+    rows = toy_rows(100)
+    contrary = [row_of(a.text, b.labels[0]) for a, b in zip(rows[:60], rows[100:], strict=False)]
+    learning, stalling = (
+        train(engine, dataset_of(rows, validation=held_out), epochs=None, batch_size=4)[1]
+        for held_out in (toy_rows(20, seed=3), contrary)
+    )
+    assert len(learning.epochs) > len(stalling.epochs) <= 3
+    assert not stalling.under_trained
+
+
+@pytest.mark.parametrize("method", METHODS[:2])
+def test_validation_rows_are_learned_once_they_have_been_scored(engine, method):
+    """Only they have the word "zebra". A file of them that the user gives stays held out."""
+    zebras = [row_of(f"zebra zebra {'zebra ' * (n % 5)}{n}", "thanks") for n in range(30)]
+    others = [row_of(f"zebra {n} {'zebra ' * (n % 5)}", "offer") for n in range(6)]
+    dataset = dataset_of(
+        toy_rows() + others, validation=toy_rows(10, seed=3) + zebras[:20], test=zebras[20:]
+    )
+    _, training, scores = train(engine, dataset, method=method)
+    _, apart, its_scores = train(
+        engine, dataset, method=method, validation="held-out.csv", data="x"
+    )
+    assert (training.learned_validation, apart.learned_validation) == (True, False)
+    assert scores.validation == its_scores.validation
+    assert scores.test.accuracy > its_scores.test.accuracy + 0.5
+
+
+def test_a_frozen_body_reads_both_ends_of_a_long_text(engine):
+    filler = "the you to now at " * 20
+    dataset = dataset_of([row_of(filler + row.text, *row.labels) for row in toy_rows()])
+    classifier, _, scores = train(engine, dataset, max_tokens=24)
+    assert scores.test.accuracy > 0.85
+    text = f"call {filler} zebra"
+    whole = classifier.spec.encoding.model_copy(update={"max_tokens": 999})
+    tokens = whole.encode(engine.base.tokenizer, text).tokens
+    assert engine.encode(classifier, text).tokens == tokens[:13] + tokens[-12:]
 
 
 def test_a_diverged_run_fails_clearly(engine):
@@ -115,6 +163,6 @@ def test_with_noisy_labels_the_probabilities_are_calibrated(engine):
     ]
     pick.shuffle(rows)
     dataset = dataset_of(rows[:600], validation=rows[600:1200], test=rows[1200:])
-    scores = train(engine, dataset)[2].test
+    scores = train(engine, dataset, epochs=None)[2].test
     assert scores.accuracy < 0.85
     assert scores.calibration_error < 0.06  # sampling alone gives 0.03 on 1,200 rows
