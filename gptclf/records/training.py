@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 from gptclf.choices import OnForgetting, Precision
 from gptclf.records import Schema
 from gptclf.records.data import Split
+from gptclf.records.display import as_html
 
 Interval = tuple[float, float]  # at 95% confidence
 Status = Literal["weights untouched", "passed", "failed", "not covered"]  # of a run of the suite
@@ -128,6 +129,9 @@ class Scores(Schema):
     calibration: list[Bin] = Field(default_factory=list)
     abstention: Abstention | None
     classes: dict[str, ClassScores]
+
+    def _repr_html_(self) -> str:
+        return as_html("Scores", scores=self)
 
 
 class Evaluation(Schema):

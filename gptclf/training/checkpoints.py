@@ -20,7 +20,7 @@ from gptclf.training.loop import Loop
 
 SECONDS_BETWEEN = 60.0
 # Training goes on while about so many steps, or else an epoch, take this share off the loss.
-PATIENCE_STEPS, MIN_GAIN = 50, 0.005
+PATIENCE_STEPS, MIN_GAIN = 100, 0.005
 _SAVED = ("chosen_epoch", "weights", "scales", "bias", "penalty", "logits", "own_losses")
 
 

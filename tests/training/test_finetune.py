@@ -96,10 +96,11 @@ def test_by_default_training_goes_on_while_validation_improves_and_no_longer(eng
     rows = toy_rows(100)
     contrary = [row_of(a.text, b.labels[0]) for a, b in zip(rows[:60], rows[100:], strict=False)]
     learning, stalling = (
-        train(engine, dataset_of(rows, validation=held_out), epochs=None, batch_size=4)[1]
+        train(engine, dataset_of(rows, validation=held_out), epochs=None, batch_size=5)[1]
         for held_out in (toy_rows(20, seed=3), contrary)
     )
-    assert len(learning.epochs) > len(stalling.epochs) <= 3
+    assert len(learning.epochs) > len(stalling.epochs)
+    assert len(stalling.epochs) <= 4
     assert not stalling.under_trained
 
 
