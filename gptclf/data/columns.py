@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from gptclf.data.cells import CellError, is_blank
-from gptclf.data.label_cells import flag_of, labels_of
+from gptclf.data.label_cells import flag_of, labels_of, parsed
 from gptclf.data.layout import Layout
 from gptclf.data.names import BELIEVED, SPLIT_NAMES, is_bookkeeping, rank, words
 from gptclf.data.nested import Getter, answer_column, find_export, getter, if_accepted
@@ -22,6 +22,7 @@ _DATE_OR_FRACTION = re.compile(
 )
 _WORD = re.compile(r"[^\W\d_]\S*")
 _UNSPACED_LETTERS = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{2}")
+_CHOICES = {"choices", "taxonomy"}
 _PROSE = 2.5  # words in a cell, on average
 
 
@@ -81,6 +82,13 @@ class Column:
     def could_be_labels(self) -> bool:
         splits = {value.casefold() for value in self.values} <= SPLIT_NAMES
         return not (splits or self.is_measure or is_bookkeeping(self.name))
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether it holds objects, such as a user or entities, and not a tool's choices."""
+        cells = map(parsed, self.cells)
+        items = (item for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
+        return any(isinstance(item, dict) and _CHOICES.isdisjoint(item) for item in items)
 
     @cached_property
     def is_flag(self) -> bool:
@@ -160,11 +168,13 @@ class Columns:
             return [self._only(named, "label")]
         free = [replace(c, separator=separator) for c in among if c not in taken]
         columns = [c for c in free if c.could_be_labels]
+        columns = [c for c in columns if c.at < 0 or not c.has_objects] or columns
         classes = [c for c in columns if c.repeats and len(set(c.values)) > 1]
         named = [c for c in columns if c.rank("label") is not None]
         named = [c for c in named if c.repeats or c.words < _PROSE]
         named = [c for c in named if len(c.cells) > c.rows / 2] or named
         named = [c for c in named if c in classes] or named
+        named = [c for c in columns if any(words(c.name) == words(n.name) for n in named)]  # tag2
         flags = [c for c in free if c.is_flag]
         if _mark_labels(flags) and all(c in flags for c in named):
             rivals = [c for c in classes if c not in flags]

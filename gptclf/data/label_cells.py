@@ -22,7 +22,9 @@ NO_LABEL = SetAside("with no label")
 YES, NO = {"1", "true", "yes", "y", "x", "✓"}, {"0", "false", "no", "n"}
 
 _MAX_LITERAL = 100_000  # characters
-_ITEM = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|-?\d+\.?\d*(?:e[-+]\d+)?|True|False""")
+_ITEM = re.compile(
+    r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|-?\d+\.?\d*(?:e[-+]\d+)?|True|False|None|nan"""
+)
 _FLAT_LIST = re.compile(rf"(?:[\[{{]|c\(|\((?=.*,))\s*(?:(?>{_ITEM.pattern})[,\s]*+)*+[\]}})]")
 _NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_ITEM.pattern})\)")
 _WHOLE_NUMBER = re.compile(r"-?(0|[1-9]\d*)\.0+|-?\d(\.\d+)?[eE]\+\d\d?")
@@ -40,7 +42,7 @@ def parsed(cell: Any) -> Any:
         with suppress(*faults), warnings.catch_warnings(action="ignore"):
             # numpy writes no commas, and Python would join its strings into one.
             if _FLAT_LIST.fullmatch(text := _NUMPY_SCALAR.sub(r"\1", text)):
-                return [ast.literal_eval(item) for item in _ITEM.findall(text)]
+                return [ast.literal_eval(item) for item in _ITEM.findall(text) if item != "nan"]
             if isinstance(value := plain(ast.literal_eval(text)), list | dict):
                 return value
     return cell
@@ -110,6 +112,8 @@ def _marked(cell: dict[str, Any]) -> Labels:
         return _labels(key for key, mark in marks.items() if mark)
     if key := next((key for key in _WRAPPERS if key in given), None):
         return labels_of(given[key])
+    if len(given) == 1 and isinstance(only := next(iter(given.values())), str | list):
+        return labels_of(only)
     raise CellError(
         "the label is an object, and does not mark its labels with 0 and 1. "
         "--label-column takes a dotted path into it"

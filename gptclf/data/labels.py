@@ -1,7 +1,6 @@
 """The labels of all rows: what a column of them means, and whether the task is multi-label."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -113,10 +112,11 @@ class LabelReader:
             raise InputError(f"{place}: {label[:60]!r} looks like a list that is cut or broken")
         for separator in "|#;,\n+/ ":
             if label := _joined(labels, separator):
+                typed = r"$'\n'" if separator == "\n" else repr(separator)
                 raise InputError(
                     f"{self._first(found, label)}: {label[:60]!r} looks like several labels. Split "
-                    f"it with --label-separator {shlex.quote(separator)}, or keep it as one with "
-                    "--no-multi-label".replace("'\n'", r"$'\n'")
+                    f"it with --label-separator {typed}, or keep it as one with "
+                    "--no-multi-label"
                 )
 
     def _is_multi_label(self, found: list[Labels], explicit: bool) -> bool:
@@ -160,11 +160,12 @@ def _joined(labels: list[str], separator: str) -> str | None:
     """Return a label whose parts also occur alone, or in other places than they have in it."""
     parts = {x: [part.strip() for part in x.split(separator) if part.strip()] for x in labels}
     alone, places = set(labels), defaultdict(set)
-    for own in parts.values() if separator in "|#;," else ():  # the others also join mere words
+    listing = separator in "|#;,"  # the others also join the words of one label
+    for own in parts.values() if listing else ():
         for at, part in enumerate(own):
             places[part].add(at)
     for label, own in parts.items():
-        recur = all(part in alone or len(places[part]) > 1 for part in own)
+        recur = (any if listing else all)(part in alone or len(places[part]) > 1 for part in own)
         if own[1:] and (recur or (separator in ",;" and _BRACKETED.fullmatch(label))):
             return label
     return None

@@ -49,6 +49,8 @@ def find_export(layout: Layout) -> Export:
     if "messages" in own and any(_said(own["messages"], "user", row) for row in rows):  # OpenAI
         texts = {"messages.user": partial(_said, own["messages"], "user")}
         labels = {"messages.assistant": partial(_said, own["messages"], "assistant")}
+    if {"annotation", "annotation_agent", "status"} <= own.keys():  # Argilla 1
+        labels = {"annotation": partial(_validated, own["annotation"], own["status"])}
     if "accept" in own and answer_column(layout) is not None:  # Prodigy's choices
         labels = {"accept": own["accept"]}
     return Export(texts, labels)
@@ -101,6 +103,10 @@ def _responses(values: Getter, statuses: Getter | None, cells: list[Any]) -> Lab
     votes = _as_list(parsed(values(cells)))
     states = dict(enumerate(_as_list(parsed(statuses(cells))))) if statuses else {}
     return agreed(vote for at, vote in enumerate(votes) if is_submitted(states.get(at)))
+
+
+def _validated(get: Getter, status: Getter, cells: list[Any]) -> Any:
+    return get(cells) if is_submitted(str(status(cells)).lower()) else None
 
 
 def _annotations(cell: Any) -> Iterator[dict[str, Any]]:

@@ -63,6 +63,20 @@ def argilla_flat(n, text, label):
     }
 
 
+def argilla_1(n, text, label):
+    return {
+        "text": text,
+        "annotation": label,
+        "annotation_agent": "ab"[n % 2],
+        "multi_label": False,
+        "status": "Validated",
+    }
+
+
+def with_a_user(n, text, label):
+    return {"text": text, "team": label, "user": {"name": "ab"[n % 2]}}
+
+
 def prodigy_choice(n, text, label):
     options = [{"id": label, "text": label.title()}]
     return {
@@ -80,7 +94,7 @@ def spacy(n, text, label):
 
 def openai(n, text, label):
     asked = [{"type": "text", "text": text}] if n % 2 else text
-    said = json.dumps({"label": label}) if n % 3 else label
+    said = json.dumps({"team": label}) if n % 3 else label
     turns = [
         ("system", "Sort."),
         ("user", "Hi"),
@@ -100,6 +114,8 @@ TOOLS = [
     label_studio_min,
     argilla,
     argilla_flat,
+    argilla_1,
+    with_a_user,
     prodigy_choice,
     spacy,
     openai,

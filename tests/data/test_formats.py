@@ -68,6 +68,9 @@ def test_a_uri_of_no_object_is_refused(uri):
     "content",
     [
         json.dumps({"name": "x", "data": {"rows": objects(ROWS)}, "by": [{"who": "me"}]}),
+        json.dumps({"info": {"title": "x"}, "data": {"name": "y", "rows": objects(ROWS)}}),
+        json.dumps({"classes": ["a", "b", "c"], "rows": objects(ROWS)}),
+        json.dumps({f"T-{n}": {"body": t, "tag": x, "by": [{}]} for n, (t, x) in enumerate(ROWS)}),
         json.dumps(GRID),
         json.dumps(FRAME.to_dict("list")),
         jsonl(objects(ROWS)),

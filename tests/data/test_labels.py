@@ -109,7 +109,9 @@ def test_columns_of_0_and_1_that_may_be_something_else_are_not_guessed(read, hea
         (csv_of(["a", "b", "a#b"]), {}, "line 4: 'a#b' looks like.*--label-separator '#'"),
         (csv_of(["a|b", "b|a"]), {"multi_label": True}, r"--label-separator '\|'"),
         (csv_of(["a", "b", "a b"]), {}, "--label-separator ' '"),
-        (csv_of(["[a]", "[b, c]"]), {}, "--label-separator ,"),
+        (csv_of(["[a]", "[b, c]"]), {}, "--label-separator ','"),
+        (csv_of(["a", "a; urgent", "b; urgent"]), {}, "--label-separator ';'"),
+        ("text,tag1,tag2\n" + "a b c,x,\nd e f,y,\ng h i,x,z\n" * 2, {}, "'tag1', 2: 'tag2'"),
         (csv_of(["['a']", "['b', 'c"]), {}, "line 3: .*looks like"),
     ],
 )

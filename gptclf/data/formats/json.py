@@ -61,12 +61,13 @@ def _arrays(name: str, value: Any, path: str, depth: int) -> Iterator[tuple[str,
         return
     inner = list(value.values())
     only_arrays = all(isinstance(item, list) for item in inner)
+    aligned = only_arrays and len({*map(len, inner)}) == 1
     if isinstance(names := value.get("columns"), list) and isinstance(value.get("data"), list):
         if not all(isinstance(row, list) and len(row) == len(names) for row in value["data"]):
             raise InputError(f"{name}: a row of its data does not fit its columns")
         rows = [dict(zip(map(str, names), row, strict=True)) for row in value["data"]]
         yield path, _with_ids(rows, value.get("index") or [], "index")
-    elif only_arrays and len({*map(len, inner)}) == 1 and any(map(_are_texts, inner)):
+    elif any(map(_is_column, inner)) and aligned and _hold_cells([value]):
         yield path, [dict(zip(value, row, strict=True)) for row in zip(*inner, strict=True)]
     elif all(isinstance(x, dict) for x in inner) and (rows := _keyed_rows(value)):
         yield path, rows
@@ -85,18 +86,37 @@ def _are_texts(cells: Iterable[Any]) -> bool:
     return any(isinstance(cell, str) for cell in cells)
 
 
+def _names_text(keys: Iterable[str]) -> bool:
+    return any(rank(key, "text") is not None for key in keys)
+
+
+def _hold_cells(objects: list[dict[str, Any]]) -> bool:
+    """An array of objects within them is a table, unless each has a text beside it."""
+    arrays = (cell for one in objects for cell in one.values() if isinstance(cell, list))
+    texts = (
+        [key for key, x in one.items() if isinstance(x, str) or _is_column(x)] for one in objects
+    )
+    return not any(isinstance(x, dict) for array in arrays for x in array[:1]) or all(
+        map(_names_text, texts)
+    )
+
+
+def _is_column(cell: Any) -> bool:
+    return isinstance(cell, list) and _are_texts(cell)
+
+
 def _keyed_rows(value: dict[str, dict[str, Any]]) -> list[Any]:
     """Read rows under their ids, or columns whose cells are under those, as pandas saves them."""
     inner = list(value.values())
+    aligned = all(item.keys() == inner[0].keys() for item in inner)
+    by_column = aligned and _names_text(value) and not _names_text(inner[0])
     if not any(_are_texts(item.values()) for item in inner):
         return []
-    named = [any(rank(key, "text") is not None for key in keys) for keys in (value, inner[0])]
-    if named == [True, False] or all(map(str.isdecimal, inner[0])):
+    if by_column or all(map(str.isdecimal, inner[0])):
         ids = list(dict.fromkeys(at for column in inner for at in column))
         rows = [{key: column.get(at) for key, column in value.items()} for at in ids]
         return _with_ids(rows, ids, "index")
-    holds_rows = any(isinstance(x, list) and x and type(x[0]) is dict for x in inner[0].values())
-    return [] if holds_rows and not named[1] else _with_ids(inner, list(value), "id")
+    return _with_ids(inner, list(value), "id") if _hold_cells(inner) else []
 
 
 def _with_ids(rows: list[dict[str, Any]], ids: list[Any], key: str) -> list[Any]:

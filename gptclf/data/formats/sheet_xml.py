@@ -9,7 +9,8 @@ from gptclf.errors import InputError
 
 # calamine takes 32 bytes for each cell up to the last value, even for an empty one.
 HARMLESS_CELLS, MAX_CELLS_PER_VALUE = 4_000_000, 50
-_VALUE = re.compile(rb' r="([A-Z]{1,3})(\d{1,9})"[^>/]{0,99}><(?!/)')
+_COLUMN = re.compile(rb' r="([A-Z]{1,3}+)[^>/]{0,99}+><(?!/)')  # of a cell with a value
+_LAST_ROW = re.compile(rb'(?s:.*) r="[A-Z]{1,3}(\d{1,9})"[^>/]{0,99}><(?!/)')
 _STYLED = re.compile(
     rb'<(?:\w+:)?c(?=[^>]{0,99} s="(\d{1,9})")[^>]{0,99} r="([A-Z]{1,3})(\d{1,9})"'
 )
@@ -28,10 +29,11 @@ def scan_sheet(source: str, archive: ZipFile | None, name: str) -> dict[int, Pad
     with archive.open(_path(archive, name)) as file:
         rest = b""
         while block := file.read(2**20):
-            block, end, rest = (rest + block).rpartition(b"c>")
-            if cells := _VALUE.findall(block + end):
-                letters.update(dict(cells))
-                values, height = values + len(cells), max(height, int(cells[-1][1]))
+            block, _, rest = (rest + block).rpartition(b"c>")
+            letters.update(columns := _COLUMN.findall(block))
+            values += len(columns)
+            if lowest := _LAST_ROW.match(block):
+                height = max(height, int(lowest[1]))
             for style, column, row in _STYLED.findall(block) if codes else ():
                 if code := codes.get(int(style)):
                     found[int(row)].append((_position(column), code))

@@ -77,7 +77,7 @@ def _records(sheet: CalamineSheet, formats: Mapping[int, Padded]) -> Iterator[Re
     width = sheet.end[1] + 1 if sheet.end else 0
     for at, row in enumerate(sheet.iter_rows(empty_as_none=True, preserve_errors=True)):
         cells: list[Any] = [None] * (width - len(row))
-        cells += [cell if type(cell) is str else _value(cell) for cell in row]
+        cells += [cell if type(cell) is str or cell is None else _value(cell) for cell in row]
         for column, code in formats.get(at + 1, ()):
             if column < width and type(cells[column]) is int and cells[column] >= 0:
                 cells[column] = padded(cells[column], code)
