@@ -26,6 +26,8 @@ MAX_ROWS = 5000  # that the covariance is fitted to
 MIN_ROWS = 4  # with fewer texts, nothing is known of how they vary
 FOLDS = 8
 _MIN_SCALING_ROWS = 30  # with fewer validation rows, the training rows set the scale
+# In standard deviations. So with many classes, doubt orders most texts and distance the last 1%.
+_DISTANCE_WEIGHT, _DOUBT_OFFSET, _MANY_CLASSES = 3, 6, 20
 _KNOTS = 50
 _TAIL = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 0)  # shares of the rows, above further knots
 
@@ -100,13 +102,13 @@ def add_reference(classifier: Classifier, judged: Judged) -> None:
 
 
 def depth_to_read(spec: ClassifierSpec) -> int:
-    """Return the deepest mean of its tokens that every text has, even one that leaves early."""
-    limit = spec.exits[0].depth if spec.exits else spec.depth
+    """The middle of the base tells topics apart best, but a text may leave before it."""
+    limit = min([spec.depth // 2, *(one.depth for one in spec.exits)])
     return max((depth for depth in spec.mean_at if depth <= limit), default=0)
 
 
 def columns_read(spec: ClassifierSpec, width: int) -> slice:
-    """Return where that mean lies among the pooled features."""
+    """Return where the mean token of that depth lies among the pooled features."""
     at = spec.mean_at.index(depth_to_read(spec))
     return slice(at * width, (at + 1) * width)
 
@@ -151,11 +153,12 @@ def fit_scale(found: Array, depth: int, rank: int, classes: int) -> NoveltyScale
         rank=rank,
         lengths=ends.tolist(),
         usual_distances=(distance.mean() + slope * (ends - length.mean())).tolist(),
-        distance_weight=1 / max((distance - slope * centred).std(), 0.01),
+        distance_weight=_DISTANCE_WEIGHT / max((distance - slope * centred).std(), 0.01),
     )
     if classes > 2:
         weight = float(1 / max(doubt.std(), 0.01))
-        offset = 2 * math.log(classes / (classes + 20)) - weight * float(doubt.mean())
+        offset = _DOUBT_OFFSET * min(1, math.log(classes / 2, _MANY_CLASSES / 2))
+        offset -= weight * float(doubt.mean())
         scale = scale.model_copy(update={"doubt_weight": weight, "doubt_offset": offset})
     knots, shares = _knots(scores(scale, found))
     return scale.model_copy(update={"scores": knots, "shares": shares})
