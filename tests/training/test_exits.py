@@ -108,9 +108,10 @@ def test_texts_unlike_the_training_rows_get_the_whole_classifiers_answer(engine)
     words = sorted({word for row in ROWS for word in row.text.split()})
     asks = [(classifier, engine.encode(classifier, text).tokens) for text in words]
     whole = [query.logits for query in engine.trace(classifier, [text for _, text in asks])]
-    torch.testing.assert_close(engine.logits(asks), whole)
+    torch.testing.assert_close([one.own_logits for one in engine.outputs(asks)], whole)
     classifier.exits["0"].scale.zero_()
-    assert not torch.allclose(torch.stack(engine.logits(asks)), torch.stack(whole), atol=0.5)
+    early = [one.own_logits for one in engine.outputs(asks)]
+    assert not torch.allclose(torch.stack(early), torch.stack(whole), atol=0.5)
 
 
 def ordered_rows(count):
