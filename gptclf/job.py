@@ -16,6 +16,7 @@ from gptclf.errors import InputError, NotComparedError, RefusedError
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.config import RunConfig, SettledConfig, store_location
 from gptclf.records.data import as_lines, row_hash
+from gptclf.records.display import as_html
 from gptclf.stages.heartbeat import Heartbeat, recorded
 from gptclf.stages.inputs import Given, inherit, name_of, read_splits
 from gptclf.store.files import files_at
@@ -43,6 +44,9 @@ class Outcome:
         state = "promoted" if self.promoted else "passed" if self.report.passed else "refused"
         test = self.manifest.evaluation.test
         return f"<{self.version}: {state}{f', test accuracy {test.accuracy:.2%}' if test else ''}>"
+
+    def _repr_html_(self) -> str:
+        return as_html(repr(self)[1:-1], self.report.reasons, self.manifest.evaluation.test)
 
 
 class Runner(Protocol):

@@ -7,6 +7,7 @@ from pydantic import Field, SerializationInfo, field_serializer
 
 from gptclf.choices import OnForgetting, Precision
 from gptclf.records import Schema
+from gptclf.records.display import as_html
 from gptclf.records.training import Epoch, Forgetting, Status
 
 Verdict = Literal["unchanged", "changed", "regressed", "improved", "errored"]
@@ -254,6 +255,10 @@ class GateReport(Report):
     @property
     def subject(self) -> str:
         return f"{self.name} version {self.version}"
+
+    def _repr_html_(self) -> str:
+        verdict = "passed" if self.passed else "refused"
+        return as_html(f"{self.subject}: {verdict}", [*self.reasons, *self.notes])
 
 
 class CheckpointReport(Report):
