@@ -29,7 +29,7 @@ class Method:
 
 
 METHODS: dict[MethodName, Method] = {
-    "readout": Method(lr=2e-3, head_lr=2e-3, has_adapters=True, epochs=10, large_batches=True),
+    "readout": Method(lr=1e-3, head_lr=1e-3, has_adapters=True, epochs=10, large_batches=True),
     "few-shot": Method(lr=0, head_lr=0, epochs=0),
     "linear": Method(lr=1e-2, head_lr=1e-2, epochs=10),
     "last-block": Method(lr=1e-3, head_lr=1e-3, tunes_body=True),

@@ -43,7 +43,7 @@ BATCH_SIZE = 32
 # A tuned body gets more epochs from few rows, to reach a useful number of steps, and one from many.
 MIN_STEPS, MAX_EPOCHS, ROWS_FOR_ONE_EPOCH = 150, 10, 48_000
 MAX_ROWS_SEEN = 200_000  # over all the epochs of a frozen body, which are cheap
-ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE = 4800, 64
+ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 2e-3
 # The validation rows are learned last, among as many training rows, at this share of the rate.
 LAST_EPOCHS, LAST_RATE = 2, 0.5
 # A mix holds the body near the base, so the head must do more of the learning.
@@ -98,7 +98,7 @@ def make_settings(config: RunConfig, rows: int, name: MethodName | None = None) 
     method = METHODS[name or config.method]
     batch_size, lr, head_lr = BATCH_SIZE, method.lr, method.head_lr
     if method.large_batches and rows >= ROWS_FOR_LARGE_BATCHES:
-        batch_size = LARGE_BATCH_SIZE
+        batch_size, lr, head_lr = LARGE_BATCH_SIZE, LARGE_BATCH_RATE, LARGE_BATCH_RATE
     batch_size = config.batch_size or batch_size
     if mix := config.mix or (USUAL_MIX if config.mix_data else 0):
         head_lr *= MIXED_HEAD_RATE

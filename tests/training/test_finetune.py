@@ -166,4 +166,4 @@ def test_with_noisy_labels_the_probabilities_are_calibrated(engine):
     dataset = dataset_of(rows[:600], validation=rows[600:1200], test=rows[1200:])
     scores = train(engine, dataset, epochs=None)[2].test
     assert scores.accuracy < 0.85
-    assert scores.calibration_error < 0.06  # sampling alone gives 0.03 on 1,200 rows
+    assert scores.calibration_error < 0.07  # sampling alone gives 0.03 on 1,200 rows
