@@ -50,7 +50,8 @@ ENV HOME=/home/gptclf \
     GPTCLF_STORE=/store \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9 \
-    THP_MEM_ALLOC_ENABLE=1
+    THP_MEM_ALLOC_ENABLE=1 \
+    GOMP_SPINCOUNT=10000
 # Otherwise torch compiles some CUDA operators on first use, and there is no C compiler here.
 ENV TORCH_DISABLE_NATIVE_JIT=1
 # GKE mounts NVIDIA's driver here, and leaves it to the image to look there.

@@ -18,11 +18,21 @@ CGROUP = Path("/sys/fs/cgroup")
 CPU_QUOTA = CGROUP / "cpu.max"
 _MALLOC = {-1: 2**28, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD
 _SECONDS_LATER = 0.02
+_SPINS = 10_000
+
+
+def torch_settings() -> dict[str, str]:
+    """Return what torch should find in the environment as it loads. The user's own values win."""
+    settings = {"THP_MEM_ALLOC_ENABLE": "1"}  # huge pages, and far fewer page faults
+    # A thread would spin for milliseconds, on a core that the thread it waits for may need.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        settings["GOMP_SPINCOUNT"] = str(_SPINS)
+    return {name: os.environ.get(name, value) for name, value in settings.items()}
 
 
 def configure_command() -> None:
     """Set what torch reads as it loads."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, and far fewer page faults
+    os.environ.update(torch_settings())
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # or CUDA could need a C compiler
     # In a container with a CPU limit, torch would start a thread for each of the host's cores.
     with suppress(OSError, ValueError):

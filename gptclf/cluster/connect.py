@@ -15,6 +15,7 @@ from pathlib import Path
 
 from gptclf.cluster import reaper
 from gptclf.errors import GptclfError, first_line
+from gptclf.process import torch_settings
 from gptclf.progress import SILENT, Reporter
 
 LOCAL = "local"  # the address of a private Ray
@@ -89,7 +90,8 @@ def _private(reporter: Reporter) -> Iterator[None]:
         "RAY_AUTH_TOKEN": _TOKEN,  # or Ray would write one to the home folder
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",  # how soon the end of training is noticed
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less to start
-        "THP_MEM_ALLOC_ENABLE": "1",  # torch's large tensors get huge pages, and far fewer faults
+        "RAY_worker_niceness": "0",  # or any other busy process would starve the workers
+        **torch_settings(),
     }
     with reaper.watching(folder), environment(settings):
         import ray

@@ -106,6 +106,16 @@ def test_a_command_keeps_to_its_containers_cpu_limit(tmp_path, monkeypatch, quot
     assert os.environ.get("OMP_NUM_THREADS") == threads
 
 
+@pytest.mark.parametrize(
+    ("own", "spins"),
+    [({}, "10000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, None)],
+)
+def test_idle_threads_soon_sleep_unless_the_user_says_otherwise(monkeypatch, own, spins):
+    monkeypatch.setattr(os, "environ", own)
+    process.configure_command()
+    assert os.environ.get("GOMP_SPINCOUNT") == spins
+
+
 @pytest.mark.parametrize("where", [[], pytest.param([LOCAL], marks=pytest.mark.cluster)])
 def test_a_killed_run_resumes_when_the_command_is_repeated(job, tmp_path, where):
     options = [*as_options(job | {"epochs": 80}), *where]
