@@ -8,7 +8,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-import gptclf
+from gptclf import audit, load, promote, rollback
 from gptclf.errors import InputError
 from gptclf.estimator import TextClassifier
 from tests.support import row_of, run_here, save_rows, save_tiny_gpt, toy_rows
@@ -20,7 +20,7 @@ TEXTS, LABELS = [row.text for row in ROWS], [row.labels[0] for row in ROWS]
 def test_a_predictor_is_pickled_without_weights_and_shows_its_labels_as_text(job, tmp_path):
     rows = [row_of(row.text, f"<{row.labels[0]}>") for row in toy_rows()]
     run_here(job, data=save_rows(tmp_path / "marked.csv", rows))
-    toy = gptclf.load("toy@1", store=job["store"])
+    toy = load("toy@1", store=job["store"])
     answers = toy.answers(["free cash", "", "ZEUS ZEUS ZEUS ZEUS?"])
     assert [answer.novelty is None for answer in answers] == [False, True, False]
     pickled = pickle.dumps(toy)
@@ -30,6 +30,23 @@ def test_a_predictor_is_pickled_without_weights_and_shows_its_labels_as_text(job
     assert toy.explain("free cash").label == "<offer>"
     with pytest.raises(InputError, match="give one text"):
         toy.explain(["free cash", "home"])
+
+
+def test_a_version_is_explained_and_rolled_out(job, gptclf):
+    store, _ = run_here(job, method="linear")
+    code, output, _ = gptclf("explain", "toy@1", "--text", "the free cash", "--store", job["store"])
+    first, _, *words = output.splitlines()
+    assert (code, first.split()[0], "novelty" in first) == (0, "offer", True)
+    assert [line.split()[-1] for line in words] == ["the", "free", "cash"]
+    run_here(job, method="linear", promoted=False)
+    assert promote("toy", 2, canary=10, store=store) == 2
+    assert (load("toy", store=store).version, rollback("toy", store=store)) == (1, 1)
+    assert (promote("toy@2", store=store), load("toy", store=store).version) == (2, 2)
+
+
+def test_an_audit_puts_the_wrong_label_first(tiny_folder):
+    texts, labels = [*TEXTS, "free prize cash claim"], [*LABELS, "plans"]
+    assert audit(texts, labels, base=tiny_folder, progress=False)[0].suggested_label == "offer"
 
 
 def test_the_estimator_is_cross_validated_in_a_pipeline(tiny_folder):

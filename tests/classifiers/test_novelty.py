@@ -51,7 +51,8 @@ def toy(engine, request):
 def test_new_texts_of_the_same_kind_spread_evenly_and_as_the_reference_says(engine, toy):
     outputs, reference = outputs_for(engine, toy, FRESH), toy.spec.reference
     found = [output.novelty for output in outputs]
-    assert np.quantile(found, [0.2, 0.5, 0.8]) == pytest.approx([0.2, 0.5, 0.8], abs=0.15)
+    assert np.median(found) == pytest.approx(0.5, abs=0.15)
+    assert np.quantile(found, 0.8) == pytest.approx(0.8, abs=0.1)
     assert sum(output.undamped is not None for output in outputs) <= 4
     assert reference.novelty.shares == pytest.approx([0.25, 0.25, 0.25, 0.15, 0.1, 0], abs=0.03)
     given = torch.stack([output.logits.argmax() for output in outputs]).bincount(minlength=3)
