@@ -236,9 +236,8 @@ def test_padding_for_a_graph_changes_no_step_and_no_answer(tiny, monkeypatch, me
         assert ours.train_loss == pytest.approx(theirs.train_loss, abs=1e-4)  # the order of sums
     for text in texts(4, 30):
         expected = slow_logits(tiny, plain[0], text)
-        torch.testing.assert_close(
-            engine.logits([(plain[0], text)])[0], expected, atol=1e-3, rtol=0
-        )
+        (found,) = engine.outputs([(plain[0], text)])
+        torch.testing.assert_close(found.own_logits, expected, atol=1e-3, rtol=0)
 
 
 def test_graphs_and_flash_attention_wait_to_be_asked_for(monkeypatch):
