@@ -53,7 +53,7 @@ class LabelReader:
         remembered, found = lru_cache(2**16, typed=True)(read), []
         try:
             for cell in map(column.get, rows):
-                found.append(read(cell) if isinstance(cell, list | dict) else remembered(cell))
+                found.append(read(cell) if isinstance(cell, (list, dict)) else remembered(cell))
         except CellError as error:
             raise InputError(f"{self.place(len(found))}: {error}") from None
         return found
@@ -124,7 +124,7 @@ class LabelReader:
         if self.reading.multi_label is not None:
             return self.reading.multi_label
         plural = {labels for labels in _given(set(found)) if len({*labels}) > 1}
-        several = sum(map(plural.__contains__, found))
+        several = sum(map(plural.__contains__, found)) if plural else 0
         stray = len(found) >= FEW_ROWS and several <= max(1, len(found) * STRAY_SHARE)
         if several and (not stray or self.reading.label_separator):
             return True
@@ -152,8 +152,8 @@ def _distinct(found: list[Labels]) -> list[str]:
 
 
 def _mapped(found: list[Labels], change: Callable[[tuple[str, ...]], Labels]) -> list[Labels]:
-    changed = {labels: change(labels) for labels in _given(set(found))}
-    return [changed.get(labels, labels) for labels in found]  # type: ignore[arg-type]
+    changed: dict[Labels, Labels] = {labels: change(labels) for labels in _given(set(found))}
+    return list(map(changed.get, found, found, strict=True))
 
 
 def _joined(labels: list[str], separator: str) -> str | None:

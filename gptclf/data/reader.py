@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -108,9 +108,11 @@ def _labelled(table: Table, reading: Reading, likely: Reading) -> Labelled:
                 f"{place(at)}: the text runs on into the label's column. "
                 "A cell that holds the separator needs quotes"
             )
-    set_aside.update(str(why) for why in found if isinstance(why, str))
+    sizes = Counter(found)
+    set_aside.update({str(why): size for why, size in sizes.items() if isinstance(why, str)})
     aside = [f"set aside {number:,} {why}" for why, number in set_aside.items()]
-    kept = [Row(text, x) for text, x in zip(texts, found, strict=True) if isinstance(x, tuple)]
+    usable = [type(labels) is tuple for labels in found]
+    kept = list(map(Row, compress(texts, usable), compress(found, usable), strict=True))  # type: ignore[arg-type]
     if not kept:
         raise InputError(
             "; ".join([f"{table.source} has no row with both a text and a label", *aside])
@@ -118,7 +120,7 @@ def _labelled(table: Table, reading: Reading, likely: Reading) -> Labelled:
     names = listed([repr(column.shown) for column in label_columns], 30)
     where = f", labels in columns {names}" if label_columns[1:] else f", label in column {names}"
     summary = reader.summary(len(kept), where) + aside
-    if none := found.count(()):
+    if none := sizes[()]:
         summary.append(f"no label applies to {none:,} rows")
     inner = [column for column in text_columns + label_columns if column.at < 0]
     return Labelled(
@@ -130,8 +132,8 @@ def _labelled(table: Table, reading: Reading, likely: Reading) -> Labelled:
         text_columns=[column.shown for column in text_columns],
         label_columns=[column.shown for column in label_columns],
         set_aside=dict(set_aside),
-        unlabelled=[text for text, x in zip(texts, found, strict=True) if x in (NO_LABEL, EMPTY)],
-        numbers=[n for n, x in zip(numbers, found, strict=True) if isinstance(x, tuple)],
+        unlabelled=list(compress(texts, map({NO_LABEL, EMPTY}.__contains__, found))),
+        numbers=list(compress(numbers, usable)),
         multi_label=multi_label,
     )
 

@@ -15,7 +15,7 @@ from gptclf.data.layout import Layout, find_layout, has_content
 from gptclf.data.table import Record
 from gptclf.errors import InputError
 from gptclf.records.config import Reading
-from gptclf.records.data import as_lines, join_fields
+from gptclf.records.data import FIELD_SEPARATOR, as_lines, join_fields
 
 _SAMPLE_ROWS = 1000
 
@@ -48,8 +48,10 @@ class TextReader:
                 cells = layout.fitted(number, cells, 0 if blank else self._needed)
             whole = self._joined(cells) if may_spill and self.spills(cells) else cells
             try:
-                if only:
-                    text = as_lines(spelled(only(whole), "text"))
+                if only and type(cell := only(whole)) is str and cell.isascii():  # the quick way
+                    text = cell.strip().replace(FIELD_SEPARATOR, "\n")
+                elif only:
+                    text = as_lines(spelled(cell, "text"))
                 else:
                     fields = (spelled(get(whole), "text") for get in getters)
                     text = join_fields(["" if field in ERRORS else field for field in fields])

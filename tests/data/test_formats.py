@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gptclf.data import decoding, source
+from gptclf.data.formats import sheet_xml
 from gptclf.data.reader import SAMPLE, read_labelled
 from gptclf.errors import InputError
 from gptclf.store import s3
@@ -194,6 +195,13 @@ def test_an_option_that_does_not_apply_is_named(read):
 
 def far_cell(book):
     book.active["BZ1000000"] = 1
+
+
+def test_a_large_sheet_is_judged_by_the_extent_that_it_declares(read, monkeypatch):
+    monkeypatch.setattr(sheet_xml, "TRUSTED_FROM", 0)
+    assert pairs(read(xlsx(GRID), "a.xlsx")) == ROWS
+    with pytest.raises(InputError, match="limit of empty cells"):
+        read(xlsx(GRID, far_cell), "a.xlsx")
 
 
 def test_an_empty_cell_far_off_does_no_harm(read):

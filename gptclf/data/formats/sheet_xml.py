@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict
 from xml.etree.ElementTree import fromstring
-from zipfile import ZipFile
+from zipfile import ZipFile, ZipInfo
 
 from gptclf.errors import InputError
 
 # calamine takes 32 bytes for each cell up to the last value, even for an empty one.
 HARMLESS_CELLS, MAX_CELLS_PER_VALUE = 4_000_000, 50
+TRUSTED_FROM = 2**20  # packed bytes. A scan would add a fifth to the time that such a sheet takes
 _COLUMN = re.compile(rb' r="([A-Z]{1,3}+)[^>/]{0,99}+><(?!/)')  # of a cell with a value
 _LAST_ROW = re.compile(rb'(?s:.*) r="[A-Z]{1,3}(\d{1,9})"[^>/]{0,99}><(?!/)')
 _STYLED = re.compile(
@@ -26,7 +27,10 @@ def scan_sheet(source: str, archive: ZipFile | None, name: str) -> dict[int, Pad
     codes, found = _padding_styles(archive), defaultdict(list)
     letters: set[bytes] = set()
     values = height = 0
-    with archive.open(_path(archive, name)) as file:
+    member = archive.getinfo(_path(archive, name))
+    if not codes and member.compress_size > TRUSTED_FROM and _is_dense(archive, member):
+        return {}
+    with archive.open(member) as file:
         rest = b""
         while block := file.read(2**20):
             block, _, rest = (rest + block).rpartition(b"c>")
@@ -54,6 +58,13 @@ def padded(number: int, code: str) -> str:
     extra = len(digits) - places + 1  # a number that is too long spills at the first place
     groups = iter([digits[:extra], *digits[extra:]])
     return "".join(next(groups) if token[2] == "0" else "".join(token) for token in tokens)
+
+
+def _is_dense(archive: ZipFile, member: ZipInfo) -> bool:
+    """Return whether the extent that the sheet declares is in proportion to its size."""
+    with archive.open(member) as file:
+        end = re.search(rb'dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"', file.read(4096))
+    return end is not None and (_position(end[1]) + 1) * int(end[2]) < member.file_size / 8
 
 
 def _padding_styles(archive: ZipFile) -> dict[int, str]:

@@ -76,8 +76,12 @@ def _records(sheet: CalamineSheet, formats: Mapping[int, Padded]) -> Iterator[Re
     shown: list[tuple[int, int, Any]] = []
     width = sheet.end[1] + 1 if sheet.end else 0
     for at, row in enumerate(sheet.iter_rows(empty_as_none=True, preserve_errors=True)):
-        cells: list[Any] = [None] * (width - len(row))
-        cells += [cell if type(cell) is str or cell is None else _value(cell) for cell in row]
+        cells: list[Any] = [None] * (width - len(row)) + row if len(row) < width else row
+        for column, cell in enumerate(cells):
+            if type(cell) is float and cell.is_integer() and -1e16 < cell < 1e16:
+                cells[column] = int(cell)
+            elif type(cell) is CellError:
+                cells[column] = cell.value
         for column, code in formats.get(at + 1, ()):
             if column < width and type(cells[column]) is int and cells[column] >= 0:
                 cells[column] = padded(cells[column], code)
@@ -87,9 +91,3 @@ def _records(sheet: CalamineSheet, formats: Mapping[int, Padded]) -> Iterator[Re
             for column, _, value in shown:
                 cells[column] = value
         yield at + 1, cells
-
-
-def _value(cell: object) -> object:
-    if type(cell) is float:
-        return int(cell) if cell.is_integer() and abs(cell) < 1e16 else cell
-    return cell.value if isinstance(cell, CellError) else cell
