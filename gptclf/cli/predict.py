@@ -26,7 +26,7 @@ def inspect(
     reading: dict[str, Any],
     data: options.Data,
     base: options.Base = None,
-    max_tokens: Annotated[int | None, Option(help="Longer texts keep their start.")] = None,
+    max_tokens: Annotated[int | None, Option(help="Longer texts are cut.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show how a file will be read, and what it holds."""

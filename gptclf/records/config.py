@@ -219,7 +219,7 @@ class RunConfig(Reading):
     mix_data: Location | None = _setting("Your own prompts and replies to mix.", "FILE")
     epochs: int | None = _setting("By default, by the number of rows.", gt=0)
     batch_size: int | None = _setting("Rows in a training step.", gt=0)
-    max_tokens: int | None = _setting("Longer texts keep their start.", gt=0)
+    max_tokens: int | None = _setting("Longer texts are cut.", gt=0)
     target_precision: float | None = _setting(
         "Abstain often enough for this share of answers to be right.", gt=0, le=1
     )
