@@ -48,6 +48,7 @@ class Served:
     classifier: Classifier
     columns: tuple[str, ...]  # the fields of a text, or none if the plan is damaged
     label_columns: tuple[str, ...]  # as the training file named them, if it did
+    renamed: dict[str, str]  # its names for the classes of the version that it was compared with
 
     @property
     def version(self) -> int:
@@ -200,8 +201,20 @@ class Catalog:
         with suppress(DamagedError):  # the gate passed the classifier, whatever became of its plan
             plan = version.plan()
             columns, labels = text_columns(plan), tuple((plan.columns or Reading()).label_columns)
-        base = manifest.base
-        return Served(name, pointer, base, engine, own, precision, classifier, columns, labels)
+        comparison = report.fitness.comparison if report.fitness else None
+        renamed = comparison.renamed if comparison else {}
+        return Served(
+            name,
+            pointer,
+            manifest.base,
+            engine,
+            own,
+            precision,
+            classifier,
+            columns,
+            labels,
+            renamed,
+        )
 
     def _add_engine(self, base: BaseRef) -> Engine:
         """It lasts for as long as any version uses it."""

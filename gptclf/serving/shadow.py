@@ -34,11 +34,14 @@ class Shadows:
         self._rested: float | None = 0.0  # from when another sample may run. None while one does
 
     def compare(self, live: Sequence[Answer], shadowed: Sequence[Answer]) -> None:
-        """They agree if they choose the same labels, or both abstain."""
+        """They agree if they choose the same classes, under whatever names, or both abstain."""
         pairs = [(one, other) for one, other in zip(live, shadowed, strict=True) if other.probs]
         if pairs:
             shadow = pairs[0][1].served
-            agreed = sum(set(one.chosen) == set(other.chosen) for one, other in pairs)
+            agreed = sum(
+                {shadow.renamed.get(label, label) for label in one.chosen} == set(other.chosen)
+                for one, other in pairs
+            )
             self.traffic.count_trial(shadow, "agreed", agreed)
             self.traffic.count_trial(shadow, "disagreed", len(pairs) - agreed)
             self.drift.count(other for _, other in pairs)

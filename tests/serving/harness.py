@@ -35,8 +35,8 @@ def start(store, base=None, access=None, limits=None, shared=None, host="127.0.0
 def trial_store(folder, base, suite):
     """Return a store to copy. Version 1 of `toy` is live, and 2 and 3 passed beside it.
 
-    Version 3 tuned the body, so it shares no pass. Version 4 has another name for a class, for
-    which question 3 refused it.
+    Version 3 tuned the body, so it shares no pass. Version 4 renames one class, and replaces
+    another, for which question 3 refused it.
     """
     job = {"name": "toy", "base": str(base), "suite": suite, "store": str(folder / "trials")}
     job |= {"data": save_rows(folder / "trials.csv", toy_rows()), "device": "cpu", "epochs": 4}
@@ -44,7 +44,7 @@ def trial_store(folder, base, suite):
     run_here(job, promoted=False, seed=1)
     run_here(job, promoted=False, method="last-block", lr=0.01, on_forgetting="route")
     rows = [row_of(row.text, row.labels[0].replace("plans", "agenda")) for row in toy_rows()]
-    run_here(job, data=save_rows(folder / "renamed.csv", rows))
+    run_here(job, data=save_rows(folder / "renamed.csv", rows), rename={"offer": "promo"})
     return job["store"]
 
 

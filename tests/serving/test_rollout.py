@@ -132,8 +132,10 @@ def test_a_shadow_shares_the_pass_and_its_disagreement_is_counted(client, monkey
     during = answers(client, texts=[*TEXTS, " "])[:-1]
     assert [one["labels"] for one in during] == [one["labels"] for one in before]
     pairs = zip(before, answers(client, "toy@4"), strict=True)
-    differing = sum(one["labels"] != other["labels"] for one, other in pairs)
-    assert differing >= 5  # the class that it names otherwise
+    differing = sum(
+        one["label"] != other["label"].replace("promo", "offer") for one, other in pairs
+    )
+    assert 5 <= differing <= 15  # about a third of the texts are of the class that it replaces
     assert outcomes(client) == {"agreed": 1 + len(TEXTS) - differing, "disagreed": differing}
 
 
@@ -158,7 +160,8 @@ def test_a_canary_answers_its_share_of_a_batch_also_after_a_restart(store, clien
     expected = [4 if live(store, "toy").candidate.takes(text) else 1 for text in TEXTS]
     assert set(expected) == {1, 4}
     body = classify(start(store), TEXTS).json()
-    assert (body["version"], body["classes"]) == (1, ["offer", "plans", "thanks", "agenda"])
+    assert (body["version"], body["classes"][:3]) == (1, ["offer", "plans", "thanks"])
+    assert sorted(body["classes"][3:]) == ["agenda", "promo"]
     assert [one["version"] for one in body["data"]] == expected
     for text, one in zip(TEXTS, body["data"], strict=True):
         alone = classify(client, text).json()
