@@ -38,6 +38,7 @@ class Options:
     is_batch: bool  # a blank text is an error only outside a batch
     truncate: bool = True
     max_tokens: int | None = None  # lowers a classifier's own limit
+    cut_end: bool = False  # even for a classifier that would keep both ends of a long text
     any_pair: bool = False  # whether even a classifier of one column takes two fields
 
 
@@ -81,7 +82,7 @@ def divide(
     encoded: dict[object, list[Tokenized]] = {}
 
     def read_by(served: Served) -> list[Text]:
-        tokenization, own = _tokenization(served, options.max_tokens), texts[served.columns]
+        tokenization, own = _tokenization(served, options), texts[served.columns]
         if (key := (served.engine, tokenization, served.columns)) not in encoded:
             tokenizer = served.engine.base.tokenizer
             encoded[key] = [tokenization.encode(tokenizer, t) if t else NO_TOKENS for t in own]
@@ -97,7 +98,7 @@ def divide(
         works.append(Work(live, tried))
     cut = (text for work in works for text in work.answering if text.tokenized.truncated)
     if not options.truncate and (text := next(cut, None)):
-        limit = _tokenization(text.served, options.max_tokens).max_tokens
+        limit = _tokenization(text.served, options).max_tokens
         raise ApiError(422, f"A text has over {limit} tokens, and truncation is turned off")
     return works
 
@@ -118,8 +119,10 @@ def _join(at: int, text: TextOrFields, columns: Sequence[str], any_pair: bool) -
     return join_fields([field or "" for field in fields])
 
 
-def _tokenization(served: Served, max_tokens: int | None) -> Tokenization:
+def _tokenization(served: Served, options: Options) -> Tokenization:
+    """A cut that a request asks for takes off the end, as every protocol's own server does."""
     own = served.classifier.spec.encoding
-    if max_tokens and max_tokens < own.max_tokens:
-        return own.model_copy(update={"max_tokens": max_tokens})
+    limit = min(options.max_tokens or own.max_tokens, own.max_tokens)
+    if limit < own.max_tokens or options.cut_end:
+        return own.model_copy(update={"max_tokens": limit, "keep": "start"})
     return own

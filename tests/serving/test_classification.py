@@ -56,6 +56,16 @@ def test_a_request_can_lower_the_number_of_tokens_that_are_read(client, tiny):
     assert cut_by_hub.json() == infer(client, TEXT).json()
 
 
+def test_a_request_can_ask_for_the_end_of_a_long_text_to_be_cut(client):
+    def predict(text, **more):
+        return client.post("/predict", json={"inputs": text, **more}).json()
+
+    longer, side = LONG + "home tonight " * 50, {"truncation_side": "right"}
+    assert probs(client, longer, **side) == probs(client, LONG, **side) != probs(client, longer)
+    side = {"truncation_direction": "Right"}
+    assert predict(longer, **side) == predict(LONG, **side) != predict(longer)
+
+
 def test_without_activation_the_probs_are_logits(client):
     logits = probs(client, use_activation=False)
     assert min(logits) < 0
@@ -80,7 +90,7 @@ def test_what_has_no_meaning_for_a_classifier_gets_a_400(client):
         (classify(client, None, messages=[message] * 2), "at most 1 item"),
         (classify(client, None, messages=[message | {"role": "system"}]), "role"),
         (classify(client, truncate_prompt_tokens=0), "truncate_prompt_tokens"),
-        (classify(client, truncation_side="left"), "truncation_side is not supported"),
+        (classify(client, truncation_side="left"), "truncation_side: Input should be 'right'"),
     ]:
         assert (response.status_code, words in response.text) == (400, True), words
 

@@ -1,16 +1,22 @@
 """Named versions, shadows, canaries, drift counts, the review log and explanations, over HTTP."""
 
+import csv
 import shutil
+import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import compress
 
 import pytest
 
+from gptclf.data.reader import read_labelled
 from gptclf.errors import InputError, UnreachableError
 from gptclf.inference.engine import Engine
 from gptclf.inference.explain import explain
 from gptclf.inference.limits import Limits
+from gptclf.records.config import Reading
+from gptclf.records.data import row_hash
 from gptclf.serving import named, review, shadow
 from gptclf.serving.review import ReviewLog
 from gptclf.store.live import live, promote, roll_back
@@ -243,6 +249,27 @@ def test_no_request_fails_during_any_move(store, client):
     assert not client.catalog.trials
 
 
+def test_the_validation_rows_are_counted_as_their_reference_has_them(store, client):
+    held_out = set(store.version("toy@1").assignments().rows["validation"])
+    texts = [row.text for row in toy_rows() if row_hash(row.text) in held_out]
+    novelty = [one["novelty"] for one in answers(client, texts=texts)]
+    found = metrics(client)
+    assert found["gptclf_version_texts_total", "1", "toy"] == len(texts)
+    assert found["gptclf_reference_rows", "1", "toy"] == len(texts)
+    shares = {key[1:]: n for key, n in found.items() if key[0] == "gptclf_reference_ratio"}
+    assert len(shares) == 4 + 4 + 5  # labels or none, and the edges of confidence and of novelty
+    for bucket, share in shares.items():  # rounding may move a row over an edge
+        assert found["gptclf_drift_texts_total", *bucket] == pytest.approx(
+            share * len(texts), abs=2
+        )
+    key = "gptclf_drift_texts_total", "1", "from 0.5", "novelty", "toy"
+    assert 0 < found[key] == sum(value >= 0.5 for value in novelty) < len(texts)
+
+    header = client.post("/models/toy", json={"inputs": [texts[0], " "]}).headers["x-novelty"]
+    assert float(header.removesuffix(",")) == pytest.approx(novelty[0], abs=0.1)
+    assert "x-novelty" not in client.post("/models/toy", json={"inputs": ["a"] * 257}).headers
+
+
 def test_a_version_of_an_earlier_release_has_no_novelty_and_no_reference(tmp_path):
     released = ROOT / "tests/store/released/format-1"
     client = start(Store.open(shutil.copytree(released, tmp_path / "store")))
@@ -252,6 +279,25 @@ def test_a_version_of_an_earlier_release_has_no_novelty_and_no_reference(tmp_pat
     found = metrics(client)
     assert found["gptclf_version_texts_total", "1", "linear"] == 2
     assert not [key for key in found if key[0].startswith(("gptclf_drift", "gptclf_reference"))]
+
+
+def test_the_review_log_keeps_odd_texts_once_in_a_sheet_that_run_reads(store, tmp_path):
+    log, sheet = ReviewLog(tmp_path / "review"), tmp_path / "review/toy.csv"
+    client = start(store, review=log)
+    odd = ["=SUM(Zeus; 4821)", 'Q, "ünï"\n#!? 99 zzz']
+    found = answers(client, texts=[*odd, *odd, " ", *TEXTS])
+    log.flush()
+    with sheet.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert ",".join(rows[0]) == "text,label,suggestion,confidence,novelty,version,time"
+    worth = [one["novelty"] >= 0.95 or max(one["probs"]) < 0.7 for one in found[5:]]
+    assert not all(worth)
+    assert [row["text"] for row in rows] == [f"'{odd[0]}", odd[1], *compress(TEXTS, worth)]
+    assert stat.S_IMODE(sheet.stat().st_mode) == 0o600
+
+    sheet.write_bytes(sheet.read_bytes().replace(b'zzz",,', b'zzz",plans,'))
+    labelled = read_labelled(str(sheet), store.version("toy@1").plan().columns or Reading())
+    assert [(row.text, row.labels) for row in labelled.rows] == [(odd[1], ("plans",))]
 
 
 def test_the_review_log_is_bounded_and_its_failure_fails_no_request(store, tmp_path, monkeypatch):

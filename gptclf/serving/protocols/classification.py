@@ -55,7 +55,6 @@ class ClassifyRequest(Body):
 
     NEUTRAL: ClassVar[dict[str, Sequence[object]]] = {
         "add_special_tokens": [True],
-        "truncation_side": ["right"],
         "priority": [0],
     }
     IGNORED = ("user", "request_id", "cache_salt")
@@ -66,6 +65,7 @@ class ClassifyRequest(Body):
     input: Batch | str | NamedFields | TokenIds | IdBatch | None = None
     messages: list[UserMessage] | None = Field(None, min_length=1, max_length=1, fail_fast=True)
     truncate_prompt_tokens: Annotated[int, Field(gt=0)] | Literal[-1] = -1
+    truncation_side: Literal["right"] | None = None
     use_activation: bool = True
 
 
@@ -103,7 +103,8 @@ async def classify(router: Router, call: Call, body: ClassifyRequest, _: Request
     names = body.model if isinstance(body.model, list) else [body.model]
     given = await _given_texts(router, names, body)
     max_tokens = None if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens
-    options = Options(is_batch=isinstance(given, list), max_tokens=max_tokens)
+    cut_end = body.truncation_side is not None
+    options = Options(is_batch=isinstance(given, list), max_tokens=max_tokens, cut_end=cut_end)
     results = await router.classify(call, names, given if options.is_batch else [given], options)
     versions = {result.name: result.served.version for result in results}
     classes = {result.name: _classes(result) for result in results}
@@ -177,12 +178,11 @@ def _is_ids(value: object) -> bool:
 class PredictRequest(Body):
     """A flat list is one text, or its fields. A batch is a list of those."""
 
-    NEUTRAL: ClassVar[dict[str, Sequence[object]]] = {"truncation_direction": ["Right", "right"]}
-
     inputs: (
         str | Fields | NamedFields | Annotated[list[Fields | NamedFields], Field(fail_fast=True)]
     )
     truncate: bool = True
+    truncation_direction: Literal["Right", "right"] | None = None
     raw_scores: bool = False
 
 
@@ -194,7 +194,8 @@ async def predict(router: Router, call: Call, body: PredictRequest, request: Req
     if len(batch) > MAX_TEXTS:
         raise ApiError(413, f"A batch has at most {MAX_TEXTS} texts")
     texts = [(one[0] or "") if isinstance(one, list) and len(one) == 1 else one for one in batch]
-    options = Options(is_batch=bool(nested), truncate=body.truncate, any_pair=True)
+    cut_end = body.truncation_direction is not None
+    options = Options(is_batch=bool(nested), truncate=body.truncate, cut_end=cut_end, any_pair=True)
     try:
         (result,) = await router.classify(call, [name], texts, options)
     except ApiError as error:
