@@ -45,7 +45,7 @@ MIN_STEPS, MAX_EPOCHS, ROWS_FOR_ONE_EPOCH = 150, 10, 48_000
 MAX_ROWS_SEEN = 200_000  # over all the epochs of a frozen body, which are cheap
 ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 2e-3
 # The validation rows are learned last, among as many training rows, at this share of the rate.
-LAST_EPOCHS, LAST_RATE = 2, 0.5
+LAST_EPOCHS, LAST_RATE = 2, 0.15
 # A mix holds the body near the base, so the head must do more of the learning.
 MIXED_HEAD_RATE = 10
 
