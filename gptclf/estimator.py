@@ -63,7 +63,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             raise InputError(f"the class {lost[0]!r} has no text, or is spelled as another is")
 
         for stale in ("_engine", "_classifier"):
-            vars(self).pop(stale, None)
+            self.__dict__.pop(stale, None)
         engine = self._engine
         require_room(engine.base, config, dataset, engine.device, SILENT)
         spec = make_spec(config, engine.base, dataset)

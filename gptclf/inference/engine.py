@@ -229,7 +229,7 @@ def grouped[Item, Key](items: Iterable[Item], key: Callable[[Item], Key]) -> dic
 
 
 def _outputs_of(queries: Sequence[Query[Any]]) -> list[Output]:
-    outputs = {}
+    outputs: dict[Query[Any], Output] = {}
     for classifier, own in grouped(queries, lambda query: query.classifier).items():
         logits = cast(list[Tensor], [query.logits for query in own])
         if not (scale := classifier.spec.novelty):
