@@ -144,6 +144,14 @@ def test_the_report_names_the_corrections_that_are_still_wrong(job):
         prepare(RunConfig(**job))
 
 
+def test_validation_rows_that_were_learned_have_stored_answers_to_compare(job):
+    _, version = run_here(job, gated=False)
+    manifest = version.manifest()
+    assert manifest.training.learned_validation
+    stored = {one.row for one in version.predictions(manifest)}
+    assert stored >= set(version.assignments().rows["validation"]) != set()
+
+
 def test_few_shot_is_not_compared_on_new_texts_that_were_corrected(job, fixes):
     del job["epochs"]
     save_rows(job["data"], toy_rows(12))
