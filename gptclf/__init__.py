@@ -11,7 +11,7 @@ from gptclf.errors import GptclfError, InputError, RefusedError
 if TYPE_CHECKING:
     from gptclf.api import Predictor, audit, load, promote, rollback, run_gate, train
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "GptclfError",
     "InputError",
