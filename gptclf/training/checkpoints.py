@@ -142,9 +142,9 @@ class BestCheckpoint:
         classifier = self.classifier.eval()
         heads = filter(None, [classifier.out_head, classifier.pool_head])
         for head, scale in zip(heads, self.scales.tolist(), strict=True):
-            head.weight *= scale
-            head.bias *= scale
-        classifier.out_head.bias += self.bias.to(classifier.out_head.bias.device)
+            head.weight.mul_(scale)
+            head.bias.mul_(scale)
+        classifier.out_head.bias.add_(self.bias.to(self.targets.device))
         self.loop.workers.broadcast(classifier.state_dict().values())
 
     def state(self) -> dict[str, Any]:
