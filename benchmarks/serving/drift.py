@@ -48,6 +48,7 @@ def prometheus(folder: Path, server: Running, hour: int) -> Iterator[httpx.Clien
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_port()}"
     command = ["prometheus", f"--web.listen-address={address}", "--log.level=warn"]
+    command += ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
     with (
         subprocess.Popen(command, cwd=folder) as process,
         httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as client,
