@@ -38,7 +38,7 @@ def test_a_released_store_opens_answers_as_it_did_and_can_be_gated_again(folder,
             assert "int8" in version.latest_report().precisions
             if served.precision == "int8":  # where a rounding that tips over moves it a little
                 assert as_served == pytest.approx(expected["int8"][name], abs=0.01)
-        assert version.assignments().splits()
+        assert bool(version.assignments().splits()) == (name != "few-shot")  # which holds none out
         promote(store, version)
         report = gate_version(store, version)
         assert report.passed or report.waivable  # some are no better than guessing
