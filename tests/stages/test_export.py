@@ -49,7 +49,8 @@ def ours(store, version):
 
 def probabilities(base, classifier):
     engine = Engine(base, CPU, torch.float32)
-    return engine.classify(classifier, [engine.encode(classifier, text).tokens for text in TEXTS])
+    asks = [(classifier, engine.encode(classifier, text).tokens) for text in TEXTS]
+    return classifier.task.activate(torch.stack([one.own_logits for one in engine.outputs(asks)]))
 
 
 def by_its_readme(folder, labels=("offer", "plans", "thanks")):
@@ -222,7 +223,7 @@ def each_tokenizer(request, tmp_path_factory, tiny):
         source = request.getfixturevalue(request.param)
     base, folder = replace(tiny, tokenizer=load_tokenizer(source)), tmp_path_factory.mktemp("out")
     classifier = random_classifier(tiny, "lora")
-    encoding = make_encoding(RunConfig(), tiny.model.config, base.tokenizer)
+    encoding = make_encoding(RunConfig(method="lora"), tiny.model.config, base.tokenizer)
     classifier.spec = classifier.spec.model_copy(update={"encoding": encoding})
     write_adapter(folder, base, "base", classifier)
     return base.tokenizer, encoding, AutoTokenizer.from_pretrained(folder)
