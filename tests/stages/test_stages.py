@@ -114,7 +114,12 @@ def test_training_that_writes_to_the_base_stores_nothing(job, monkeypatch):
         gate_version(store, version)
 
 
-@pytest.mark.parametrize("damage", [flip_last_byte, lambda path: path.unlink()])
+def cut_short(path):
+    """By more than a line's end, which is no part of a case."""
+    path.write_bytes(path.read_bytes()[:-2])
+
+
+@pytest.mark.parametrize("damage", [cut_short, lambda path: path.unlink()])
 @pytest.mark.parametrize(
     "pattern",
     ["baselines/*", "bases/*/model.safetensors", "suites/*/first.jsonl", "**/weights-*"],

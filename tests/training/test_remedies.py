@@ -67,7 +67,7 @@ def test_remedies_start_with_the_free_ones_and_never_cut_a_run_that_is_still_lea
 def test_rank_and_modules_decide_what_is_stored(job, method):
     store, version = run_here(job, gated=False, method=method, rank=2, modules="mlp_out, qkv")
     manifest = version.manifest()
-    adapter = load_classifier(version, manifest, stored_base(store, manifest.base)).adapters[0]
+    adapter = load_classifier(version, manifest, stored_base(store, manifest.base)).adapters[-1]
     assert {name: up.shape[0] for name, up in adapter.up.items()} == {"qkv": 2, "mlp_out": 2}
 
 
