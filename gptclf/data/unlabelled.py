@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gptclf.data.profile import match_spellings
-from gptclf.data.reader import Labelled
+from gptclf.data.reader import Labelled, read_labelled
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import writing
 from gptclf.errors import InputError, listed
@@ -66,6 +66,8 @@ def sheet_to_label(output: Path, config: RunConfig) -> Iterator[Callable[[Iterab
     place = config.unlabelled or config.data
     if place in (None, STANDARD_INPUT):
         raise InputError("--to-label copies rows from a file: give --unlabelled FILE")
+    if not (config.unlabelled or read_labelled(str(place), config).unlabelled):
+        raise InputError(f"every row of {place} has a label already: give --unlabelled FILE")
     if output.exists():
         raise InputError(f"{output} exists, and may hold labels. Give --to-label a new file")
     with open_texts(str(place), config) as texts:

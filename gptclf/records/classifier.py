@@ -12,7 +12,8 @@ from gptclf.records import Schema
 from gptclf.records.data import FIELD_SEPARATOR, nfc
 from gptclf.records.reference import Reference
 
-_CHARACTERS_PER_TOKEN = 16  # more than any usual text has
+# Ever more of a text's end is tokenized, until that gives enough tokens and some to spare.
+_CHARACTERS_PER_TOKEN, _SPARE_TOKENS = (1, 5, 16), 4
 
 
 @dataclass(frozen=True)
@@ -144,8 +145,12 @@ def _encode_ends(tokenizer: EncodesText, text: str, limit: int) -> tuple[list[in
     """Leave out the middle. A review's verdict or a message's request often comes last."""
     tokens, cut = _encode_start(tokenizer, text, limit)
     if cut and (wanted := limit // 2):
-        end = text[-wanted * _CHARACTERS_PER_TOKEN :]
-        last = _encode_start(tokenizer, end, 4 * len(end) + 1)[0][-wanted:]
+        for characters in _CHARACTERS_PER_TOKEN:
+            end = text[-(wanted + _SPARE_TOKENS) * characters :]
+            last = _encode_start(tokenizer, end, 4 * len(end) + 1)[0]
+            if len(last) >= wanted + _SPARE_TOKENS:
+                break
+        last = last[-wanted:]
         tokens = tokens[: limit - len(last)] + last
     return tokens, cut
 

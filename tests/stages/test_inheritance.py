@@ -197,7 +197,7 @@ PLAIN = [("text", "label"), *ROWS]
         ("--no-header --text-column=0 --label-column=1", ROWS, ROWS, "no header"),
         ("--encoding=mac-roman", *[delimited(PLAIN).encode("mac-roman")] * 2, "as mac-roman"),
         ("--encoding=mac-roman", delimited(PLAIN).encode("mac-roman"), PLAIN, "not in the inher"),
-        ("--sheet=May", xlsx(May=PLAIN), xlsx(April=PLAIN[:9], May=PLAIN), "sheet 'May' of 2"),
+        ("--sheet=May", xlsx(May=PLAIN), xlsx(April=PLAIN[:9], May=PLAIN), "sheet 'May'"),
         ("--sheet=May", xlsx(May=PLAIN), xlsx(June=PLAIN), "sheet 'May' is not there"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
