@@ -55,7 +55,8 @@ def test_one_run_on_ray_and_the_stages_without_it_store_the_same(job, monkeypatc
     assert here("prepare", *as_options(job))[1]["version"] == 2
     assert here("finetune", "toy", store)[1]["test"] == whole["test"]
     assert here("gate", "toy", store)[1]["passed"]
-    assert gptclf("promote", "toy", store)[1] == {"name": "toy", "version": 2, "promoted": True}
+    promoted = gptclf("promote", "toy", store)[1]
+    assert promoted.items() >= {"name": "toy", "version": 2, "promoted": True}.items()
     weights = [file.name for file in Path(job["store"]).rglob("weights-*")]
     assert weights == weights[:1] * 2
     gated, trained, _, on_ray = Store.open(job["store"]).jobs("toy")

@@ -1,4 +1,5 @@
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,7 +43,8 @@ def test_users_texts_are_only_in_the_page_which_can_go_without_them(job, example
     holding = {
         path.suffix
         for path, content in contents(job["store"]).items()
-        if any(row.text.encode() in content for row in rows)
+        # A page shades a text word by word.
+        if any(row.text.encode() in re.sub(rb"<[^<>]*>", b"", content) for row in rows)
     }
     assert holding == ({".html"} if examples else set())
     Path(version.latest_page()).unlink()
