@@ -1,6 +1,7 @@
 """A classifier of two text columns reads both, wherever its texts come from."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -36,7 +37,7 @@ def test_training_and_the_gate_read_the_second_field(trained):
     _, version, _ = trained
     assert version.manifest().evaluation.validation.accuracy > 0.9
     assert version.latest_report().passed  # with its pinned rows
-    page = version.page(1).decode()
+    page = re.sub(r"<[^<>]*>", "", version.page(1).decode())  # it shades a text word by word
     assert "mislabelled\nfree cash prize claim" in page
     assert "\x1f" not in page
 
