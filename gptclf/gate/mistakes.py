@@ -30,6 +30,8 @@ def with_word_weights(
         if explained == MAX_EXPLAINED or not (label and row.text and row.row in texts):
             continue
         encoded = engine.encode(classifier, texts[row.row])
+        if encoded.truncated:  # its words would pass for the whole text
+            continue
         ablation = Ablation(engine.base.tokenizer, spec, encoded, label)
         if (cost := sum(map(len, ablation.texts))) <= room:
             room, explained = room - cost, explained + 1

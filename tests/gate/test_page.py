@@ -64,7 +64,7 @@ def test_the_page_explains_a_refusal_and_keeps_text_as_text(browser, refused):
     assert page.locator(".matrix td").count() == 9
     assert page.get_by_role("img", name="Calibration").is_visible()
     for section in ("fitness", "scores"):
-        assert MARKUP in "".join(page.locator(f"#{section} .text").all_inner_texts())
+        assert MARKUP in page.locator(f"#{section} .text").first.inner_text()
     page.get_by_text("other replies differ").click()
     assert MARKUP in page.locator("#coverage details").inner_text()
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
