@@ -15,7 +15,7 @@ from contextlib import ExitStack
 
 from gptclf.process import configure_command
 
-TEXTS, ROWS, NEW_TOKENS = 20, 64, 20
+TEXTS, NEW_TOKENS = 20, 20
 
 
 def time_work(base: str) -> str:
@@ -29,7 +29,7 @@ def time_work(base: str) -> str:
     from gptclf.model.checkpoint import load_base
     from gptclf.model.hub import locate_base
 
-    engine, rows = Engine(load_base(locate_base(base), CPU), CPU), read_labelled(SAMPLE).rows[:ROWS]
+    engine, rows = Engine(load_base(locate_base(base), CPU), CPU), read_labelled(SAMPLE).rows[::3]
     labels = sorted({row.labels[0] for row in rows})
     with ExitStack() as cleanup:
         loop = methods.new_loop(engine, "readout", rows, labels, cleanup)
