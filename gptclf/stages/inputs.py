@@ -153,7 +153,7 @@ def inherit(config: RunConfig, reporter: Reporter = SILENT) -> SettledConfig:
         return SettledConfig.checked(given, "options")
 
     taken = _to_inherit(config, plan, before, reporter) if config.inherit else {}
-    values = taken | given | {"inherited": list(taken)}
+    values: dict[str, Any] = taken | given | {"inherited": list(taken)}
     if "rename" in taken:
         values["rename"] = one_after_another(taken["rename"], config.rename)
     if "minimums" in taken:

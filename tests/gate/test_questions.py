@@ -183,7 +183,9 @@ def test_an_adapter_that_leaks_into_generation_is_caught_even_when_routing(tiny,
     class Leaky(Engine):
         def trace(self, classifier, texts):
             layers = partial(GPT.layers, self.generator)
-            self.generator.layers = lambda own=(): layers(own or [classifier.adapters[-1](), {}, {}])
+            self.generator.layers = lambda own=(): layers(
+                own or [classifier.adapters[-1](), {}, {}]
+            )
             return super().trace(classifier, texts)
 
     candidate = random_classifier(tiny, "readout", noise=0.3)
