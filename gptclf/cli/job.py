@@ -35,8 +35,8 @@ def run(
 ) -> None:
     """Prepare, fine-tune, gate and promote a classifier. Exits with 3 if the gate refuses."""
     from gptclf.api import train
-    from gptclf.data.unlabelled import sheet_to_label
     from gptclf.gate.report.words import gate_lines, to_label_lines, training_lines
+    from gptclf.stages.inputs import sheet_to_label
     from gptclf.store.live import live
 
     with sheet_to_label(to_label, config) if to_label else nullcontext() as write:

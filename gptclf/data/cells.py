@@ -1,7 +1,10 @@
-"""A cell's value as text."""
+"""A cell's value as text, for the classifier or for an output."""
 
+import base64
 import datetime
+import json
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -20,6 +23,10 @@ def is_blank(cell: object) -> bool:
     if isinstance(cell, str):
         return not cell or cell.isspace()
     return cell is None or (isinstance(cell, float) and cell != cell)
+
+
+def has_content(cells: Iterable[object]) -> bool:
+    return not all(map(is_blank, cells))
 
 
 def plain(value: Any) -> Any:
@@ -60,9 +67,47 @@ def spelled(value: object, role: str) -> str:
     )
 
 
+def as_text(cell: object) -> str:
+    """Spell a cell of any type for an output that has only texts."""
+    match cell:
+        case str():
+            return cell
+        case float():
+            return "" if cell != cell else str(cell)
+        case None:
+            return ""
+        case list() | tuple() | dict() | bool():
+            return as_json(cell)
+        case bytes():
+            try:
+                return cell.decode()
+            except UnicodeDecodeError:
+                return base64.b64encode(cell).decode()
+        case datetime.date() | datetime.time():
+            return cell.isoformat()
+    return str(cell)
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=as_text).encode
+
+
+def as_json(value: object) -> str:
+    try:
+        return _encode(value)
+    except ValueError:  # JSON has no NaN or infinity, so they become null
+        text = json.dumps(value, default=as_text)
+        return _encode(json.loads(text, parse_constant=lambda _: None))
+
+
+def utf8(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # JSON can hold half of a surrogate pair
+
+
 def guarded(text: str) -> str:
     """Put an apostrophe before a text that a spreadsheet would calculate."""
-    return f"'{text}" if _FORMULA.match(text) and not _SIGNS_OR_NUMBER.fullmatch(text) else text
+    if text[:1].isalnum() or not _FORMULA.match(text) or _SIGNS_OR_NUMBER.fullmatch(text):
+        return text
+    return f"'{text}"
 
 
 def unguarded(text: str) -> str:

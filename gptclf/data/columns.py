@@ -1,7 +1,7 @@
 """Chooses the text and label columns: as asked, by a usual name, or by what they hold."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import itemgetter
@@ -9,11 +9,20 @@ from statistics import fmean
 from typing import Any
 
 from gptclf.data.cells import CellError, is_blank
-from gptclf.data.label_cells import flag_of, labels_of, parsed
-from gptclf.data.layout import Layout
-from gptclf.data.names import BELIEVED, SPLIT_NAMES, is_bookkeeping, rank, words
-from gptclf.data.nested import Getter, answer_column, find_export, getter, if_accepted
+from gptclf.data.exports import Getter, answer_column, find_export, getter, if_accepted
+from gptclf.data.label_cells import flag_of, labels_of
+from gptclf.data.names import (
+    AMONG_WORDS,
+    BELIEVED,
+    SPLIT_NAMES,
+    is_bookkeeping,
+    is_unnamed,
+    rank,
+    words,
+)
+from gptclf.data.table import Cells, Table
 from gptclf.errors import InputError
+from gptclf.records.config import Reading
 
 _DATE_OR_FRACTION = re.compile(
     r"\d{1,4}([-/.])\d\d?\1\d{1,4}(\b|T).*|\d\d?:\d\d\W*\w{0,2}|.*\d\d:\d\d:\d\d.*"
@@ -22,18 +31,16 @@ _DATE_OR_FRACTION = re.compile(
 )
 _WORD = re.compile(r"[^\W\d_]\S*")
 _UNSPACED_LETTERS = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{2}")
-_CHOICES = {"choices", "taxonomy"}
 _PROSE = 2.5  # words in a cell, on average
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Column:
     name: str
-    get: Getter
-    layout: Layout
-    at: int = -1  # which is where a field within a record is
-    class_names: list[str] = field(default_factory=list)  # if its cells are their positions
-    separator: str | None = None  # of labels
+    get: Getter = field(compare=False)
+    sample: list[Cells] = field(compare=False)  # of the table's rows
+    at: int = -1  # its position, unless it is a field within a record
+    separator: str | None = field(default=None, compare=False)  # of labels
 
     @property
     def shown(self) -> str | int:
@@ -41,13 +48,13 @@ class Column:
 
     @property
     def rows(self) -> int:
-        return len(self.layout.sample)
+        return len(self.sample)
 
     @cached_property
     def cells(self) -> list[Any]:
         """A sample, without the blank ones."""
         try:
-            return [cell for cell in map(self.get, self.layout.sample) if not is_blank(cell)]
+            return [cell for cell in map(self.get, self.sample) if not is_blank(cell)]
         except CellError:  # it is raised again, with its place, if the column is chosen
             return []
 
@@ -79,16 +86,14 @@ class Column:
         return len(set(values)) <= len(values) * (0.5 if self.rows > 20 else 0.8)
 
     @property
+    def could_be_text(self) -> bool:
+        names_labels = self.rank("label") in range(AMONG_WORDS)
+        return bool(self.words) and not (names_labels or is_bookkeeping(self.name))
+
+    @property
     def could_be_labels(self) -> bool:
         splits = {value.casefold() for value in self.values} <= SPLIT_NAMES
         return not (splits or self.is_measure or is_bookkeeping(self.name))
-
-    @property
-    def has_objects(self) -> bool:
-        """Whether it holds objects, such as a user or entities, and not a tool's choices."""
-        cells = map(parsed, self.cells)
-        items = (item for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
-        return any(isinstance(item, dict) and _CHOICES.isdisjoint(item) for item in items)
 
     @cached_property
     def is_flag(self) -> bool:
@@ -105,88 +110,84 @@ class Column:
 class Columns:
     """Those of a table, and the fields that a labelling tool keeps within them."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout, features = layout, layout.table.features
-        self.all = [
-            Column(name, itemgetter(at), layout, at, _class_names(features.get(name)))
-            for at, name in enumerate(layout.names)
-        ]
-        self._own = self.all[: layout.overflow]
+    def __init__(self, table: Table, sample: list[Cells]) -> None:
+        self._table, self._sample = table, sample
+        self.all = [Column(name, itemgetter(at), sample, at) for at, name in enumerate(table.names)]
         self._texts, self._labels = (
-            [Column(name, get, layout) for name, get in fields.items()]
-            for fields in find_export(layout)
+            [Column(name, get, sample) for name, get in fields.items()]
+            for fields in find_export(table.names, sample)
         )
+        # The last columns are none of the table's own if they are unnamed and mostly empty.
+        self.own, few = list(self.all), len(sample) / (2 if any(table.names) else 20)
+        while self.own[1:] and is_unnamed(self.own[-1].name) and len(self.own[-1].cells) <= few:
+            self.own.pop()
 
-    def has(self, names: Sequence[str] | None) -> bool:
-        """Return whether there are any names, and each is a column's."""
-        return bool(names) and all(map(self._named, names or ()))
+    def choose(self, reading: Reading, likely: Reading) -> tuple[list[Column], list[Column]]:
+        """Return the text columns and the label columns."""
+        label_names = reading.label_columns or self.present(likely.label_columns)
+        labels = self._find(label_names, "label")
+        texts = self.texts(reading.text_column or self.present(likely.text_column), labels)
+        labels = labels or self._guess_labels(texts, reading.label_separator)
+        name, answer = self._table.name, answer_column(self._table.names, self._sample)
+        if both := [column.shown for column in labels if column in texts]:
+            raise InputError(f"{name}: the text and the label cannot both be column {both[0]!r}")
+        if answer is None or labels[1:]:
+            return texts, labels
+        if labels[0].at != answer and len(set(labels[0].values)) == 1:
+            raise InputError(
+                f"{name} accepts or rejects one label, {labels[0].values[0]!r}. To learn which, "
+                "give --label-column answer"
+            )
+        return texts, [replace(labels[0], get=partial(if_accepted, labels[0].get, answer))]
 
-    def texts(self, wanted: Sequence[str] | None, taken: Sequence[Column] = ()) -> list[Column]:
-        if wanted:
-            return self._find(wanted, "text")
-        among = self._own if _believed(self._own, "text") else self._texts
-        among = among if any(column.words for column in among) else self._own
-        columns = [c for c in among if c.at < 0 or c.at not in [other.at for other in taken]]
-        free = [c for c in columns if c.words and not is_bookkeeping(c.name)]
-        free = [c for c in free if c.rank("label") not in range(3)]
-        prose = [c for c in free if c.words >= _PROSE and len(c.cells) > c.rows / 10]
+    def present(self, names: Sequence[str] | None) -> Sequence[str]:
+        """Return the names if each is a column's, and else none."""
+        return names if names and all(map(self._named, names)) else []
+
+    def texts(self, wanted: Sequence[str], taken: Sequence[Column] = ()) -> list[Column]:
+        return self._find(wanted, "text") or [self._only(self._likely_texts(taken), "text")]
+
+    def _likely_texts(self, taken: Sequence[Column]) -> list[Column]:
+        exported = any(c.words for c in self._texts) and not _believed(self.own, "text")
+        among = self._texts if exported else self.own
+        free = [c for c in among if c not in taken]
+        wordy = [c for c in free if c.could_be_text]
+        prose = [c for c in wordy if c.words >= _PROSE and len(c.cells) > c.rows / 10]
         named = _believed(among, "text")
         if named and named[0].rank("text") and prose:
             # `review` can be a number of stars, and `content` the kind of a post.
             named = [c for c in named if c.words >= _PROSE or (c.words and not c.repeats)]
-        if not named:
-            named = [c for c in prose or free if c.rank("text") is not None]
-            longest = max((c.words for c in prose), default=0)
-            rivals = [c for c in prose if c.words > 2 * max((n.words for n in named), default=0)]
-            named += rivals if named else []
-            prose = [c for c in prose if not c.repeats] or prose
-            prose = [c for c in prose if c.words >= min(4, longest / 3)]
-        varied = [c for c in free if not c.repeats]
-        only = columns if len(columns) == 1 else []
-        return [self._only(named or prose or only or varied or free, "text")]
-
-    def labels(
-        self, wanted: Sequence[str], taken: Sequence[Column] = (), separator: str | None = None
-    ) -> list[Column]:
-        found = self._find(wanted, "label") if wanted else self._guess_labels(taken, separator)
-        at = answer_column(self._layout)
-        if at is None or found[1:]:
-            return found
-        if found[0].at != at and len(set(found[0].values)) == 1:
-            raise InputError(
-                f"{self._layout.table.source} accepts or rejects one label, "
-                f"{found[0].values[0]!r}. To learn which, give --label-column answer"
-            )
-        return [replace(found[0], get=partial(if_accepted, found[0].get, at))]
+        if named:
+            return named
+        if named := [c for c in prose or wordy if c.rank("text") is not None]:
+            return named + [c for c in prose if c.words > 2 * max(n.words for n in named)]
+        if prose := _preferring(prose, lambda c: not c.repeats):
+            return [c for c in prose if c.words >= min(4, max(p.words for p in prose) / 3)]
+        return free if len(free) == 1 else _preferring(wordy, lambda c: not c.repeats)
 
     def _guess_labels(self, taken: Sequence[Column], separator: str | None) -> list[Column]:
-        named = [column for column in _believed(self._own, "label") if column.cells]
-        if (self._labels and not named) and not self._labels[1:]:
-            return self._labels
-        among = self._own if named else self._labels or self._own
+        filled = any(column.cells for column in _believed(self.own, "label"))
+        among = self.own if filled or not self._labels else self._labels
+        if among is self._labels and len(among) == 1:
+            return among
         if named := _believed(among, "label"):
             return [self._only(named, "label")]
         free = [replace(c, separator=separator) for c in among if c not in taken]
-        columns = [c for c in free if c.could_be_labels]
-        columns = [c for c in columns if c.at < 0 or not c.has_objects] or columns
-        classes = [c for c in columns if c.repeats and len(set(c.values)) > 1]
-        named = [c for c in columns if c.rank("label") is not None]
-        named = [c for c in named if c.repeats or c.words < _PROSE]
-        named = [c for c in named if len(c.cells) > c.rows / 2] or named
-        named = [c for c in named if c in classes] or named
-        named = [c for c in columns if any(words(c.name) == words(n.name) for n in named)]  # tag2
+        able = [c for c in free if c.could_be_labels]
+        classes = [c for c in able if c.repeats and len(set(c.values)) > 1]
+        named = [c for c in able if c.rank("label") is not None and (c.repeats or c.words < _PROSE)]
+        named = _preferring(named, lambda c: len(c.cells) > c.rows / 2)
+        named = _preferring(named, classes.__contains__)
+        named = [c for c in able if any(words(c.name) == words(n.name) for n in named)]  # tag2
         flags = [c for c in free if c.is_flag]
         if _mark_labels(flags) and all(c in flags for c in named):
-            rivals = [c for c in classes if c not in flags]
-            if not rivals and len(named) in (0, len(flags)):
+            if all(c in flags for c in classes) and len(named) in (0, len(flags)):
                 return flags
-            return [self._only([c for c in free if c in flags + rivals], "label")]
-        if not (named or classes) and len(columns) == 1:
+            return [self._only([c for c in free if c in flags + classes], "label")]
+        if not classes and len(able) == 1 and (only := able[0]).words < _PROSE:
             # A small file with many classes, or with one, and no other column to mistake for them.
-            short = [c for c in columns if c.words < _PROSE]
-            classes = [
-                c for c in short if len({*c.values}) < len(c.values) or (c.words and c.rows <= 20)
-            ]
+            recur = len(set(only.values)) < len(only.values)
+            classes = able if recur or (only.words and only.rows <= 20) else []
         return [self._only(named or classes, "label")]
 
     def _find(self, wanted: Sequence[str], role: str) -> list[Column]:
@@ -201,12 +202,12 @@ class Columns:
 
     def _named(self, name: str) -> list[Column]:
         # A tool's field comes first, since it may be a better reading of a column of its name.
-        for columns in (self._labels + self._texts, self._own):
+        for columns in (self._labels + self._texts, self.own):
             found = [c for c in columns if c.name.strip().casefold() == name.strip().casefold()]
             if name and found:
                 return [c for c in found if c.name == name] or found
-        get = getter(self._layout.names, name)
-        inner = [Column(name, get, self._layout)] if get else []
+        get = getter(self._table.names, name)
+        inner = [Column(name, get, self._sample)] if get else []
         return [column for column in inner if any(cell != [] for cell in column.cells)]
 
     def _only(self, found: list[Column], role: str, wanted: str | None = None) -> Column:
@@ -214,10 +215,10 @@ class Columns:
             return found[0]
         problem = "several columns could be" if found else "no column is"
         problem += f" the {role}" if wanted is None else f" {wanted!r}"
-        columns = found or self._texts + self._labels + self._own
+        columns = found or self._texts + self._labels + self.own
         several = {"text": "to join several", "label": "if each label has a column"}[role]
         raise InputError(
-            f"{self._layout.table.source}: {problem}. {'They' if found else 'The columns'} are "
+            f"{self._table.name}: {problem}. {'They' if found else 'The columns'} are "
             f"{', '.join(map(_described, columns[:20])) or 'none'}. Choose with --{role}-column "
             + (f"NAME or POSITION; repeat it {several}" if found else "NAME, POSITION or A.B.PATH")
         )
@@ -228,21 +229,15 @@ def _believed(columns: list[Column], role: str) -> list[Column]:
     return next(filter(None, ranks), [])
 
 
+def _preferring(columns: list[Column], test: Callable[[Column], bool]) -> list[Column]:
+    return list(filter(test, columns)) or columns
+
+
 def _mark_labels(flags: list[Column]) -> bool:
     """Two columns of 0 and 1 may well be a label and something else, unless they are opposites."""
-    marks = [[flag_of(c.get(row)) is True for row in c.layout.sample] for c in flags]
+    marks = [[flag_of(c.get(row)) is True for row in c.sample] for c in flags]
     used = list(filter(any, marks))
     return len(used) > 2 or (len(used) == 2 and all(a != b for a, b in zip(*used, strict=True)))
-
-
-def _class_names(feature: Any) -> list[str]:
-    """Return the names of Hugging Face's ClassLabel, which may be within a list."""
-    match feature:
-        case {"_type": "ClassLabel", "names": list(names)}:
-            return [str(name).strip() for name in names]
-        case {"feature": inner} | [inner]:
-            return _class_names(inner)
-    return []
 
 
 def _described(column: Column) -> str:

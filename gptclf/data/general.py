@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, ValidationError
 
 from gptclf.data.cells import is_blank
 from gptclf.data.conversation import Conversation
 from gptclf.data.formats import open_table
-from gptclf.data.layout import find_layout, has_content
 from gptclf.errors import InputError
 from gptclf.progress import Reporter
+from gptclf.records import describe
 from gptclf.records.config import Reading
 from gptclf.records.data import row_hash
 
@@ -40,32 +40,31 @@ def read_general(
 ) -> list[Exchange]:
     """Training on a case would teach the model to pass the gate, so such rows are set aside."""
     reading = Reading(encoding=encoding if path else None)
-    with open_table(path or BUILT_IN, reading) as table:
-        records = list(filter(has_content, table.records()))
-        usual = [name for names in _COLUMNS.values() for name in names]
-        layout = find_layout(table, records, Reading(header=True), usual)
-        names = [name.strip().casefold() for name in layout.names]
-        rows = []
-        for number, cells in records:
-            if number >= layout.first:
-                pairs = zip(names, layout.fitted(number, cells), strict=True)
-                place, values = table.place(number), {n: c for n, c in pairs if not is_blank(c)}
-                rows.append(Exchange.checked(_fields(values, place), place))
-    name = PurePath(table.source).name
-    if layout.notes:
-        reporter.say(f"{name}: {'; '.join(layout.notes)}")
+    usual, rows = [name for names in _COLUMNS.values() for name in names], []
+    with open_table(path or BUILT_IN, reading, usual) as table:
+        names = [name.strip().casefold() for name in table.names]
+        for number, cells in table.records():
+            values = {n: cell for n, cell in zip(names, cells, strict=True) if not is_blank(cell)}
+            try:
+                rows += [Exchange.model_validate(_fields(values))] if values else []
+            except (InputError, ValidationError) as error:
+                cause = describe(error.errors()) if isinstance(error, ValidationError) else error
+                raise InputError(f"{table.place(number)}: {cause}") from None
+    name = PurePath(table.name).name
+    if table.notes:
+        reporter.say(f"{name}: {'; '.join(table.notes)}")
     asked = {row_hash(case.prompt) for case in cases}
     kept = [row for row in rows if asked.isdisjoint(map(row_hash, row.prompts))]
     if not kept:
-        raise InputError(f"{table.source} has no row{' but cases of the suite' * bool(rows)}")
+        raise InputError(f"{table.name} has no row{' but cases of the suite' * bool(rows)}")
     if len(kept) < len(rows):
         reporter.say(f"{name}: set aside {len(rows) - len(kept):,} cases of the suite")
     return kept
 
 
-def _fields(values: dict[str, object], place: str) -> dict[str, object]:
+def _fields(values: dict[str, object]) -> dict[str, object]:
     if "messages" in values:
-        return _from_messages(values["messages"], place)
+        return _from_messages(values["messages"])
     fields = {
         field: values[found]
         for field, names in _COLUMNS.items()
@@ -74,17 +73,17 @@ def _fields(values: dict[str, object], place: str) -> dict[str, object]:
     if material := values.get("input") or values.get("context"):
         fields["prompt"] = f"{fields.get('prompt', '')}\n{material}".strip()
     if not {"prompt", "reply"} <= fields.keys():
-        raise InputError(f"{place}: a row needs a prompt and a reply, or chat `messages`")
+        raise InputError("a row needs a prompt and a reply, or chat `messages`")
     return fields
 
 
-def _from_messages(messages: object, place: str) -> dict[str, object]:
+def _from_messages(messages: object) -> dict[str, object]:
     turns = [m for m in messages if isinstance(m, dict)] if isinstance(messages, list) else []
     system = turns.pop(0).get("content") if turns and turns[0].get("role") == "system" else ""
     if not turns or [turn.get("role") for turn in turns] != ["user", "assistant"] * (
         len(turns) // 2
     ):
-        raise InputError(f"{place}: `messages` must alternate between user and assistant")
+        raise InputError("`messages` must alternate between user and assistant")
     *examples, last = (
         {"prompt": asked.get("content"), "reply": answered.get("content")}
         for asked, answered in zip(turns[::2], turns[1::2], strict=True)

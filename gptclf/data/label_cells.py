@@ -25,15 +25,15 @@ _MAX_LITERAL = 100_000  # characters
 _ITEM = re.compile(
     r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|-?\d+\.?\d*(?:e[-+]\d+)?|True|False|None|nan"""
 )
-_FLAT_LIST = re.compile(rf"(?:[\[{{]|c\(|\((?=.*,))\s*(?:(?>{_ITEM.pattern})[,\s]*+)*+[\]}})]")
+_FLAT_LIST = re.compile(rf"(?:[\[{{]|\((?=.*,))\s*(?:(?>{_ITEM.pattern})[,\s]*+)*+[\]}})]")
 _NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_ITEM.pattern})\)")
-_WHOLE_NUMBER = re.compile(r"-?(0|[1-9]\d*)\.0+|-?\d(\.\d+)?[eE]\+\d\d?")
+_WHOLE_NUMBER = re.compile(r"-?(0|[1-9]\d*)\.0+|-?\d(\.\d+)?[eE][-+]\d\d?")
 _WRAPPERS = ("choices", "cats", "labels", "label", "value", "name")
 
 
 def parsed(cell: Any) -> Any:
-    """Return the list or object that JSON, Python, numpy or R wrote into a cell, or the cell."""
-    if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{", "(", "c(")):
+    """Return the list or object that JSON, Python or numpy wrote into a cell, or the cell."""
+    if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{", "(")):
         return [] if cell == "set()" else cell
     with suppress(ValueError, RecursionError):
         return json.loads(text)
@@ -50,13 +50,9 @@ def parsed(cell: Any) -> Any:
 
 def whole_number(label: str) -> str:
     """Spell 1.0 and 1E+00 as 1, and leave any other label as it is."""
-    if (
-        len(label) < 50
-        and _WHOLE_NUMBER.fullmatch(label)
-        and (number := Decimal(label)) == int(number)
-    ):
-        return str(int(number))
-    return label
+    if len(label) > 50 or not _WHOLE_NUMBER.fullmatch(label):
+        return label
+    return str(int(number)) if (number := Decimal(label)) == int(number) else label
 
 
 def labels_of(cell: Any, separator: str | None = None) -> Labels:

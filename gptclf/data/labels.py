@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import chain
@@ -16,7 +16,8 @@ from gptclf.records.config import Reading
 
 STRAY_SHARE, FEW_ROWS = 0.01, 20
 _SEVERAL = SetAside("with several labels (--multi-label keeps them)")
-EMPTY = SetAside("with an empty list of labels (--multi-label keeps them)")
+_EMPTY = SetAside("with an empty list of labels (--multi-label keeps them)")
+UNLABELLED = {NO_LABEL, _EMPTY}
 _BRACKETED = re.compile(r"""\[[^]['"]*\]|\{[^{}'"]*\}""")
 _QUOTED_LIST = re.compile(r"""[\[{]\s*['"]""")
 _FRACTION = re.compile(r"-?\d*\.\d+(e-\d+)?")
@@ -27,6 +28,7 @@ class LabelReader:
     reading: Reading
     likely: bool | None  # whether the task is multi-label, for a file that leaves it unclear
     place: Callable[[int], str]  # of a row, by its position in `rows`
+    features: Mapping[str, Any]  # Hugging Face's column types
 
     def read(self, columns: list[Column], rows: Sequence[list[Any]]) -> tuple[list[Labels], bool]:
         """Return each row's labels, and whether the task is multi-label."""
@@ -35,10 +37,11 @@ class LabelReader:
         else:
             found = self._of_column(columns[0], rows)
             self._refuse_unsplit(found)
-            found, explicit = self._of_vectors(found, columns[0].class_names)
+            names = _class_names(self.features.get(columns[0].name))
+            found, explicit = self._of_vectors(found, names)
         multi_label = self._is_multi_label(found, explicit or bool(self.reading.label_separator))
         if not multi_label:
-            found = _mapped(found, lambda x: x if len({*x}) == 1 else _SEVERAL if x else EMPTY)
+            found = _mapped(found, lambda x: x if len({*x}) == 1 else _SEVERAL if x else _EMPTY)
         return found, multi_label
 
     def _of_column(self, column: Column, rows: Sequence[list[Any]]) -> list[Labels]:
@@ -141,6 +144,16 @@ class LabelReader:
 
     def _first(self, found: list[Labels], label: str) -> str:
         return self.place(next(n for n, x in enumerate(found) if type(x) is tuple and label in x))
+
+
+def _class_names(feature: Any) -> list[str]:
+    """Return the names of Hugging Face's ClassLabel, which may be within a list."""
+    match feature:
+        case {"_type": "ClassLabel", "names": list(names)}:
+            return [str(name).strip() for name in names]
+        case {"feature": inner} | [inner]:
+            return _class_names(inner)
+    return []
 
 
 def _given(found: Iterable[Labels]) -> list[tuple[str, ...]]:

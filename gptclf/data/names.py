@@ -1,6 +1,7 @@
 """What people call their columns."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 # Best first. A name of the first two ranks is believed; a later one must suit the column's cells.
@@ -48,9 +49,9 @@ def rank(name: str, role: str) -> int | None:
     return exact
 
 
-def is_usual(name: str) -> bool:
-    name = name.strip().casefold()
-    return name == "id" or any(name in ranks for ranks in _RANKS.values())
+def is_usual(name: str, others: Iterable[str] = ()) -> bool:
+    known = ["id"], *_RANKS.values(), [other.strip().casefold() for other in others]
+    return any(name.strip().casefold() in names for names in known)
 
 
 def is_bookkeeping(name: str) -> bool:

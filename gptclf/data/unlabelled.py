@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import batched
 from pathlib import Path
 
+from gptclf.data.labels import UNLABELLED, LabelReader
 from gptclf.data.profile import match_spellings
-from gptclf.data.reader import Labelled, read_labelled
-from gptclf.data.texts import open_texts
+from gptclf.data.reader import Labelled
+from gptclf.data.texts import Texts, open_texts
 from gptclf.data.writers import writing
 from gptclf.errors import InputError, listed
 from gptclf.records import hash_bytes, hash_json
@@ -61,17 +63,20 @@ def descriptions_of(
 
 
 @contextmanager
-def sheet_to_label(output: Path, config: RunConfig) -> Iterator[Callable[[Iterable[str]], int]]:
+def open_sheet(
+    output: Path, config: RunConfig, likely: Reading
+) -> Iterator[Callable[[Iterable[str]], int]]:
     """Give a function that writes the rows of some unlabelled texts, with a column for labels."""
-    place = config.unlabelled or config.data
-    if place in (None, STANDARD_INPUT):
+    place = str(config.unlabelled or config.data or STANDARD_INPUT)
+    if place == STANDARD_INPUT or Path(place).is_fifo():
         raise InputError("--to-label copies rows from a file: give --unlabelled FILE")
-    if not (config.unlabelled or read_labelled(str(place), config).unlabelled):
-        raise InputError(f"every row of {place} has a label already: give --unlabelled FILE")
     if output.exists():
         raise InputError(f"{output} exists, and may hold labels. Give --to-label a new file")
-    with open_texts(str(place), config) as texts:
-        column = next(iter(config.label_columns), "label")
+    is_data = not config.unlabelled
+    with open_texts(place, config, likely.text_column or (), labelled=is_data) as texts:
+        if is_data and not _may_lack_labels(texts, config, likely):
+            raise InputError(f"every row of {place} has a label already: give --unlabelled FILE")
+        column = next(iter(config.label_columns or likely.label_columns), "label")
         has_column = column.casefold() in {name.strip().casefold() for name in texts.names}
         added: dict[str, type] = {} if has_column else {column: str}
         with writing(output, texts, added) as write:
@@ -84,3 +89,15 @@ def sheet_to_label(output: Path, config: RunConfig) -> Iterator[Callable[[Iterab
                 return len(rows)
 
             yield write_rows
+
+
+def _may_lack_labels(texts: Texts, reading: Reading, likely: Reading) -> bool:
+    """Read only as far as the first text with no label."""
+    single = reading.model_copy(update={"multi_label": False})
+    reader = LabelReader(single, None, str, texts.table.features)
+    try:
+        _, columns = texts.columns.choose(reading, likely)
+        batches = batched((cells for text, cells in texts if text), 1000, strict=False)
+        return any(UNLABELLED.intersection(reader.read(columns, rows)[0]) for rows in batches)
+    except InputError:  # the run, which sees all rows at once, decides whether that is a fault
+        return True

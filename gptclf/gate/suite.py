@@ -13,8 +13,8 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from gptclf.data.conversation import Conversation, Example
-from gptclf.data.decoding import read_text
-from gptclf.data.objects import json_lines
+from gptclf.data.formats.json import json_lines
+from gptclf.data.source import read_text
 from gptclf.errors import InputError
 from gptclf.gate.checks import Check
 from gptclf.records import Schema, hash_json

@@ -15,8 +15,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO
 
-from gptclf.data.cells import guarded
-from gptclf.data.outputs import utf8
+from gptclf.data.cells import guarded, utf8
 from gptclf.errors import InputError
 from gptclf.records.data import FIELD_SEPARATOR, row_hash
 from gptclf.serving.answer import Answer

@@ -4,8 +4,8 @@ It imports torch late, so that a bad file is refused at once.
 """
 
 import re
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,7 +22,7 @@ from gptclf.data.renaming import (
     require_known,
     require_unambiguous,
 )
-from gptclf.data.unlabelled import read_unlabelled
+from gptclf.data.unlabelled import open_sheet, read_unlabelled
 from gptclf.errors import DamagedError, InputError
 from gptclf.progress import SILENT, Reporter
 from gptclf.records.config import (
@@ -86,6 +86,14 @@ def read_splits(config: RunConfig, given: Given | None = None) -> Given:
     return files
 
 
+def sheet_to_label(
+    output: Path, config: RunConfig
+) -> AbstractContextManager[Callable[[Iterable[str]], int]]:
+    """Open the sheet of `--to-label`, whose rows must be read as the run reads them."""
+    reading, likely = split_columns(inherit(config))
+    return open_sheet(output, reading, likely)
+
+
 def is_gone(config: RunConfig, key: str) -> bool:
     """Return whether a setting names a file that was inherited, and cannot be read again."""
     place = getattr(config, key)
@@ -103,7 +111,7 @@ def named_columns(file: Labelled) -> Reading:
     return Reading(text_column=texts or None, label_column=labels or None)
 
 
-def split_columns(config: RunConfig) -> tuple[Reading, Reading]:
+def split_columns(config: RunConfig) -> tuple[RunConfig, Reading]:
     """Return how a file must be read, and the inherited columns, which it need not have."""
     keys = [key for key in ("text_column", "label_column") if config.is_inherited(key)]
     likely = {key: getattr(config, key) for key in keys if not _by_position(config, key)}

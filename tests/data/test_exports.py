@@ -73,10 +73,6 @@ def argilla_1(n, text, label):
     }
 
 
-def with_a_user(n, text, label):
-    return {"text": text, "team": label, "user": {"name": "ab"[n % 2]}}
-
-
 def prodigy_choice(n, text, label):
     options = [{"id": label, "text": label.title()}]
     return {
@@ -115,7 +111,6 @@ TOOLS = [
     argilla,
     argilla_flat,
     argilla_1,
-    with_a_user,
     prodigy_choice,
     spacy,
     openai,

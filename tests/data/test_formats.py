@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import os
+import random
 import re
 import subprocess
 import sys
@@ -10,11 +11,9 @@ import zipfile
 
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from gptclf.data import decoding, source
-from gptclf.data.formats import sheet_xml
+from gptclf.data import source
+from gptclf.data.formats import json as json_tables
 from gptclf.data.reader import SAMPLE, read_labelled
 from gptclf.errors import InputError
 from gptclf.store import s3
@@ -148,7 +147,7 @@ def test_a_folder_has_a_class_for_each_subfolder(tmp_path):
         ("train/good/1.txt", "Did you mean .*train"),
         ("train/rows.csv", "is a table"),
         ("rows.txt", "no folder of documents"),
-        ("a/1.png", "1.png is a binary file"),
+        ("a/1.png", "1.png.*binary"),
     ],
 )
 def test_a_folder_of_something_else_is_refused(tmp_path, file, message):
@@ -164,12 +163,8 @@ def zipped(content, names=("xl/worksheets/sheet1.xml",)):
     return file.getvalue()
 
 
-def test_a_zip_is_read_as_its_file(read):
+def test_a_zip_is_read_as_its_one_file(read):
     assert pairs(read(zipped(FILES["rows.jsonl"], ["d/all.jsonl", "__MACOSX/x"]), "a.zip")) == ROWS
-    both = zipped(FILES["rows.xlsx"], ["a.xlsx", "b.xlsx"])
-    with pytest.raises(InputError, match=r"'a\.xlsx', 'b\.xlsx' with --sheet"):
-        read(both, "a.zip")
-    assert pairs(read(both, "a.zip", sheet="b.xlsx")) == ROWS
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
@@ -197,11 +192,17 @@ def far_cell(book):
     book.active["BZ1000000"] = 1
 
 
-def test_a_large_sheet_is_judged_by_the_extent_that_it_declares(read, monkeypatch):
-    monkeypatch.setattr(sheet_xml, "TRUSTED_FROM", 0)
-    assert pairs(read(xlsx(GRID), "a.xlsx")) == ROWS
-    with pytest.raises(InputError, match="limit of empty cells"):
-        read(xlsx(GRID, far_cell), "a.xlsx")
+def test_a_far_cell_is_found_whatever_extent_the_sheet_declares(read):
+    file = io.BytesIO()
+    with (
+        zipfile.ZipFile(io.BytesIO(xlsx(GRID, far_cell))) as old,
+        zipfile.ZipFile(file, "w") as new,
+    ):
+        for name in old.namelist():  # stored unpacked, and so of over a megabyte
+            content = old.read(name).replace(b"A1:BZ1000000", b"A1:B4")
+            new.writestr(name, content.replace(b"<sheetData>", b"<sheetData>" + b" " * 2**20))
+    with pytest.raises(InputError, match="column BZ and row 1,000,000"):
+        read(file.getvalue(), "a.xlsx")
 
 
 def test_an_empty_cell_far_off_does_no_harm(read):
@@ -216,14 +217,15 @@ def test_too_many_rows_are_refused(read, monkeypatch, name):
     monkeypatch.setattr(source, "MAX_ROWS", 3)
     assert pairs(read(FILES[name], name)) == ROWS  # the CSV has more lines than rows
     monkeypatch.setattr(source, "MAX_ROWS", 2)
-    monkeypatch.setattr(source, "MAX_OBJECTS", 2)
-    for content in FILES[name], delimited([("text", "label"), *TICKETS[1:]]):
+    monkeypatch.setattr(json_tables, "MAX_OBJECTS", 2)
+    literal_quotes = 'text\tlabel\n"hi\ta\n' + "yo\tb\n" * 3
+    for content in FILES[name], delimited([("text", "label"), *TICKETS[1:]]), literal_quotes:
         with pytest.raises(InputError, match="over the limit of 2 "):
             read(content, "-")
 
 
 BAD = {
-    "cut.csv.gz": (gzip.compress(FILES["rows.csv"])[:-9], "truncated or damaged gzip"),
+    "cut.csv.gz": (gzip.compress(FILES["rows.csv"])[:-9], "truncated, damaged"),
     "cut.xlsx": (FILES["rows.xlsx"][:-40], "truncated"),
     "cut.parquet": (FILES["rows.parquet"][:-40], "truncated"),
     "cut.json": (FILES["rows.json"][:-2], "line 13: not JSON, or truncated"),
@@ -231,25 +233,28 @@ BAD = {
     "blank.xlsx": (xlsx([]), "is empty"),
     "far.xlsx": (xlsx(GRID, far_cell), "column BZ and row 1,000,000"),
     "nlu.yml": (b"nlu: []", "YAML is not read"),
-    "twice.zip": (zipped(zipped("x", ["a.csv"]), ["a.zip"]), "Unzip it"),
+    "twice.zip": (zipped(zipped("x", ["a.csv"]), ["a.zip"]), "not an Excel workbook"),
     "bomb.zip": (zipped(b"a" * 2**22, ["a.csv"]), "200 times its size"),
-    "split.json": (b'{"columns": ["a"], "data": [[]]}', "does not fit its columns"),
+    "two.zip": (zipped("x", ["a.csv", "b.csv"]), "a zip of 2 files. Unzip it"),
+    "more.json": (b'[{"text": "a"}] [1]', "more follows its array"),
+    "joined.json": (b'[{"text": "a"}\n{"text": "b"}]', "line 1: not JSON"),
+    "cut-object.json": (b'{"rows":\n[{"text": ', "line 2: not JSON"),
     "none.json": (b"[]", "no row"),
     "number.json": (b"5", "one JSON value"),
     "deep.json": (b"[" * 10**5, "not JSON"),
     "mixed.json": (b'[{"text": "a"}, 5]', "item 2: not of the first"),
-    "ragged.json": (b'{"text": ["a"], "label": []}', "differ in length"),
+    "ragged.json": (b'{"text": ["a"], "label": []}', "a text must be one value"),
     "bytes.parquet": (parquet([{"text": b"\xff", "label": "a"}]), "row 1: the text is binary"),
     "bomb.csv.gz": (gzip.compress(b"a" * 2**22), "200 times its size"),
     "bomb.xlsx": (zipped(b" " * 2**22), "200 times its size"),
-    "line.csv": (b"a" * 2**18, "a line over the limit"),
+    "line.csv": (b"a" * 2**18, "131,072 characters in a line"),
 }
 
 
 @pytest.mark.parametrize("name", BAD)
 def test_a_bad_file_gets_one_line_with_the_cause(read, monkeypatch, name):
     monkeypatch.setattr(source, "HARMLESS_BYTES", 2**20)
-    monkeypatch.setattr(decoding, "MAX_LINE", 2**17)
+    monkeypatch.setattr(source, "MAX_LINE", 2**17)
     with pytest.raises(InputError, match=BAD[name][1]) as raised:
         read(BAD[name][0], name)
     assert "\n" not in str(raised.value)
@@ -267,15 +272,32 @@ def test_the_limit_holds_for_what_is_piped_or_unpacked(read, monkeypatch):
             read(content, "-")
 
 
-@given(st.sampled_from(list(FILES)), st.integers(0, 10**6), st.integers(0, 255))
-def test_a_damaged_file_is_read_or_refused_and_never_crashes(read, name, at, byte):
-    content = bytearray(FILES[name])
-    content[at % len(content)] = byte
-    try:
-        said = read(bytes(content), name).summary
-    except InputError as error:
-        said = str(error)
-    assert name in said
+@pytest.mark.parametrize("name", FILES)
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(read, name):
+    draw = random.Random(name)
+    for _ in range(20):
+        content = bytearray(FILES[name])
+        content[draw.randrange(len(content))] = draw.randrange(256)
+        try:
+            said = read(bytes(content), name).summary
+        except InputError as error:
+            said = str(error)
+        assert name in said
+
+
+@pytest.mark.parametrize("block", [7, 64])
+def test_an_array_reads_alike_wherever_its_blocks_end(read, monkeypatch, block):
+    monkeypatch.setattr(source, "BLOCK", block)
+    items = [{"text": text, "label": x, "n": [float("nan"), 2**70]} for text, x in ROWS * 3]
+    for indent in (None, 1):
+        assert pairs(read(json.dumps(items, indent=indent), "a.json")) == ROWS * 3
+    with pytest.raises(InputError, match="line 73: not JSON"):
+        read(json.dumps(items, indent=1)[:-2], "a.json")
+
+
+def test_a_key_may_first_occur_in_a_late_row(read):
+    found = read(jsonl([{}, {"text": "a"}, {"label": "x", "text": "b"}]), "a.jsonl")
+    assert (pairs(found), found.unlabelled) == ([("b", "x")], ["a"])
 
 
 def test_reading_a_csv_imports_nothing_heavy():

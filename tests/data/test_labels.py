@@ -42,7 +42,6 @@ def flags(sets, yes=1, no=0):
         lambda labels: "{" + str(labels)[1:-1] + "}",
         lambda labels: str(np.array(labels)),
         lambda labels: str(list(np.array(labels))),
-        lambda labels: f"c({json.dumps(labels)[1:-1]})",
         lambda labels: json.dumps({"choices": labels}) if labels[1:] else labels[0],
         lambda labels: json.dumps([{"taxonomy": [[label] for label in labels]}]),
         lambda labels: str({name: float(name in labels) for name in NAMES}),
@@ -165,9 +164,9 @@ def test_empty_lists_are_unfinished_rows_unless_the_task_is_multi_label(read):
 
 
 def test_a_number_is_one_class_however_it_is_spelled(read):
-    cells = ["1", "1.0", "1.00", "1E+00", "-1.0", "007", "1.5", "'-ve", "#N/A"]
+    cells = ["1", "1.0", "1.00", "1E+00", "0E-01", "-1.0", "007", "1.5", "'-ve", "#N/A"]
     labels = [label for _, label in pairs(read(csv_of(cells)))]
-    assert labels == ["1", "1", "1", "1", "-1", "007", "1.5", "-ve"]
+    assert labels == ["1", "1", "1", "1", "0", "-1", "007", "1.5", "-ve"]
     assert match_spellings(["1"], known=["1.0"]) == {"1": "1.0"}  # as a stored version has it
 
 

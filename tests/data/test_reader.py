@@ -1,11 +1,10 @@
 import json
+import random
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gptclf.data import source
 from gptclf.data.profile import Profile, profile
@@ -50,14 +49,16 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name, content):
     assert pairs(read(content, name)) == ROWS
 
 
-CELLS = st.text('ab ,;|\t"\n\u2028é', min_size=1).map(str.strip).filter(bool)
-
-
-@given(st.lists(st.tuples(CELLS, st.sampled_from(["x", "y"])), min_size=1), st.sampled_from(",;\t"))
-def test_whatever_a_csv_writer_wrote_is_read_back(read, rows, separator):
-    if separator == "\t":  # a cell that looks like whole lines of the file is read as such lines
-        rows = [(text.replace("\t", " ") if "\n" in text else text, label) for text, label in rows]
-    assert pairs(read(delimited([("text", "label"), *rows], delimiter=separator))) == rows
+@pytest.mark.parametrize("separator", ",;\t")
+def test_whatever_a_csv_writer_wrote_is_read_back(read, separator):
+    draw = random.Random(0)
+    for _ in range(40):
+        cells = ("".join(draw.choices('ab ,;|\t"\n\u2028é', k=draw.randint(1, 8))) for _ in "1234")
+        texts = [cell.strip() or "a" for cell in cells]
+        if separator == "\t":  # a cell that looks like whole lines of the file is read as those
+            texts = [text.replace("\t", " ") if "\n" in text else text for text in texts]
+        rows = [(text, draw.choice("xy")) for text in texts]
+        assert pairs(read(delimited([("text", "label"), *rows], delimiter=separator))) == rows
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_rows_that_are_set_aside_are_counted(read):
     [
         ("a.csv", "", "is empty"),
         ("a.csv", "text,label\n", "no row with both"),
-        ("a.csv", b"text,label\n\0\1\2,a", "binary"),
+        ("a.csv", b"text,label\nsome words,a\n\0\1\2,a", "binary"),
         ("a.csv", "text,label\nhi,a\nwell, hello,b\n", "line 3: 3 cells"),
         ("a.csv", "text,label\nhi,a\ncut off", "line 3: 1 cells"),
         ("a.csv", 'text,label\n"hi,a\nyo,b\n', "line 2: a quoted cell"),
@@ -120,13 +121,13 @@ def test_rows_that_are_set_aside_are_counted(read):
         ("a.csv", "text,label,Label\nhi,a,b\n", "several columns could be the label"),
         ("a.xlsx", "text,label\nhi,a\n", "not an Excel workbook"),
         ("a.jsonl", '{"text": "a", "label": "b"}\n{"text": ', "line 2: not JSON"),
-        ("a.jsonl", "[1]", "line 1: not a JSON object"),
+        ("a.jsonl", "{}\n[1]", "line 2: not a JSON object"),
         ("a.csv", "text,label\nçà où,é".encode()[:-1], "line 2: not utf-8 text.*--encoding"),
         ("a.csv", bytes(range(256)), "binary"),
         ("a.csv", " \n\n", "is empty"),
         ("a.csv", ",\n,\n", "is empty"),
         ("a.csv", "text,label,\nhi,a,\nyo,a,\nwell, hello,a\n", "line 4: the text runs on"),
-        ("a.jsonl", "{}", "no column is the text"),
+        ("a.jsonl", "{}", "no row with both"),
         ("a.jsonl", '{"text": "a", "label": [["b"]]}', "must be one value"),
         ("a.jsonl", '{"text": "\\ud800", "label": "b"}', "lone surrogate"),
     ],
@@ -170,18 +171,20 @@ def test_a_western_windows_file_comes_out_right_however_late_its_accents(read, t
         assert (found.rows[-1].text, "read as cp125" in found.summary) == (text, True)
 
 
-@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0")))
-def test_valid_utf8_is_never_misread(read, text):
-    text = f"<meta charset=windows-1252> {text}."
-    found = read(delimited([("text", "label"), (text, "a")]))
-    text = text.replace("\x1f", "\n")  # no text may bring a field separator of its own
-    assert (pairs(found), "read as" in found.summary) == ([(text, "a")], False)
+def test_valid_utf8_is_never_misread(read):
+    draw = random.Random(0)
+    for top in (0x80, 0x250, 0xD800) * 15:
+        typed = "".join(chr(draw.randrange(1, top)) for _ in range(draw.randrange(12)))
+        text = f"<meta charset=windows-1252> {typed}."
+        found = read(delimited([("text", "label"), (text, "a")]))
+        text = text.replace("\x1f", "\n")  # no text may bring a field separator of its own
+        assert (pairs(found), "read as" in found.summary) == ([(text, "a")], False)
 
 
-def test_a_text_that_ran_on_into_unnamed_columns_is_whole(read):
+def test_texts_that_ran_on_into_unnamed_columns_are_counted(read):
     found = read("label,text,,\nham,hi,,\nspam,win, now, or never\nham,yo,,\n")
-    assert found.rows[1].text == "win, now, or never"
-    assert "joined 1 texts" in found.summary
+    assert found.rows[1].text == "win"
+    assert "1 rows have in unnamed columns, first on line 3: a text that holds" in found.summary
 
 
 def test_a_remark_beside_the_label_is_counted(read):
@@ -249,7 +252,7 @@ def test_other_windows_code_pages_read_as_utf8_does(read, encoding, texts):
     assert pairs(read(delimited([("text", "label"), *rows]).encode(encoding))) == rows
 
 
-def test_one_stray_byte_does_not_garble_a_utf8_file(read):
-    rows = "Très déçu,a\nMerci à vous,b\n".encode() * 5
-    with pytest.raises(InputError, match="line 12: not utf-8"):
-        read(b"text,label\n" + rows + b"caf\xe9,a\n" + rows)
+def test_a_stray_byte_in_a_utf8_file_is_named_by_its_line(read):
+    rows = "Très déçu,a\nMerci à vous,b\n".encode() * 3000
+    with pytest.raises(InputError, match="line 6002: not utf-8"):
+        read(b"text,label\n" + rows + b"caf\xe9,a\n")

@@ -1,8 +1,7 @@
+import random
 from collections import Counter
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gptclf.data.dataset import build_dataset
 from gptclf.data.reader import Labelled
@@ -12,16 +11,21 @@ from gptclf.records.data import Assignments, row_hash
 from tests.support import dataset_of, row_of, toy_rows
 
 HELD_OUT = ["validation", "test"]
-TEXT = st.builds(str.format, st.sampled_from(["row {}", "ROW  {}"]), st.integers(0, 80))
-ROWS = st.lists(st.builds(row_of, TEXT, st.sampled_from("abc")), min_size=30, max_size=150)
+
+
+def some_rows(draw):
+    """Texts recur, in other spellings and with other labels."""
+    spellings = draw.choices(["row {}", "ROW  {}"], k=draw.randint(30, 150))
+    return [row_of(text.format(draw.randint(0, 80)), draw.choice("abc")) for text in spellings]
 
 
 def split_of(splits):
     return {row_hash(row.text): split for split, rows in splits.items() for row in rows}
 
 
-@given(ROWS, st.integers(0, 9))
-def test_every_row_is_kept_and_no_text_straddles(rows, seed):
+@pytest.mark.parametrize("seed", range(10))
+def test_every_row_is_kept_and_no_text_straddles(seed):
+    rows = some_rows(random.Random(seed))
     splits = assign_splits(rows, HELD_OUT, {}, seed)
     assert Counter(row for part in splits.values() for row in part) == Counter(rows)
     assert sum(len({row_hash(r.text) for r in part}) for part in splits.values()) == len(
@@ -30,11 +34,10 @@ def test_every_row_is_kept_and_no_text_straddles(rows, seed):
     assert split_of(assign_splits(rows[::-1], HELD_OUT, {}, seed)) == split_of(splits)
 
 
-@given(st.lists(ROWS, min_size=3, max_size=3))
-def test_a_row_keeps_its_side_in_later_runs_even_after_an_absence(runs):
+def test_a_row_keeps_its_side_in_later_runs_even_after_an_absence():
     first_side, earlier = {}, {}
-    for seed, rows in enumerate(runs):
-        splits = assign_splits(rows, HELD_OUT, earlier, seed)
+    for seed in range(30):
+        splits = assign_splits(some_rows(random.Random(seed)), HELD_OUT, earlier, seed)
         for key, split in split_of(splits).items():
             assert first_side.setdefault(key, split) == split
         earlier = Assignments.of(splits, earlier).splits()

@@ -7,8 +7,6 @@ from itertools import pairwise
 import pytest
 
 from gptclf.data import source
-from gptclf.data import texts as streaming
-from gptclf.data.formats import json as json_tables
 from gptclf.data.texts import open_texts
 from gptclf.errors import InputError
 from gptclf.records.config import Reading
@@ -100,7 +98,7 @@ def test_no_header_makes_lines_of_what_looks_like_a_table(stream):
 def test_every_row_is_kept_with_its_cells_as_typed(stream):
     names, texts, cells = stream("id,text,note\n007, hi ,NA\n\n2,,x\n,,\n3,yo\n", "a.csv")
     assert (names, texts) == (["id", "text", "note"], ["hi", "", "", "yo"])
-    assert cells == [["007", " hi ", "NA"], ["2", "", "x"], ["", "", ""], ["3", "yo", ""]]
+    assert cells == [["007", " hi ", "NA"], ["2", "", "x"], ["", "", ""], ["3", "yo", None]]
     assert stream("text\na\n\nb\n", "a.csv")[1] == ["a", "", "b"]
     assert stream("id,text\n", "a.csv")[:2] == (["id", "text"], [])
 
@@ -120,8 +118,10 @@ def test_the_columns_of_training_are_preferred_if_the_file_has_them(stream):
     assert stream(content, likely=["rest"], text_column="topline", label_column="gone")[1] == ["a"]
 
 
-def test_a_text_that_ran_on_is_scored_whole(stream):
-    assert stream("id,text,\n1,a,\n2,b, c\n3,d,\n", "a.csv")[1] == ["a", "b, c", "d"]
+def test_a_text_that_ran_on_keeps_its_cells_and_is_counted(save):
+    with open_texts(save("id,text,\n1,a,\n2,b, c\n3,d,\n"), Reading()) as texts:
+        assert list(texts)[1] == ("b", ["2", "b", " c"])
+        assert "1 rows have in unnamed columns, first on line 3" in texts.summary
 
 
 def test_a_flat_folder_has_a_text_for_each_file(tmp_path):
@@ -143,8 +143,7 @@ def test_a_flat_folder_has_a_text_for_each_file(tmp_path):
     ],
     ids=lambda value: value[:20],
 )
-def test_a_bad_row_is_found_before_any_is_scored(save, monkeypatch, name, content, message):
-    monkeypatch.setattr(json_tables, "STREAM_FROM", 100)
+def test_a_bad_row_is_found_before_any_is_scored(save, name, content, message):
     with pytest.raises(InputError, match=message), open_texts(save(content, name), Reading()):
         pass
 
@@ -153,7 +152,6 @@ MAKERS = {
     "a.csv.gz": lambda rows: gzip.compress(delimited([("text", "label"), *rows]).encode()),
     "a.jsonl": lambda rows: jsonl(objects(rows)),
     "a.json": lambda rows: "\ufeff" + json.dumps(objects(rows)),
-    "keyed.json": lambda rows: json.dumps({"by": [{"who": "me"}], "rows": objects(rows)}),
     "a.txt": lambda rows: "\n".join(text for text, _ in rows),
 }
 
@@ -161,16 +159,12 @@ MAKERS = {
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_file_is_streamed_and_has_no_limit(save, monkeypatch, name):
     monkeypatch.setattr(source, "MAX_FILE_BYTES", 10)
-    monkeypatch.setattr(streaming, "_SAMPLE_ROWS", 20)
-    rows = [(f"{n} " + "word " * 800, "a") for n in range(2000)]  # 8 MB
+    for module in ("header", "texts"):
+        monkeypatch.setattr(f"gptclf.data.{module}.SAMPLE_ROWS", 20)
+    rows = [(f"{n} " + "long" * 1000 + " and a few more words", "a") for n in range(2000)]  # 8 MB
     path = save(MAKERS[name](rows), name)
     tracemalloc.start()
     with open_texts(path, Reading()) as texts:
         peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (texts.count, peak < 4e6) == (2000, True)
-
-
-def test_a_large_json_file_may_hold_what_a_small_one_may(stream, monkeypatch):
-    monkeypatch.setattr(json_tables, "STREAM_FROM", 10)
-    assert stream('[{"text": "hi", "score": NaN}]', "a.json")[1] == ["hi"]

@@ -12,10 +12,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from gptclf.data.formats import parquet_output, workbook_output
+from gptclf.data.formats import parquet as parquet_files
+from gptclf.data.formats import workbook
 from gptclf.data.texts import open_texts
 from gptclf.data.writers import write_table, writing
 from gptclf.errors import InputError
@@ -48,9 +47,9 @@ def reread(path):
 
 
 @pytest.mark.parametrize("extension", FORMATS)
-@settings(max_examples=12)
-@given(texts=st.lists(st.text('a é,;|"\r\n\\_x0<&\x01').map("t{}.".format), min_size=1))
-def test_what_is_written_reads_back(score, save, extension, texts):
+def test_what_is_written_reads_back(score, save, extension):
+    draw, letters = random.Random(extension), 'a é,;|"\r\n\\_x0<&\x01'
+    texts = [f"t{''.join(draw.choices(letters, k=draw.randrange(9)))}." for _ in range(100)]
     content = jsonl({"text": text, "Label": "007"} for text in texts)
     names, rows = reread(score(content, save("", f"out.{extension}")))
     assert names == ["text", "Label", "predicted_label", "confidence"]
@@ -108,7 +107,9 @@ def test_the_ids_of_keyed_json_are_kept(score, tmp_path, orient, ids):
 @pytest.mark.parametrize("index", [None, ["a", "b"], range(5, 7), pd.RangeIndex(2, name="key")])
 def test_pandas_gets_its_frame_back_from_parquet(score, tmp_path, index):
     columns = {"text": ["hi", "yo"], "n": pd.array([2**60 + 1, None], "Int64")}
-    frame = pd.DataFrame(columns | {"kind": pd.Categorical(["b", "a"])}, index=index)
+    frame = pd.DataFrame(
+        columns | {"kind": pd.Categorical(["b", "a"], ["c", "a", "b"], ordered=True)}, index=index
+    )
     back = pd.read_parquet(score(frame.to_parquet(), tmp_path / "a.parquet"))
     pd.testing.assert_frame_equal(back[list(frame)], frame)
     ids = [row[3] for row in reread(score(frame.to_parquet(), tmp_path / "a.csv"))[1]]
@@ -190,7 +191,7 @@ def test_types_are_kept_where_the_format_has_them(score, tmp_path):
 def test_a_parquet_column_has_a_type_that_holds_every_row(
     score, tmp_path, monkeypatch, cells, expected
 ):
-    monkeypatch.setattr(parquet_output, "BATCH_ROWS", 2)
+    monkeypatch.setattr(parquet_files, "BATCH_ROWS", 2)
     path = score(jsonl({"text": "a", "x": cell} for cell in cells), tmp_path / "a.parquet")
     assert pq.read_table(path)["x"].to_pylist() == expected
 
@@ -198,7 +199,7 @@ def test_a_parquet_column_has_a_type_that_holds_every_row(
 def test_what_a_workbook_cannot_hold_is_refused_before_any_work(score, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="row 2: a cell of xlsx holds"):
         score("a\n" + "😀" * 16_384, tmp_path / "a.xlsx", values=None)
-    monkeypatch.setattr(workbook_output, "MAX_ROWS", 1)
+    monkeypatch.setattr(workbook, "MAX_ROWS", 1)
     with pytest.raises(InputError, match="xlsx holds 1 rows"):
         score("a\nb\n", tmp_path / "a.xlsx", values=None)
     assert not list(tmp_path.iterdir())

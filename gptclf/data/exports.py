@@ -1,23 +1,17 @@
-"""Fields within records: any by its dotted path, and those in which labelling tools save."""
+"""Fields within records: those in which labelling tools save, and any by its dotted path."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from gptclf.data.cells import is_blank
 from gptclf.data.label_cells import Labels, SetAside, agreed, is_submitted, parsed
-from gptclf.data.layout import Layout
+from gptclf.data.table import Cells
 
-Getter = Callable[[list[Any]], Any]  # of a value, from a row's cells
+Getter = Callable[[Cells], Any]  # of a value, from a row's cells
+Fields = dict[str, Getter]  # by the names that users can give for them
 _REJECTED = SetAside("whose answer is not accept")
-
-
-class Export(NamedTuple):
-    """Where a tool keeps the texts and the labels, by the names that users can give for them."""
-
-    texts: dict[str, Getter]
-    labels: dict[str, Getter]
 
 
 def getter(names: Sequence[str], path: str) -> Getter | None:
@@ -29,11 +23,11 @@ def getter(names: Sequence[str], path: str) -> Getter | None:
     return lambda cells: _follow(cells[at], steps)
 
 
-def find_export(layout: Layout) -> Export:
-    names, rows = layout.names, layout.sample
+def find_export(names: list[str], rows: list[Cells]) -> tuple[Fields, Fields]:
+    """Return where a tool keeps the texts, and where it keeps the labels."""
     own = {name: itemgetter(at) for at, name in enumerate(names)}
 
-    def within(name: str) -> dict[str, Getter]:
+    def within(name: str) -> Fields:
         cells = (parsed(own[name](row)) for row in rows) if name in own else ()
         keys = {key: None for cell in cells if isinstance(cell, dict) for key in cell}
         return {f"{name}.{key}": partial(_field, own[name], str(key)) for key in keys}
@@ -43,7 +37,7 @@ def find_export(layout: Layout) -> Export:
     for name in names:
         if name.endswith(".responses"):  # Argilla, flattened
             labels[name] = partial(_responses, own[name], own.get(f"{name}.status"))
-    if texts and (get := own.get("annotations") or own.get("completions")):  # Label Studio
+    if texts and (get := own.get("annotations")):  # Label Studio
         asked = (key for row in rows for one in _annotations(get(row)) for key in one)
         labels = {key: partial(_annotated, get, key) for key in asked}
     if "messages" in own and any(_said(own["messages"], "user", row) for row in rows):  # OpenAI
@@ -51,21 +45,21 @@ def find_export(layout: Layout) -> Export:
         labels = {"messages.assistant": partial(_said, own["messages"], "assistant")}
     if {"annotation", "annotation_agent", "status"} <= own.keys():  # Argilla 1
         labels = {"annotation": partial(_validated, own["annotation"], own["status"])}
-    if "accept" in own and answer_column(layout) is not None:  # Prodigy's choices
+    if "accept" in own and answer_column(names, rows) is not None:  # Prodigy's choices
         labels = {"accept": own["accept"]}
-    return Export(texts, labels)
+    return texts, labels
 
 
-def answer_column(layout: Layout) -> int | None:
+def answer_column(names: list[str], rows: list[Cells]) -> int | None:
     """Return where Prodigy says whether the annotator accepted a row's label."""
-    if "answer" not in layout.names or {"label", "accept", "cats"}.isdisjoint(layout.names):
+    if "answer" not in names or {"label", "accept", "cats"}.isdisjoint(names):
         return None
-    at = layout.names.index("answer")
-    answers = {str(row[at]) for row in layout.sample if not is_blank(row[at])}
+    at = names.index("answer")
+    answers = {str(row[at]) for row in rows if not is_blank(row[at])}
     return at if answers and answers <= {"accept", "reject", "ignore"} else None
 
 
-def if_accepted(get: Getter, at: int, cells: list[Any]) -> Any:
+def if_accepted(get: Getter, at: int, cells: Cells) -> Any:
     """A rejection is kept only where the answer itself is the label."""
     label = get(cells)
     return _REJECTED if cells[at] == "ignore" or cells[at] == "reject" != label else label
@@ -94,18 +88,18 @@ def _dicts(cell: Any) -> list[dict[str, Any]]:
     return [item for item in _as_list(parsed(cell)) if isinstance(item, dict)]
 
 
-def _field(get: Getter, key: str, cells: list[Any]) -> Any:
+def _field(get: Getter, key: str, cells: Cells) -> Any:
     value = _follow(get(cells), [key])
     return None if value == [] else value
 
 
-def _responses(values: Getter, statuses: Getter | None, cells: list[Any]) -> Labels:
+def _responses(values: Getter, statuses: Getter | None, cells: Cells) -> Labels:
     votes = _as_list(parsed(values(cells)))
     states = dict(enumerate(_as_list(parsed(statuses(cells))))) if statuses else {}
     return agreed(vote for at, vote in enumerate(votes) if is_submitted(states.get(at)))
 
 
-def _validated(get: Getter, status: Getter, cells: list[Any]) -> Any:
+def _validated(get: Getter, status: Getter, cells: Cells) -> Any:
     return get(cells) if is_submitted(str(status(cells)).lower()) else None
 
 
@@ -121,11 +115,11 @@ def _annotations(cell: Any) -> Iterator[dict[str, Any]]:
         }
 
 
-def _annotated(get: Getter, question: str, cells: list[Any]) -> Labels:
+def _annotated(get: Getter, question: str, cells: Cells) -> Labels:
     return agreed(one.get(question) for one in _annotations(get(cells)))
 
 
-def _said(get: Getter, role: str, cells: list[Any]) -> Any:
+def _said(get: Getter, role: str, cells: Cells) -> Any:
     """Return the user's last message, or the reply to it. Earlier turns are only examples."""
     turns = _dicts(get(cells))
     asked = max((at for at, turn in enumerate(turns) if turn.get("role") == "user"), default=0)
