@@ -52,7 +52,7 @@ class Remembering(FewShotTrainer):
             return torch.empty(0, len(classifier.spec.labels))
         pooled = self._pooled(classifier, texts).to(self.engine.device).split(classifier.width, 1)
         features = dict(zip(classifier.needs.pooled, pooled, strict=True))
-        return cast(FrozenBody, classifier).final_logits(features).softmax(1).cpu()
+        return cast(FrozenBody, classifier).feature_logits(features).softmax(1).cpu()
 
 
 class Peer:

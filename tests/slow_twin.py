@@ -94,6 +94,10 @@ def slow_logits(base, classifier, text, *, exits=True):
 
     logits = classifier.out_head(states[-1][-1])
     logits += classifier.pool_head(torch.cat(pooled(spec.depth)))
+    if spec.ngram_buckets:
+        pairs = [(text[at] + 1) * 1_000_003 + text[at + 1] for at in range(len(text) - 1)]
+        buckets = {ngram % spec.ngram_buckets for ngram in [*text, *pairs]}
+        logits += sum(classifier.ngram_head.weight[at] for at in buckets) / len(buckets) ** 0.5
     for one in reversed(spec.exits) if exits else ():
         token = [states[one.depth][-1]] if lora and one.depth else []
         early, share = classifier.exits[str(one.depth)](torch.cat(pooled(one.depth) + token)[None])

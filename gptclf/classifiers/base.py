@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from gptclf.classifiers.activations import Activations, Feature, Features, Needs
 from gptclf.classifiers.early_exit import Exit
+from gptclf.classifiers.ngrams import NgramHead
 from gptclf.classifiers.novelty import Outlyingness
 from gptclf.classifiers.tasks import Task, task_of
 from gptclf.model.attention import Causal
@@ -24,7 +25,11 @@ _DROPOUT = 0.1
 
 
 class Classifier(nn.Module):
-    """Its logits are out_head(one state for each text) + pool_head(features of several depths)."""
+    """Its logits are the sum of its heads'.
+
+    `out_head` reads one state for each text. Beside a frozen body, `pool_head` reads features of
+    several depths, and `ngram_head` reads the tokens.
+    """
 
     needs: Needs
 
@@ -37,6 +42,9 @@ class Classifier(nn.Module):
         if pooled := len(spec.mean_at) + len(spec.last_at):
             self.pool_head = _zeroed(nn.Linear(pooled * self.width, len(spec.labels)))
             self.pool_head.requires_grad_(False)  # it is fitted in one go, not by epochs
+        self.ngram_head = None
+        if spec.ngram_buckets:
+            self.ngram_head = NgramHead(spec.ngram_buckets, len(spec.labels))
         self.exits = nn.ModuleDict()  # by depth
         self.outlyingness = Outlyingness(self.width, spec.novelty.rank) if spec.novelty else None
 
@@ -86,7 +94,7 @@ class FrozenBody(Classifier):
     """No token of a text meets anything that it trains. So it cannot forget, and can share a pass.
 
     Training calls `forward` and `features`. Serving calls neither: `MultiHeadPass` computes the
-    same `Features` for all classifiers at once, and gives them to `final_logits`.
+    same `Features` for all classifiers at once, and gives them to `feature_logits`.
     """
 
     def __init__(self, base: GPT, spec: ClassifierSpec) -> None:
@@ -116,12 +124,16 @@ class FrozenBody(Classifier):
         depth = self.spec.depth
         return self.features(backbone, activations, [depth])[self.known_at(depth)[-1]]
 
-    def final_logits(self, features: Features) -> Tensor:
+    def feature_logits(self, features: Features) -> Tensor:
         assert self.pool_head
         state = features[self.known_at(self.spec.depth)[-1]]
         pooled = torch.cat([features[feature] for feature in self.needs.pooled], 1)
         logits: Tensor = self.out_head(state) + self.pool_head(pooled)
         return logits
+
+    def add_ngrams(self, logits: Tensor, texts: Sequence[Tokens]) -> Tensor:
+        """Turn `feature_logits` into those of the whole classifier."""
+        return logits + self.ngram_head(texts) if self.ngram_head else logits
 
     def new_exit(self, depth: int, margin: float) -> Exit:
         return Exit(len(self.known_at(depth)) * self.width, len(self.spec.labels), margin)

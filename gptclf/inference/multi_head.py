@@ -189,8 +189,10 @@ class MultiHeadPass:
             if depth == classifier.spec.depth or str(depth) in classifier.exits:
                 measure_distances(own, known)
             if depth == classifier.spec.depth:
-                for query, logits in zip(own, classifier.final_logits(known).cpu(), strict=True):
-                    query.blend_in(logits)
+                texts = [query.tokens for query in own]
+                logits = classifier.add_ngrams(classifier.feature_logits(known), texts)
+                for query, row in zip(own, logits.cpu(), strict=True):
+                    query.blend_in(row)
             elif str(depth) in classifier.exits:
                 try_exit(own, depth, known)
 

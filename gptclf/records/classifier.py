@@ -123,6 +123,7 @@ class ClassifierSpec(Schema):
     # The depths of the features that `pool_head` reads. With none, there is no such head.
     mean_at: tuple[int, ...] = ()
     last_at: tuple[int, ...] = ()
+    ngram_buckets: int = 0  # of `ngram_head`, if there is one
     exits: tuple[EarlyExit, ...] = ()  # by depth
     novelty: NoveltyScale | None = None
     reference: Reference | None = None  # it needs novelty, and rows that were held out

@@ -109,11 +109,14 @@ class ActivationCache:
                 "computes them again. Set TMPDIR to a larger disk to train sooner"
             )
 
+    def texts_of(self, rows: Tensor) -> list[Tokens]:
+        return [self.texts[row] for row in rows.tolist()]
+
     def read(self, rows: Tensor) -> Activations:
         if self.stored:
             return self.stored.read(rows)
-        texts, device = [self.texts[row] for row in rows.tolist()], self.backbone.device
-        activations = compute_activations(self.backbone, texts, self.needs)
+        device = self.backbone.device
+        activations = compute_activations(self.backbone, self.texts_of(rows), self.needs)
         kept = (self._slots[rows] >= 0).nonzero()[:, 0]
         slots = self._slots[rows[kept]]
         self._pooled[upload(slots, device)] = activations.pooled[upload(kept, device)].half()
@@ -131,8 +134,8 @@ class ActivationCache:
         return self.workers.all_gather(rows, compute)
 
     def batches(self, rows: Tensor, max_tokens: float | None = None) -> list[Tensor]:
-        texts = [self.texts[row] for row in rows.tolist()]
-        return [rows[at] for at in in_batches(texts, max_tokens or self.backend.tokens_per_batch)]
+        size = max_tokens or self.backend.tokens_per_batch
+        return [rows[at] for at in in_batches(self.texts_of(rows), size)]
 
     @torch.no_grad()
     def map(self, function: Callable[[Activations], Tensor], rows: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from gptclf.training.loop import Loop
 SECONDS_BETWEEN = 60.0
 # Training goes on while about so many steps, or else an epoch, take this share off the loss.
 PATIENCE_STEPS, MIN_GAIN = 100, 0.005
+USUAL_WEIGHTS = (0.5, 0.5, 0.1)  # of three heads, until validation rows show otherwise
 _SAVED = ("chosen_epoch", "weights", "scales", "bias", "penalty", "logits", "own_losses")
 
 
@@ -69,6 +70,9 @@ class BestCheckpoint:
 
     def __init__(self, loop: Loop, rows: Tensor, targets: Tensor) -> None:
         self.loop, self.classifier, self.rows, self.targets = loop, loop.classifier, rows, targets
+        self.usual = (
+            torch.tensor(USUAL_WEIGHTS).to(targets.device) if loop.classifier.ngram_head else None
+        )
         self.epochs: list[Epoch] = []
         self.own_losses: list[float] = []  # of `out_head` alone, after each epoch
         self.chosen_epoch = 0
@@ -80,9 +84,9 @@ class BestCheckpoint:
     def consider(self, train_loss: float, forgetting: Forgetting | None = None) -> Epoch:
         """Score the classifier as it stands, and remember it if it is the best so far."""
         task, prior = self.classifier.task, self.loop.prior
-        heads = self.loop.cache.map(self._logits_by_head, self.rows)
+        heads = self._logits_by_head(self.rows)
         known = task.is_known(self.targets)
-        found = calibrate(Examples(heads[known], self.targets[known]), task, prior)
+        found = calibrate(Examples(heads[known], self.targets[known]), task, prior, self.usual)
         bias = found.bias + task.rare_class_offsets(self.loop.targets)
         logits = found.weights @ heads + bias
         right = task.is_right(logits, self.targets)
@@ -122,13 +126,12 @@ class BestCheckpoint:
         More steps make a head surer, and no held-out row may be left to show by how much.
         """
         self.put_back()
-        task, bias = self.classifier.task, self.bias.to(self.targets.device)
-        before = self.scales.to(bias.device) @ self.loop.cache.map(self._logits_by_head, rows)
+        task, device = self.classifier.task, self.targets.device
+        scales, bias = self.scales.to(device), self.bias.to(device)
+        before = scales @ self._logits_by_head(rows)
         yield
-        heads = self.loop.cache.map(self._logits_by_head, rows)
-        self.scales, self.bias, _ = calibrate(
-            Examples(heads, task.activate(before + bias)), task, bias
-        )
+        taught = Examples(self._logits_by_head(rows), task.activate(before + bias))
+        self.scales, self.bias, _ = calibrate(taught, task, bias, scales)
         self.calibrate()
 
     def put_back(self) -> None:
@@ -140,10 +143,10 @@ class BestCheckpoint:
     def calibrate(self) -> None:
         """Work the calibration into the classifier's heads."""
         classifier = self.classifier.eval()
-        heads = filter(None, [classifier.out_head, classifier.pool_head])
+        heads = filter(None, [classifier.out_head, classifier.pool_head, classifier.ngram_head])
         for head, scale in zip(heads, self.scales.tolist(), strict=True):
-            head.weight.mul_(scale)
-            head.bias.mul_(scale)
+            for parameter in head.parameters():
+                parameter.mul_(scale)
         classifier.out_head.bias.add_(self.bias.to(self.targets.device))
         self.loop.workers.broadcast(classifier.state_dict().values())
 
@@ -160,9 +163,18 @@ class BestCheckpoint:
         forgot = epoch.forgetting is not None and epoch.forgetting.blocks
         return forgot and self.loop.settings.on_forgetting == "block", epoch.validation_loss or 0
 
-    def _logits_by_head(self, activations: Activations) -> Tensor:
-        """Return [B, heads, classes]."""
-        heads = [self.classifier(self.loop.cache.backbone, activations)]
-        if self.classifier.pool_head:
-            heads.append(self.classifier.pool_head(activations.pooled))
-        return torch.stack(heads, 1)
+    @torch.no_grad()
+    def _logits_by_head(self, rows: Tensor) -> Tensor:
+        """Return [rows, heads, classes]."""
+        classifier, cache = self.classifier, self.loop.cache
+
+        def on_the_base(activations: Activations) -> Tensor:
+            heads = [classifier(cache.backbone, activations)]
+            if classifier.pool_head:
+                heads.append(classifier.pool_head(activations.pooled))
+            return torch.stack(heads, 1)
+
+        logits = cache.map(on_the_base, rows)
+        if classifier.ngram_head:
+            logits = torch.cat([logits, classifier.ngram_head(cache.texts_of(rows))[:, None]], 1)
+        return logits

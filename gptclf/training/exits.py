@@ -132,10 +132,11 @@ class ExitFitter:
         def read(activations: Activations) -> Tensor:
             features = classifier.features(self.cache.backbone, activations, all_depths)
             inputs = [classifier.exit_input(features, depth) for depth in depths]
-            return torch.cat([*inputs, classifier.final_logits(features).softmax(1)], 1)
+            return torch.cat([*inputs, classifier.feature_logits(features)], 1)
 
         sizes = [len(classifier.known_at(depth)) * classifier.width for depth in depths]
-        return torch.split(self.cache.map(read, rows), [*sizes, self.targets.shape[1]], 1)
+        *inputs, logits = self.cache.map(read, rows).split([*sizes, self.targets.shape[1]], 1)
+        return [*inputs, classifier.add_ngrams(logits, self.cache.texts_of(rows)).softmax(1)]
 
     def _add(self, depth: int, inputs: Tensor, taught: Tensor) -> bool:
         """Add an exit if enough texts would leave. `inputs` starts with the rows taught."""

@@ -15,6 +15,7 @@ from gptclf.choices import MODULES, USUAL_MIX, MethodName
 from gptclf.classifiers import CLASSIFIERS, swap_head
 from gptclf.classifiers.base import Classifier, FrozenBody, TunedBody
 from gptclf.classifiers.few_shot import QUESTION
+from gptclf.classifiers.ngrams import buckets_for
 from gptclf.data.dataset import Dataset
 from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
@@ -31,7 +32,7 @@ from gptclf.training.activation_cache import ActivationCache
 from gptclf.training.checkpoints import BestCheckpoint, Checkpoints
 from gptclf.training.distributed import ONE_WORKER, WorkerGroup
 from gptclf.training.exits import ExitFitter, RowRoles, reserve_rows
-from gptclf.training.linear_fits import Examples, fit_linear_head, fold_bias
+from gptclf.training.linear_fits import Examples, fit_linear_head, fit_ngram_head, fold_bias
 from gptclf.training.loop import Loop, Mix
 from gptclf.training.metrics import evaluate
 from gptclf.training.novelty import add_novelty
@@ -91,6 +92,7 @@ def make_spec(config: RunConfig, base: Base, dataset: Dataset) -> ClassifierSpec
         readout_from=base.tokenizer.newline,
         mean_at=mean_at,
         last_at=last_at,
+        ngram_buckets=buckets_for(len(dataset.labels)) if method in ("readout", "linear") else 0,
     )
 
 
@@ -127,7 +129,7 @@ def _usual_epochs(method: Method, rows: int, batch_size: int) -> int:
     return max(usual, min(math.ceil(MIN_STEPS / math.ceil(rows / batch_size)), MAX_EPOCHS))
 
 
-MAX_POOLED = 20_000  # rows of a split that `pool_head` is fitted or judged on, to bound memory
+MAX_POOLED = 20_000  # rows of a split that a linear head is fitted or judged on, to bound memory
 ROWS_TO_FOLD_BIAS, ROWS_TO_KEEP_CONFIDENCE = 256, 400
 
 
@@ -252,7 +254,7 @@ class Trainer:
             if epoch_loss is not None:
                 # Without a filled cache, it is the first epoch that yields the pooled features.
                 if not best.epochs:
-                    best.penalty = self._fit_pool_head(loop, targets, rows.fitting, rows.judging)
+                    best.penalty = self._fit_heads(loop, targets, rows.fitting, rows.judging)
                 # Machines round differently.
                 workers.broadcast([*classifier.state_dict().values(), *loop.average])
                 with loop.averaged():
@@ -264,7 +266,7 @@ class Trainer:
                 break
         return best, resumed_at
 
-    def _fit_pool_head(
+    def _fit_heads(
         self,
         loop: Loop,
         targets: Tensor,
@@ -272,13 +274,17 @@ class Trainer:
         judging: Tensor,
         penalty: float | None = None,
     ) -> float:
-        """Return its penalty, which only rank 0 needs to know."""
-        if head := loop.classifier.pool_head:
+        """Fit those that need no epochs. Return `pool_head`'s penalty, which rank 0 alone needs."""
+        classifier, task = loop.classifier, loop.classifier.task
+        if classifier.ngram_head and self.workers.is_rank_zero:
+            texts = loop.cache.texts_of(fitting)
+            fit_ngram_head(classifier.ngram_head, texts, targets[fitting], task, loop.prior)
+        if head := classifier.pool_head:
             train, validation = (
                 Examples(loop.cache.pooled(own), targets[own]) for own in (fitting, judging)
             )
             if self.workers.is_rank_zero:
-                task, dtype = loop.classifier.task, self.engine.dtype
+                dtype = self.engine.dtype
                 return fit_linear_head(head, train, validation, task, loop.prior, dtype, penalty)
         return 0
 
@@ -293,7 +299,7 @@ class Trainer:
             loop = Loop(classifier, cache, targets, settings, self.reporter, rows=some)
             for _ in loop.steps("Validation rows"):
                 pass
-            self._fit_pool_head(best.loop, targets, every, nothing, best.penalty)
+            self._fit_heads(best.loop, targets, every, nothing, best.penalty)
 
     def _finish(
         self,

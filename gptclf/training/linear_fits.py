@@ -1,4 +1,4 @@
-"""The fits that need no epochs: `pool_head`, how far to trust each head, and `out_head`'s bias."""
+"""The fits that need no epochs: linear heads, how far to trust each head, and `out_head`'s bias."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gptclf.classifiers.ngrams import NgramHead
 from gptclf.classifiers.tasks import Task
+from gptclf.model.batch import Tokens
 
 _PENALTIES = (3000.0, 300.0, 30.0, 3.0)  # strongest first, each fit starting from the last
 _PENALTY_WITHOUT_VALIDATION = 30.0
+_NGRAM_PENALTY = 0.1  # a tenth of it, or ten times as much, does almost as well
 _ITERATIONS = 20
 _RIDGE = 1e-3
 
@@ -68,6 +71,23 @@ def fit_linear_head(
     return chosen
 
 
+def fit_ngram_head(
+    head: NgramHead, texts: Sequence[Tokens], targets: Tensor, task: Task, prior: Tensor
+) -> None:
+    """Fit a logistic regression, in which an n-gram counts by its inverse document frequency."""
+    bags = head.bags(texts)
+    idf = ((len(texts) + 2) / (bags.buckets.bincount(minlength=len(head.weight)) + 1)).log()
+    scale = (idf / idf[bags.buckets].mean())[:, None]
+    weight = torch.zeros_like(head.weight, requires_grad=True)
+
+    def loss() -> Tensor:
+        fit = task.loss(bags.logits(weight * scale) + prior, targets)
+        return fit + _NGRAM_PENALTY / 2 * weight.square().sum()
+
+    minimise(loss, [weight])
+    head.weight.copy_(weight.detach() * scale)
+
+
 class Calibration(NamedTuple):
     """The classifier's logits are weights @ (its heads' logits) + bias."""
 
@@ -76,22 +96,25 @@ class Calibration(NamedTuple):
     loss: float  # the mean, on the rows that it was fitted to
 
 
-def calibrate(heads: Examples, task: Task, prior: Tensor) -> Calibration:
+def calibrate(
+    heads: Examples, task: Task, prior: Tensor, usual: Tensor | None = None
+) -> Calibration:
     """Weigh the heads' logits [rows, heads, classes]. That also calibrates the probabilities.
 
-    A penalty holds the weights near a plain average, so that a few rows, all of them right,
-    cannot make the classifier certain.
+    A penalty holds the weights near the `usual` ones, or else a plain average, so that a few rows,
+    all of them right, cannot make the classifier certain.
     """
     rows, count, _ = heads.inputs.shape
     logs = heads.inputs.new_zeros(count, requires_grad=True)
     shift = heads.inputs.new_zeros((), requires_grad=True)  # a softmax ignores it
+    start = 1 / count if usual is None else usual
 
     def total() -> Tensor:
-        logits = logs.exp() / count @ heads.inputs + prior + shift
+        logits = logs.exp() * start @ heads.inputs + prior + shift
         return task.loss(logits, heads.targets)
 
     minimise(lambda: (total() + 2 * (logs.square().sum() + shift**2)) / (rows + 1), [logs, shift])
-    weights, loss = logs.detach().exp() / count, total().item() / max(rows, 1)
+    weights, loss = logs.detach().exp() * start, total().item() / max(rows, 1)
     return Calibration(weights, prior + shift.detach(), loss)
 
 

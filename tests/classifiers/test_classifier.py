@@ -27,7 +27,9 @@ def test_any_batch_matches_the_slow_twin_text_by_text(family, method, texts):
     activations = compute_activations(engine.backbone, texts, classifier.needs)
     as_trained = classifier(engine.backbone, activations)
     if classifier.pool_head:
-        as_trained = as_trained + classifier.pool_head(activations.pooled)
+        as_trained = classifier.add_ngrams(
+            as_trained + classifier.pool_head(activations.pooled), texts
+        )
     torch.testing.assert_close(as_trained.softmax(1), expected, atol=1e-4, rtol=0)
 
 
