@@ -14,6 +14,8 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 # Two files at a time. Threads that spin while they wait would slow both several times over.
+# The tests start hundreds of processes, each of which would compile its imports without bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile
 
 test: install

@@ -193,7 +193,8 @@ def load(
     else:
         raise InputError(f"{name} has no live version: promote one, or name a version")
     usable = report.precisions if report else [manifest.training.precision]
-    return Predictor(Scorer(opened, found, manifest, device, usable, precision))
+    coarse = bool(report and report.tried_coarse_int8)
+    return Predictor(Scorer(opened, found, manifest, device, usable, precision, coarse))
 
 
 class Predictor:

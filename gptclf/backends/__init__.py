@@ -52,10 +52,16 @@ def native_precisions(device: torch.device, method: Method) -> list[Precision]:
 
 
 def choose_precision(
-    lowest: Precision, approved: Collection[Precision], device: torch.device, method: Method
+    lowest: Precision,
+    approved: Collection[Precision],
+    device: torch.device,
+    method: Method,
+    tried_coarse_int8: bool = False,
 ) -> Precision:
     """Choose the fastest that is approved, native here, and no lower than asked. fp32 always is."""
-    allowed = list(DTYPES)[list(DTYPES).index(lowest) :]
+    allowed = set(list(DTYPES)[list(DTYPES).index(lowest) :])
+    if backend_for(device).int8_is_coarse and not tried_coarse_int8:
+        allowed.discard("int8")
     usable = (p for p in native_precisions(device, method) if p in approved and p in allowed)
     return next(usable, "fp32")
 

@@ -151,6 +151,10 @@ class Backend:
         return False
 
     @property
+    def int8_is_coarse(self) -> bool:
+        return False
+
+    @property
     def training_precision(self) -> Precision:
         return "bf16" if self.has_bf16 else "fp32"
 

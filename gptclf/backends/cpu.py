@@ -42,11 +42,17 @@ class CpuBackend(Backend):
 
     @cached_property
     def has_int8(self) -> bool:
-        """Without VNNI, oneDNN adds pairs of products in 16 bits, which overflow, so try it."""
-        if not (has_onednn() and torch.cpu._is_vnni_supported()):
+        """It is tried with inputs and weights that would overflow, if anything does."""
+        if not has_onednn():
             return False
         x = torch.ones(1, 64).index_fill(1, torch.tensor(0), 0)
-        return bool((Int8Linear(torch.ones(64, 64), None, None)(x) - 63).abs().max() < 0.01)
+        weight = torch.tensor([[1.0, 1.0], [1.0, 0.0], [0.0, -1.0]]).repeat(16, 32)
+        found = Int8Linear(weight, None, None, self.int8_is_coarse)(x)
+        return torch.allclose(found, x @ weight.T, rtol=0.02)
+
+    @property
+    def int8_is_coarse(self) -> bool:
+        return not torch.cpu._is_vnni_supported()
 
     @cached_property
     def kernels(self) -> ModuleType | None:
@@ -64,7 +70,7 @@ class CpuBackend(Backend):
     ) -> Linear:
         activation = _for_precision(activation, dtype)
         if dtype == torch.int8:
-            return Int8Linear(weight.float(), bias, activation)
+            return Int8Linear(weight.float(), bias, activation, self.int8_is_coarse)
         if has_onednn() and (dtype == torch.float32 or self.has_bf16):
             return PackedLinear(weight, bias, activation, dtype, self.device)
         return super().frozen_linear(weight, bias, activation, dtype)
@@ -238,8 +244,15 @@ class Int8Linear(Linear):
     no token's rounding depends on another's.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None) -> None:
-        scales = weight.abs().amax(1).clamp(min=1e-12) / 127
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None, coarse: bool
+    ) -> None:
+        """Without VNNI it must be `coarse`, since two products are then added in only 16 bits."""
+        largest = weight.abs().amax(1)
+        if coarse:
+            pairs = F.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2))
+            largest = largest.maximum(pairs.sum(2).abs().amax(1))
+        scales = largest.clamp(min=1e-12) / 127
         rounded = (weight / scales[:, None]).round_()
         # These zeros meet each row's trailer, so that the quantized rows need no copy.
         padded = F.pad(rounded.to(torch.int8), (0, _INT8_TRAILER))

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gptclf.backends import backend_for
 from gptclf.backends.base import next_power_of_two
 from gptclf.model.attention import Causal, OneToken
-from gptclf.model.batch import Batch, Tokens, pack
+from gptclf.model.batch import Batch, Tokens, in_batches, pack
 from gptclf.model.gpt import GPT, last
+from gptclf.progress import Reporter
 
 # One normalized vector for each text, at a depth. A depth is the number of blocks passed.
 Feature = tuple[Literal["mean", "last", "readout"], int]
@@ -91,6 +93,18 @@ def compute_activations(backbone: GPT, texts: Sequence[Tokens], needs: Needs) ->
         all_kv = all_kv[:, needs.readout_at :].contiguous()
     pooled = torch.cat([nothing, *(features[feature] for feature in needs.pooled)], 1)
     return Activations(batch, all_kv, hidden, pooled, readout)
+
+
+def pooled_features(
+    backbone: GPT, texts: Sequence[Tokens], needs: Needs, reporter: Reporter
+) -> Tensor:
+    """Return `Activations.pooled` for any number of texts, on the CPU."""
+    pooled, done = torch.empty(len(texts), len(needs.pooled) * backbone.config.width), 0
+    for rows in in_batches(texts, backend_for(backbone.device).tokens_per_batch):
+        found = compute_activations(backbone, [texts[row] for row in rows], needs)
+        pooled[rows] = found.pooled.float().cpu()
+        reporter.progress("Reading the texts", done := done + len(rows), len(texts))
+    return pooled
 
 
 def _readout_state(backbone: GPT, batch: Batch, kv: Tensor, needs: Needs) -> Tensor:

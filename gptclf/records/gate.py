@@ -203,6 +203,7 @@ class PrecisionCheck(Schema):
     loss: float | None = None  # of accuracy
     changed: float | None = None  # the share of the answers
     shift: float | None = None  # of the confidence, on average
+    coarse: bool = False  # whether the weights were rounded as on a CPU without VNNI
 
 
 class Remedy(Schema):
@@ -251,6 +252,10 @@ class GateReport(Report):
     chosen_checkpoint: int | None = None  # from 1
     precisions: list[Precision]  # those that it may be served in
     trials: list[PrecisionCheck] = Field(default_factory=list)
+
+    @property
+    def tried_coarse_int8(self) -> bool:
+        return any(trial.coarse for trial in self.trials)
 
     @property
     def subject(self) -> str:

@@ -193,7 +193,9 @@ class Catalog:
             version.verify_weights(manifest)  # before a base is loaded for a damaged artifact
             engine = self._add_engine(manifest.base)
         method = METHODS[manifest.spec.method]
-        precision = choose_precision(self.precision, report.precisions, self.device, method)
+        precision = choose_precision(
+            self.precision, report.precisions, self.device, method, report.tried_coarse_int8
+        )
         own = engine.at(precision)
         classifier = load_for_inference(version, manifest, own)
         columns: tuple[str, ...] = ()

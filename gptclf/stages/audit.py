@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gptclf.backends import choose_device
-from gptclf.classifiers.activations import Needs, compute_activations
+from gptclf.classifiers.activations import Needs, pooled_features
 from gptclf.classifiers.base import FrozenBody
 from gptclf.classifiers.tasks import MultiLabel, SingleLabel
 from gptclf.data.dataset import Dataset, build_dataset
@@ -17,7 +17,6 @@ from gptclf.data.profile import respell, spellings
 from gptclf.data.reader import Labelled
 from gptclf.errors import InputError
 from gptclf.inference.engine import Engine
-from gptclf.model.batch import in_batches
 from gptclf.model.checkpoint import load_base
 from gptclf.model.hub import locate_base
 from gptclf.progress import SILENT, Reporter
@@ -84,12 +83,7 @@ def read_features(
     mean_at, last_at = FrozenBody.depths_to_pool(model.layers)
     needs = Needs(pooled=(*(("mean", at) for at in mean_at), *(("last", at) for at in last_at)))
     tokens = [encoding.encode(tokenizer, text).tokens for text in texts]
-    features, done = torch.empty(len(texts), len(needs.pooled) * model.width), 0
-    for rows in in_batches(tokens, engine.backend.tokens_per_batch):
-        found = compute_activations(engine.backbone, [tokens[row] for row in rows], needs)
-        features[rows] = found.pooled.float().cpu()
-        reporter.progress("Reading the texts", done := done + len(rows), len(texts))
-    return features
+    return pooled_features(engine.backbone, tokens, needs, reporter)
 
 
 def _load(config: RunConfig, dataset: Dataset) -> Engine:

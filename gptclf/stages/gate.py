@@ -177,8 +177,8 @@ class _Candidate:
             yield from earlier.trials
             return
         texts = trial_texts(self.dataset) if self.dataset else []
-        tokens = [self.engine.encode(self.classifier, text).tokens for text in texts]
-        before = cache(lambda: self.engine.classify(self.classifier, tokens))
+        tokens = cache(lambda: [self.engine.encode(self.classifier, one).tokens for one in texts])
+        before = cache(lambda: self.engine.classify(self.classifier, tokens()))
         for precision in native_precisions(self.engine.device, self.classifier.method):
             if precision in ("fp32", self.manifest.training.precision):
                 continue
@@ -190,10 +190,12 @@ class _Candidate:
             engine = self.engine.at(precision)
             classifier = load_classifier(self.version, self.manifest, engine.base)
             classifier.for_inference(engine.device, engine.dtype)
-            after = engine.classify(classifier, tokens)
+            after = engine.classify(classifier, tokens())
             holds = all(one.right for one in _classify(engine, classifier, self.pinned, "test"))
             holds = holds and reproduces(engine, classifier, self.manifest.probes)
-            yield check_precision(precision, classifier.task, before(), after, holds)
+            check = check_precision(precision, classifier.task, before(), after, holds)
+            coarse = precision == "int8" and engine.backend.int8_is_coarse
+            yield check.model_copy(update={"coarse": coarse})
 
     def _live_version(self) -> LiveVersion | None:
         pointer = live(self.store, self.version.name)

@@ -47,6 +47,7 @@ class Scorer:
     device: Device
     approved: Sequence[Precision]
     lowest: Precision
+    tried_coarse_int8: bool
 
     def __getstate__(self) -> dict[str, object]:
         """A pickle names the store and the version, and holds no weights."""
@@ -102,7 +103,7 @@ class Scorer:
         from gptclf.backends import choose_device, choose_precision
 
         device, method = choose_device(self.device, strict=True), METHODS[self.manifest.spec.method]
-        return choose_precision(self.lowest, self.approved, device, method)
+        return choose_precision(self.lowest, self.approved, device, method, self.tried_coarse_int8)
 
     def _classify(
         self, texts: Sequence[str], reporter: Reporter, *, damped: bool = True

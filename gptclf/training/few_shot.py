@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gptclf.classifiers import swap_head
-from gptclf.classifiers.activations import compute_activations
+from gptclf.classifiers.activations import pooled_features
 from gptclf.classifiers.base import Classifier
 from gptclf.data.dataset import Dataset
 from gptclf.data.few_rows import distinct
-from gptclf.model.batch import Tokens, in_batches
+from gptclf.model.batch import Tokens
 from gptclf.records.classifier import ClassifierSpec
 from gptclf.records.data import SPLITS, Row, row_hash
 from gptclf.records.training import Guessing
@@ -105,14 +105,7 @@ class FewShotTrainer(Trainer):
         return own.flatten(1), mean.flatten(), spread.flatten(), names
 
     def _pooled(self, classifier: Classifier, texts: Sequence[Tokens]) -> Tensor:
-        engine, done = self.engine, 0
-        pooled = torch.empty(len(texts), len(classifier.needs.pooled) * classifier.width)
-        for rows in in_batches(texts, engine.backend.tokens_per_batch):
-            batch = [texts[row] for row in rows]
-            found = compute_activations(engine.backbone, batch, classifier.needs)
-            pooled[rows] = found.pooled.float().cpu()
-            self.reporter.progress("Reading the texts", done := done + len(rows), len(texts))
-        return pooled
+        return pooled_features(self.engine.backbone, texts, classifier.needs, self.reporter)
 
 
 def assign_folds(rows: Sequence[Row]) -> Tensor:

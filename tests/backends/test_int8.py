@@ -13,21 +13,22 @@ from gptclf.backends.cpu import Int8Linear
 from gptclf.records.classifier import METHODS
 from tests.support import random_classifier
 
-needs_int8 = pytest.mark.skipif(not backend_for(CPU).has_int8, reason="this CPU has no VNNI")
+needs_int8 = pytest.mark.skipif(not backend_for(CPU).has_int8, reason="this is no x86 CPU")
 TEXT = st.lists(st.integers(1, 4), min_size=1, max_size=70).map(lambda tokens: [0, *tokens])
 
 
 @needs_int8
-def test_the_fused_product_is_that_of_the_rounded_operands():
+@pytest.mark.parametrize("coarse", sorted({True, backend_for(CPU).int8_is_coarse}))
+def test_the_fused_product_is_that_of_the_rounded_operands(coarse):
     torch.manual_seed(0)
     weight, bias, x = torch.randn(40, 24), torch.randn(40), torch.randn(9, 24) * torch.rand(9, 1)
     weight[3], x[4] = 0, 7
     low, high = x.aminmax(dim=1, keepdim=True)
-    step, scales = ((high - low) / 255).clamp(min=1e-9), weight.abs().amax(1, True) / 127 + 1e-12
+    layer, step = Int8Linear(weight, bias, None, coarse), ((high - low) / 255).clamp(min=1e-9)
+    scales = layer.scales[:, None]
+    assert (scales <= weight.abs().amax(1, True) / 63 + 1e-12).all()
     rounded = (((x - low) / step).round() * step + low) @ ((weight / scales).round() * scales).T
-    assert torch.allclose(
-        Int8Linear(weight, bias, None)(x), rounded + bias, atol=1e-4
-    )  # order of sums
+    assert torch.allclose(layer(x), rounded + bias, atol=1e-4)  # the order of sums
 
 
 @pytest.fixture(scope="module")
@@ -68,17 +69,32 @@ def test_precisions_share_the_generator_and_each_has_one_backbone(engine):
 @needs_int8
 def test_only_what_is_approved_allowed_and_untouched_runs_in_int8():
     both = ["int8", "fp32"]
-    assert choose_precision("int8", both, CPU, METHODS["readout"]) == "int8"
+    assert choose_precision("int8", both, CPU, METHODS["readout"], True) == "int8"
     for lowest, approved, method in [("bf16", both, "linear"), ("int8", [], "linear")]:
-        assert choose_precision(lowest, approved, CPU, METHODS[method]) == "fp32"
-    assert choose_precision("int8", both, CPU, METHODS["lora"]) == "fp32"
+        assert choose_precision(lowest, approved, CPU, METHODS[method], True) == "fp32"
+    assert choose_precision("int8", both, CPU, METHODS["lora"], True) == "fp32"
 
 
-def test_a_cpu_with_only_avx2_gets_fp32():
-    code = "from gptclf.backends import *; from gptclf.records.classifier import METHODS as M; "
-    code += "print(native_precisions(CPU, M['readout']))"
+@needs_int8
+@pytest.mark.parametrize(("vnni", "chosen"), [(True, "int8"), (False, "fp32")])
+def test_a_trial_with_vnni_does_not_approve_coarser_rounding(monkeypatch, vnni, chosen):
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
+    assert choose_precision("int8", ["int8", "fp32"], CPU, METHODS["readout"], False) == chosen
+
+
+@needs_int8
+def test_with_only_avx2_int8_is_used_unless_its_sums_overflow():
+    """They do if the CPU has VNNI, and oneDNN has been told not to use it."""
+    code = """
+import torch
+from gptclf.backends import CPU, CpuBackend
+for vnni in False, True:
+    torch.cpu._is_vnni_supported = lambda: vnni
+    print(CpuBackend(CPU).has_int8)
+"""
     env = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "['fp32']\n"
+    printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert printed.split() == ["True", "False"]
 
 
 def test_streams_keep_the_order_share_the_threads_and_give_them_back():

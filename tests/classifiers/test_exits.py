@@ -52,7 +52,7 @@ def test_each_exit_spares_the_later_blocks_some_rows(family, heads, monkeypatch)
     assert rows[0] == rows[2] > rows[3] > rows[4] > rows[5]
 
 
-@pytest.mark.skipif(not backend_for(CPU).has_int8, reason="this CPU has no VNNI")
+@pytest.mark.skipif(not backend_for(CPU).has_int8, reason="this is no x86 CPU")
 def test_in_int8_no_neighbours_leaving_changes_an_answer(family, heads):
     int8, asks = family.at("int8"), [(heads[0], text) for text in TEXTS]
     alone = [int8.logits([ask])[0] for ask in asks]

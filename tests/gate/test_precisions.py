@@ -14,7 +14,7 @@ from gptclf.serving.default_base import find_default_base
 from gptclf.stages.gate import gate_version
 from tests.support import dataset_of, row_of, run_here, save_rows, toy_rows
 
-needs_int8 = pytest.mark.skipif(not backend_for(CPU).has_int8, reason="this CPU has no VNNI")
+needs_int8 = pytest.mark.skipif(not backend_for(CPU).has_int8, reason="this is no x86 CPU")
 
 
 def answers(*groups):

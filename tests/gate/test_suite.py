@@ -65,6 +65,7 @@ def test_each_committed_baseline_covers_every_category(base, fewest, fewest_unhi
     assert len(unaided) >= fewest_unhinted_refusals
 
 
+@pytest.mark.cluster  # the main job compares the same 80 replies
 def test_the_committed_baseline_is_what_gpt2_says_today(gpt2):
     committed = baseline_for(gpt2, "gpt2", SUITE, [], listener := Listener())
     assert listener.said == ""  # so nothing was recorded
