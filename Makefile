@@ -33,6 +33,7 @@ lint: install
 # DATA is a folder of public data sets. `benchmarks/all.py --help` gives its layout, and the ARGS.
 bench: install
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[peers]'
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry  # or OpenVINO would report its use
 	$(BIN)/python benchmarks/all.py $(DATA) $(if $(PARTS),--parts $(PARTS)) $(ARGS)
 
 tools:

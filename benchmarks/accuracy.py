@@ -1,6 +1,6 @@
 """`gptclf run` with its defaults, beside full fine-tuning by Hugging Face's Trainer.
 
-python benchmarks/accuracy.py TRAIN TEST [--peer-lr X] [--minilm] [other options of gptclf run]
+python benchmarks/accuracy.py TRAIN TEST [--peer-lr X] [--peer-base ID] [--minilm] [run's options]
 """
 
 import argparse
@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("train")
     parser.add_argument("test")
     parser.add_argument("--peer-lr", help="Without it, the peer is not run.")
+    parser.add_argument("--peer-base", default="gpt2")
     parser.add_argument("--minilm", action="store_true", help="Score frozen MiniLM too.")
     given, options = parser.parse_known_args()
     ours = gptclf_run("gptclf", given.train, "--test", given.test, *options)
@@ -31,7 +32,8 @@ def main() -> None:
         rows = (read_labelled(file).rows for file in (given.train, given.test))
         print(f"Frozen MiniLM with logistic regression: {Peer(MAX_TOKENS).accuracy(*rows):.4f}")
     if given.peer_lr:
-        theirs = peer("Trainer", "trainer_peer.py", given.train, given.test, given.peer_lr)
+        arguments = given.train, given.test, given.peer_lr, given.peer_base
+        theirs = peer("Trainer", "trainer_peer.py", *arguments)
         print(f"gptclf is {theirs.seconds / ours.seconds:.1f} times as fast")
 
 

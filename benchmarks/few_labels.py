@@ -34,7 +34,7 @@ from gptclf.records.data import Row, Source, row_hash
 from gptclf.training.few_shot import FewShotTrainer
 from gptclf.training.finetune import Trained, make_settings, make_spec
 
-PEER, PEER_PENALTY = "sentence-transformers/all-MiniLM-L6-v2", 30
+PEER, PEER_C = "sentence-transformers/all-MiniLM-L6-v2", 30
 _FEATURES: dict[tuple[int, ...], Tensor] = {}
 
 
@@ -81,7 +81,7 @@ class Peer:
         return torch.stack([self.known[row.text] for row in rows])
 
     def accuracy(self, train: Sequence[Row], test: Sequence[Row]) -> float:
-        head = LogisticRegression(C=PEER_PENALTY, max_iter=1000)
+        head = LogisticRegression(alpha=1 / PEER_C, max_iter=1000)
         head.fit(self.embed(train), [row.labels[0] for row in train])
         return float(head.score(self.embed(test), [row.labels[0] for row in test]))
 

@@ -99,12 +99,11 @@ def main(train: str, count: str = "640") -> None:
     ours(engine, "lora", rows[:64], labels)
     for method in METHODS:
         rate = ours(engine, method, sample, labels)
-        bf16, fp32 = (theirs(method, sample, labels, bf16) for bf16 in (True, False))
-        print(
-            f"{method}: gptclf {rate:.1f}/s; Trainer bf16 {bf16:.1f}/s ({rate / bf16:.1f}x), "
-            f"fp32 {fp32:.1f}/s ({rate / fp32:.1f}x)",
-            flush=True,
-        )
+        line = f"{method}: gptclf {rate:.1f}/s"
+        for precision in sorted({engine.precision, "fp32"}):
+            peer = theirs(method, sample, labels, precision == "bf16")
+            line += f"; Trainer in {precision} {peer:.1f}/s ({rate / peer:.1f}x)"
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""The peer: full fine-tuning of GPT-2 by Hugging Face's Trainer, in bf16, grouped by length.
+"""The peer: full fine-tuning by Hugging Face's Trainer, in batches that are grouped by length.
 
-python benchmarks/trainer_peer.py TRAIN TEST LR
+python benchmarks/trainer_peer.py TRAIN TEST LR [BASE]
+
+It runs in bf16 if the CPU has that. BASE is GPT-2 by default, and may be an encoder.
 
 CSV files have the columns text and label. JSONL files have text and labels, a list; a tenth of
 their training rows is held out to tune one threshold for each label, as gptclf does.
@@ -16,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -25,11 +28,14 @@ from transformers import (
 )
 
 BASE = "gpt2"
+HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
 @cache
 def tokenizer(base: str) -> Any:
-    return AutoTokenizer.from_pretrained(base, pad_token="<|endoftext|>")
+    found = AutoTokenizer.from_pretrained(base)
+    found.pad_token = found.pad_token or "<|endoftext|>"
+    return found
 
 
 def read(path: Path) -> list[tuple[str, list[str]]]:
@@ -67,7 +73,7 @@ def make_trainer(
     train: list[Any],
     lr: float,
     epochs: int,
-    bf16: bool = True,
+    bf16: bool = HAS_BF16,
     base: str = BASE,
     use_cpu: bool = True,
     torch_compile: bool = False,
@@ -97,20 +103,21 @@ def f1(chosen: Any, true: Any) -> Any:
     return 2 * (chosen & true).sum(0) / np.maximum(chosen.sum(0) + true.sum(0), 1)
 
 
-def main(train_file: Path, test_file: Path, lr: float) -> None:
+def main(train_file: Path, test_file: Path, lr: float, base: str = BASE) -> None:
     multi = train_file.suffix == ".jsonl"
     rows = read(train_file)
     labels = sorted({label for _, own in rows for label in own})
-    train = examples(rows, labels, multi)
+    train = examples(rows, labels, multi, base)
     random.Random(0).shuffle(train)
     held_out = len(train) // 10 if multi else 0
-    trainer = make_trainer(load_model(len(labels), multi), train[held_out:], lr, epochs=3)
+    model = load_model(len(labels), multi, base)
+    trainer = make_trainer(model, train[held_out:], lr, epochs=3, base=base)
     trainer.train()
 
     def predict(part: list[Any]) -> Any:
         return trainer.predict(sorted(part, key=lambda example: len(example["input_ids"])))[:2]
 
-    logits, true = predict(examples(read(test_file), labels, multi))
+    logits, true = predict(examples(read(test_file), labels, multi, base))
     if multi:
         seen, wanted = predict(train[:held_out])
         grid = np.linspace(-4, 2, 25)
@@ -122,4 +129,4 @@ def main(train_file: Path, test_file: Path, lr: float) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]), *sys.argv[4:])

@@ -12,13 +12,14 @@ from pathlib import Path
 import torch
 
 import gptclf
+from gptclf.backends import CPU, backend_for
 from gptclf.data.reader import read_labelled
 from gptclf.errors import InputError
 from gptclf.inference.load import stored_base
 from gptclf.records.data import Row
 from gptclf.store.store import Store
 from inference.convert import Converted
-from inference.engines import PEERS, Contender, Ours, Theirs
+from inference.engines import FLOAT, PEERS, Contender, Ours, Theirs
 from inference.heads import fitted_head
 from inference.peak import measured_peaks
 from inference.results import Figures, Results
@@ -118,5 +119,7 @@ def _engines(
         head, tokenizer = fitted_head(model, for_head, most_tokens), model.folder("tokenizer")
         for name, kind in peers.items():
             folder = model.folder(kind.form)
+            if kind.precision == FLOAT:
+                kind = kind._replace(precision=backend_for(CPU).training_precision)
             engines[name] = Theirs(kind, folder, tokenizer, most_tokens, head, threads)
     return engines

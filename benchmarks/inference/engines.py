@@ -17,11 +17,12 @@ class Kind(NamedTuple):
     precision: str
 
 
+FLOAT = "float"  # bf16 where the CPU multiplies it natively, and otherwise fp32
 PEERS = {
-    "transformers-bf16": Kind("transformers", "bf16"),
+    "transformers": Kind("transformers", FLOAT),
     "onnx-fp32": Kind("onnx", "fp32"),
     "onnx-int8": Kind("onnx-int8", "int8"),
-    "openvino-bf16": Kind("openvino", "bf16"),
+    "openvino": Kind("openvino", FLOAT),
     "openvino-int8-static": Kind("openvino-static", "int8"),
     "openvino-int8-dynamic": Kind("openvino-dynamic", "int8"),
 }
@@ -95,7 +96,8 @@ class Theirs:
 
         from inference.body import Transformers
 
-        return Transformers(self.folder, torch.bfloat16, torch.device("cpu"))
+        dtype = torch.bfloat16 if self.kind.precision == "bf16" else torch.float32
+        return Transformers(self.folder, dtype, torch.device("cpu"))
 
 
 Contender = Ours | Theirs

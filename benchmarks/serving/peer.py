@@ -1,8 +1,9 @@
-"""The usual deployment: a transformers classifier in bf16 behind Ray Serve, with `serve.batch`.
+"""The usual deployment: a transformers classifier behind Ray Serve, with `serve.batch`.
 
 python benchmarks/serving/peer.py PORT
 
-It gets the same private Ray as gptclf. POST /tune sets how it batches.
+It gets the same private Ray as gptclf, and runs in bf16 if the CPU has that.
+POST /tune sets how it batches.
 """
 
 import asyncio
@@ -21,7 +22,10 @@ def main(port: int) -> None:
     import torch
     from ray import serve
 
+    from gptclf.backends import CPU, DTYPES, backend_for
     from gptclf.cluster.patches import keep_replica_on_loopback
+
+    dtype = DTYPES[backend_for(CPU).training_precision]
 
     class Peer:
         def __init__(self) -> None:
@@ -34,7 +38,7 @@ def main(port: int) -> None:
 
             self.tokenizer = AutoTokenizer.from_pretrained("gpt2", pad_token="<|endoftext|>")
             self.model = AutoModelForSequenceClassification.from_pretrained(
-                "gpt2", dtype=torch.bfloat16, pad_token_id=self.tokenizer.pad_token_id
+                "gpt2", dtype=dtype, pad_token_id=self.tokenizer.pad_token_id
             )
             self.together = 32
 

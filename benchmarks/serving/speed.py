@@ -1,13 +1,15 @@
 """`gptclf serve` beside the usual deployment, and beside transformers' `generate`.
 
-python benchmarks/serving/speed.py SMSSpamCollection
+python benchmarks/serving/speed.py SMSSpamCollection [SHARE]
 
-Figures are taken after a warm-up on other texts. Neither server caches answers. The classifier has
-no early exit, so every text passes every block.
+Both servers are behind Ray Serve's proxy, and neither caches answers. Figures are taken after a
+warm-up on other texts. The classifier has no early exit, so every text passes every block. On a
+slow machine, a SHARE such as 0.2 sends fewer requests.
 """
 
 import asyncio
 import json
+import os
 import shutil
 import sys
 import time
@@ -35,22 +37,23 @@ async def stream(client: aiohttp.ClientSession, prompt: str, most: int) -> int:
     return int(json.loads(events[-2])["usage"]["completion_tokens"])
 
 
-async def time_beside_peer(server: Running, texts: Sequence[str]) -> None:
+async def time_beside_peer(server: Running, texts: Sequence[str], share: float) -> None:
     """The two take turns, because the machine's speed drifts."""
     with running(Path(__file__).with_name("peer.py")) as peer:
         async with session(server) as ours, session(peer) as theirs:
             asks, rates = (partial(post, ours), partial(post, theirs)), {}
+            trial = texts[200:][: int(400 * share)]
             for ask in asks:
-                await load(ask, texts[:200], 1)
-                await load(ask, texts[200:600], 32)
+                await load(ask, texts[: int(200 * share)], 1)
+                await load(ask, trial, 32)
             for settings in PEER_SETTINGS:
                 await theirs.post("/tune", json=settings)
-                rates[settings] = (await load(asks[1], texts[200:600], 32)).rate
+                rates[settings] = (await load(asks[1], trial, 32)).rate
             print("The peer's settings:", {key: round(rate) for key, rate in rates.items()})
             for connections, start, size in (1, 1000, 50), (32, 2000, 200):
                 best = max(rates, key=rates.__getitem__) if connections > 1 else (1, 0, 1)
                 await theirs.post("/tune", json=best)
-                parts = [texts[start + size * turn :][:size] for turn in range(10)]
+                parts = [texts[start + size * turn :][:size] for turn in range(int(10 * share))]
                 turns = [[await load(ask, part, connections) for ask in asks] for part in parts]
                 mine, other = (Timed.joined(own) for own in zip(*turns, strict=True))
                 print(f"{connections} connections: {mine}; the peer {other}")
@@ -58,10 +61,11 @@ async def time_beside_peer(server: Running, texts: Sequence[str]) -> None:
                 print(f"  {latency:.2f} of its median latency, {rate:.2f}x its throughput")
 
 
-async def time_sharing(server: Running, store: str, texts: Sequence[str]) -> None:
+async def time_sharing(server: Running, store: str, texts: Sequence[str], share: float) -> None:
+    timed = texts[1000:][: int(500 * share)]
     async with session(server) as client:
         ask = partial(post, client, model="head-0")
-        alone = await load(ask, texts[1000:1500], 1)
+        alone = await load(ask, timed, 1)
         print(f"One head: {alone}")
         before, names = server.memory("ServeReplica"), [f"head-{n}" for n in range(10)]
         for name in names[1:]:
@@ -69,8 +73,8 @@ async def time_sharing(server: Running, store: str, texts: Sequence[str]) -> Non
             Path(store, "classifiers", f".{name}").rename(Path(store, "classifiers", name))
         while len(server.health()["classifiers"]) < len(names):
             await asyncio.sleep(0.5)
-        await load(partial(post, client, model=names), texts[:100], 1)
-        ten = await load(partial(post, client, model=names), texts[1000:1500], 1)
+        await load(partial(post, client, model=names), texts[: int(100 * share)], 1)
+        ten = await load(partial(post, client, model=names), timed, 1)
         each = (server.memory("ServeReplica") - before) / 9
         print(f"Ten heads: {ten}; {ten.ms(0.5) / alone.ms(0.5):.2f}x one head's median")
         print(f"Each further head: {each / 1e6:.1f} MB, {each / BASE_BYTES:.1%} of the base")
@@ -82,7 +86,7 @@ async def time_sharing(server: Running, store: str, texts: Sequence[str]) -> Non
         for count in (1, 8):
             prompts = [" ".join(texts[4000 + 12 * n :][:12]) for n in range(count)]
             streams = [asyncio.create_task(keep_streaming(prompt)) for prompt in prompts]
-            beside = await load(ask, texts[1000:1500], 1)
+            beside = await load(ask, timed, 1)
             for task in streams:
                 task.cancel()
             print(
@@ -111,10 +115,11 @@ async def time_generating(server: Running, texts: Sequence[str]) -> None:
             )
 
 
-async def main(file: str) -> None:
+async def main(file: str, share: float = 1) -> None:
+    os.environ["RAY_SERVE_ENABLE_DIRECT_INGRESS"] = "0"
     texts = sms_texts(file)
     with TemporaryDirectory() as store:
-        add_version(store, "head-0", data=file, early_exit=False)
+        add_version(store, "head-0", method="readout", early_exit=False)
         started = time.perf_counter()
         with running("-m", "gptclf", "serve", "--store", store, "--port") as server:
             print(f"Start to first answer: {time.perf_counter() - started:.0f} s")
@@ -122,9 +127,9 @@ async def main(file: str) -> None:
                 await asyncio.sleep(0.5)
             print(f"Served in {server.health()['precisions']['head-0']}")
             await time_generating(server, texts)
-            await time_beside_peer(server, texts)
-            await time_sharing(server, store, texts)
+            await time_beside_peer(server, texts, share)
+            await time_sharing(server, store, texts, share)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1]))
+    asyncio.run(main(sys.argv[1], *map(float, sys.argv[2:])))
