@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from random import Random
 from statistics import mean
+from tempfile import TemporaryDirectory
 from typing import cast
 
 import torch
@@ -35,6 +36,7 @@ from gptclf.training.few_shot import FewShotTrainer
 from gptclf.training.finetune import Trained, make_settings, make_spec
 
 PEER, PEER_C = "sentence-transformers/all-MiniLM-L6-v2", 30
+SETFIT_STEPS = 500  # of 16 pairs. It would otherwise train on every pair of rows
 _FEATURES: dict[tuple[int, ...], Tensor] = {}
 
 
@@ -86,6 +88,23 @@ class Peer:
         return float(head.score(self.embed(test), [row.labels[0] for row in test]))
 
 
+def setfit_accuracy(train: Sequence[Row], test: Sequence[Row]) -> float:
+    """SetFit on the same encoder, with its own defaults but for a limit on its steps."""
+    import datasets
+    import setfit
+
+    columns = {"text": [row.text for row in train], "label": [row.labels[0] for row in train]}
+    model = setfit.SetFitModel.from_pretrained(PEER)
+    with TemporaryDirectory() as folder:
+        steps = SETFIT_STEPS if len(train) ** 2 > 16 * SETFIT_STEPS else -1
+        arguments = setfit.TrainingArguments(
+            folder, max_steps=steps, save_strategy="no", report_to="none", show_progress_bar=False
+        )
+        setfit.Trainer(model, arguments, datasets.Dataset.from_dict(columns)).train()
+    found = model.predict([row.text for row in test])
+    return mean(int(label == row.labels[0]) for label, row in zip(found, test, strict=True))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -98,6 +117,7 @@ def main() -> None:
     parser.add_argument("--texts", type=int, default=500)
     parser.add_argument("--test-rows", type=int, default=600)
     parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--setfit", action="store_true", help="Score SetFit on MiniLM too.")
     given = parser.parse_args()
     train, test = (read_labelled(place).rows for place in (given.train, given.test))
     test = Random(1).sample(test, min(given.test_rows, len(test)))
@@ -131,6 +151,8 @@ def main() -> None:
             rows = [x for own in classes.values() for x in draw.sample(own, min(count, len(own)))]
             run(f"{count} a class", rows)
             found[f"{count} a class, MiniLM"].append(peer.accuracy(rows, test))
+            if given.setfit:
+                found[f"{count} a class, SetFit"].append(setfit_accuracy(rows, test))
     if pool := Random(1).sample(train, min(given.texts, len(train))):
         guessing = run("No labels", [], pool).training.guessing
         assert guessing

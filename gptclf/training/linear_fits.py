@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gptclf.classifiers.ngrams import NgramHead
+from gptclf.classifiers.ngrams import Bags, NgramHead
 from gptclf.classifiers.tasks import Task
 from gptclf.model.batch import Tokens
 
@@ -75,17 +75,18 @@ def fit_ngram_head(
     head: NgramHead, texts: Sequence[Tokens], targets: Tensor, task: Task, prior: Tensor
 ) -> None:
     """Fit a logistic regression, in which an n-gram counts by its inverse document frequency."""
-    bags = head.bags(texts)
-    idf = ((len(texts) + 2) / (bags.buckets.bincount(minlength=len(head.weight)) + 1)).log()
-    scale = (idf / idf[bags.buckets].mean())[:, None]
-    weight = torch.zeros_like(head.weight, requires_grad=True)
+    buckets, sizes = head.bags(texts)
+    used, places, counts = buckets.unique(return_inverse=True, return_counts=True)
+    bags, idf = Bags(places, sizes), 1 + (len(texts) / counts).log()
+    scale = (idf / idf[places].mean())[:, None]
+    weight = head.weight.new_zeros(len(used), targets.shape[1], requires_grad=True)
 
     def loss() -> Tensor:
         fit = task.loss(bags.logits(weight * scale) + prior, targets)
         return fit + _NGRAM_PENALTY / 2 * weight.square().sum()
 
     minimise(loss, [weight])
-    head.weight.copy_(weight.detach() * scale)
+    head.weight.zero_().index_copy_(0, used, weight.detach() * scale)
 
 
 class Calibration(NamedTuple):
