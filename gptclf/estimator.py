@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from gptclf.api import FilePath, as_texts
+from gptclf.api.given import FilePath, as_texts
 from gptclf.backends import choose_device
 from gptclf.choices import DEFAULT_BASE, Device, MethodName
 from gptclf.classifiers import swap_head

@@ -161,7 +161,7 @@ class Reading(Schema):
     quote: str | None = _setting(
         "What quotes a CSV's cells, if not a double quote.", "CHAR", min_length=1, max_length=1
     )
-    sheet: Column | None = _setting("Of a workbook, or a JSON file's key, or a file in a zip.")
+    sheet: Column | None = _setting("Of a workbook, or a JSON file's key.")
 
     @property
     def label_columns(self) -> list[str]:

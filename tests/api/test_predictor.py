@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import gptclf
-from gptclf.api import read_rows
+from gptclf.api.given import read_rows
 from gptclf.errors import DamagedError, InputError
 from gptclf.inference.engine import Engine
 from gptclf.records.config import Reading
