@@ -45,8 +45,8 @@ BATCH_SIZE = 32
 MIN_STEPS, MAX_EPOCHS, ROWS_FOR_ONE_EPOCH = 150, 10, 48_000
 MAX_ROWS_SEEN = 200_000  # over all the epochs of a frozen body, which are cheap
 ROWS_FOR_LARGE_BATCHES, LARGE_BATCH_SIZE, LARGE_BATCH_RATE = 4800, 64, 2e-3
-# The validation rows are learned last, among as many training rows, at this share of the rate.
-LAST_EPOCHS, LAST_RATE = 2, 0.15
+# The validation rows are learned last, among the training rows, at this share of the rate.
+LAST_EPOCHS, LAST_RATE, LAST_REPEATS = 2, 0.5, 2
 # A mix holds the body near the base, so the head must do more of the learning.
 MIXED_HEAD_RATE = 10
 
@@ -292,13 +292,16 @@ class Trainer:
         """Go on from the best epoch with those rows too, and keep their calibration."""
         usual, new, nothing = self.settings, rows.judging, rows.judging[:0]
         rates = {"lr": usual.lr * LAST_RATE, "head_lr": usual.head_lr * LAST_RATE}
-        settings = usual.model_copy(update=rates | {"epochs": LAST_EPOCHS, "averages": False})
-        some, every = (torch.cat([old, new]) for old in (rows.fitting[: len(new)], rows.fitting))
+        epochs = min(LAST_EPOCHS, usual.epochs // 2)
+        settings = usual.model_copy(update=rates | {"epochs": epochs})
         classifier, cache = best.classifier, best.loop.cache
         with best.keeping_confidence(rows.fitting[-ROWS_TO_KEEP_CONFIDENCE:].sort().values):
-            loop = Loop(classifier, cache, targets, settings, self.reporter, rows=some)
-            for _ in loop.steps("Validation rows"):
+            taught = torch.cat([rows.train, new.repeat(LAST_REPEATS)])
+            loop = Loop(classifier, cache, targets, settings, self.reporter, rows=taught)
+            for _ in loop.steps("With validation rows"):
                 pass
+            loop.swap_average()
+            every = torch.cat([rows.fitting, new])
             self._fit_heads(best.loop, targets, every, nothing, best.penalty)
 
     def _finish(

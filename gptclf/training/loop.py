@@ -150,9 +150,9 @@ class Loop:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Let the classifier have the average of its weights, if that is being kept."""
-        self._swap_average()
+        self.swap_average()
         yield
-        self._swap_average()
+        self.swap_average()
 
     def state(self) -> dict[str, Any]:
         """Return all that `restore` needs for the run to go on as if it had never stopped."""
@@ -174,7 +174,7 @@ class Loop:
         self.optimizer.load_state_dict(state["optimizer"])
         self.backend.set_rng_state(state["random"])
 
-    def _swap_average(self) -> None:
+    def swap_average(self) -> None:
         """The weights stay where they are in memory, as a CUDA graph needs."""
         for at, average in enumerate(self.average):
             weight = self.trainable[at].detach()
