@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 from commands import timed
-from few_labels import PEER_PENALTY, Peer
+from few_labels import PEER_C, Peer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 
@@ -63,7 +63,7 @@ def compare(data: Path, base: str, share: float, seeds: Sequence[int]) -> None:
             replace(file, rows=rows, numbers=range(len(rows))), RunConfig(base=base)
         )
         flags: dict[str, Collection[int]] = {"gptclf": [one.row for one in ranked if one.doubtful]}
-        for penalty in (1, PEER_PENALTY):  # scikit-learn's default, and one that suits MiniLM
+        for penalty in (1, PEER_C):  # scikit-learn's default, and one that suits MiniLM
             theirs = flags[f"cleanlab, C={penalty}"] = by_cleanlab(embeddings, rows, penalty)
             flags[f"gptclf, as many as C={penalty}"] = [one.row for one in ranked[: len(theirs)]]
         for name, own in flags.items():
