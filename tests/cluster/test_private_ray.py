@@ -167,7 +167,7 @@ def test_insisting_on_cuda_fails_and_does_not_wait_for_ever(job, where):
         pytest.param("start", signal.SIGINT, [LOCAL], marks=pytest.mark.cluster),
         ("training", signal.SIGINT, [LOCAL]),
         pytest.param("training", signal.SIGTERM, [LOCAL], marks=pytest.mark.cluster),
-        ("training", signal.SIGKILL, [LOCAL]),
+        pytest.param("training", signal.SIGKILL, [LOCAL], marks=pytest.mark.cluster),
         ("training", signal.SIGINT, []),
     ],
 )

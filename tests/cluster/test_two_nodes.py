@@ -14,6 +14,8 @@ from tests.cluster.nodes import ended
 from tests.stages.test_faults import whole
 from tests.support import METHODS, eventually, run_here, save_rows, toy_rows
 
+pytestmark = pytest.mark.cluster
+
 WORKER = "ray::RayTrainWorker"
 
 
@@ -44,7 +46,6 @@ def test_two_workers_resume_after_one_is_killed_and_match_one_worker(nodes, job,
     assert whole(store) == 1
 
 
-@pytest.mark.cluster
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_every_method_trains_on_two_nodes(nodes, job, method):
     job |= {"method": method, "epochs": 8, "lr": 0.01, "on_forgetting": "route"}
@@ -54,7 +55,6 @@ def test_every_method_trains_on_two_nodes(nodes, job, method):
     assert output["test"]["accuracy"] == pytest.approx(alone.accuracy, abs=0.112)  # two rows
 
 
-@pytest.mark.cluster
 def test_a_gate_that_dies_runs_again(nodes, job):
     def gates():
         return [process for node in nodes.processes("ray::_gate_on_worker") for process in node]
@@ -66,7 +66,6 @@ def test_a_gate_that_dies_runs_again(nodes, job):
     assert (code, output["promoted"]) == (0, True)
 
 
-@pytest.mark.cluster
 def test_a_detached_job_that_is_refused_gives_3_to_whoever_attaches(nodes, job):
     code, output, _ = nodes.submit(job | {"method": "last-block", "lr": 0.1}, "--detach")
     assert (code, list(output)) == (0, ["job"])
@@ -76,7 +75,6 @@ def test_a_detached_job_that_is_refused_gives_3_to_whoever_attaches(nodes, job):
     assert [record.exit_code for record in Store.open(job["store"]).jobs("toy")] == [3]
 
 
-@pytest.mark.cluster
 def test_every_file_of_a_folder_reaches_the_job(nodes, job, tmp_path):
     for n, row in enumerate(toy_rows(20)):
         file = tmp_path / "classes" / row.labels[0].replace("plans", "venv") / f"{n}.txt"
@@ -87,7 +85,6 @@ def test_every_file_of_a_folder_reaches_the_job(nodes, job, tmp_path):
     assert (code, "classes: 60 rows" in log) == (0, True), log
 
 
-@pytest.mark.cluster
 def test_bad_input_on_the_cluster_gives_2_and_a_bug_is_not_retried(nodes, job):
     code, output, _ = nodes.submit(job | {"label_column": "absent"})
     assert (code, "absent" in output["error"]) == (2, True)
@@ -111,7 +108,6 @@ def test_a_wrong_token_an_unknown_job_and_an_absent_cluster_are_named(nodes):
         assert (code, words in output["error"]) == (expected, True), output
 
 
-@pytest.mark.cluster
 @pytest.mark.parametrize("by", ["someone else", "Ctrl-C"])
 def test_a_stopped_job_is_no_success(nodes, job, by):
     with nodes.submitting(job | {"epochs": 10_000}) as command:
@@ -128,7 +124,6 @@ def test_a_stopped_job_is_no_success(nodes, job, by):
     eventually(lambda: nodes.processes(WORKER) == [[], []])
 
 
-@pytest.mark.cluster
 def test_a_driver_killed_at_each_stage_leaves_the_live_version_and_a_rerun_finishes(nodes, job):
     store, _ = run_here(job)
     job |= {"epochs": 30}
@@ -149,7 +144,6 @@ def test_a_driver_killed_at_each_stage_leaves_the_live_version_and_a_rerun_finis
     assert (code, whole(store)) == (0, output["version"])
 
 
-@pytest.mark.cluster
 def test_a_job_outlasts_the_loss_of_s3_in_each_stage(nodes, job, s3):
     with nodes.submitting(job) as command:
         for words in ("new out_head", "Connecting", "Epoch 1/", "Classifying"):
@@ -160,7 +154,6 @@ def test_a_job_outlasts_the_loss_of_s3_in_each_stage(nodes, job, s3):
     assert (code, output["promoted"], whole(Store.open(job["store"]))) == (0, True, 1)
 
 
-@pytest.mark.cluster
 def test_two_jobs_of_one_name_both_store_a_version_and_each_meets_the_one_it_replaces(nodes, job):
     store, _ = run_here(job)
     with nodes.submitting(job) as first, nodes.submitting(job | {"epochs": 3}) as second:

@@ -87,7 +87,7 @@ def test_heads_of_every_method_share_a_base_that_generates_as_it_does_alone(job,
     for method in METHODS:
         store, _ = run_here(job, name=method, method=method, lr=0.01, on_forgetting="route")
     client = start(store)
-    assert len({served.engine for served in client.catalog.classifiers.values()}) == 1
+    assert len({one.engine.generator for one in client.catalog.classifiers.values()}) == 1
     alone = {method: classify(client, model=method).json()["data"][0] for method in METHODS}
 
     def both(method):

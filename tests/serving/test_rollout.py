@@ -16,13 +16,20 @@ from gptclf.inference.engine import Engine
 from gptclf.inference.explain import explain
 from gptclf.inference.limits import Limits
 from gptclf.records.config import Reading
-from gptclf.records.data import row_hash
 from gptclf.serving import named, review, shadow
 from gptclf.serving.review import ReviewLog
 from gptclf.store.live import live, promote, roll_back
 from gptclf.store.store import Store
 from tests.serving.harness import classify, complete, metrics, start, trial_store
-from tests.support import ROOT, eventually, flip_last_byte, run_here, save_tiny_gpt, toy_rows
+from tests.support import (
+    ROOT,
+    eventually,
+    flip_last_byte,
+    run_here,
+    save_rows,
+    save_tiny_gpt,
+    toy_rows,
+)
 
 TEXTS = [row.text for row in toy_rows()[::6]]
 
@@ -249,9 +256,11 @@ def test_no_request_fails_during_any_move(store, client):
     assert not client.catalog.trials
 
 
-def test_the_validation_rows_are_counted_as_their_reference_has_them(store, client):
-    held_out = set(store.version("toy@1").assignments().rows["validation"])
-    texts = [row.text for row in toy_rows() if row_hash(row.text) in held_out]
+def test_the_validation_rows_are_counted_as_their_reference_has_them(job, tmp_path):
+    """They have a file of their own, so that the classifier does not go on to learn them."""
+    held_out = toy_rows(6, seed=3)
+    store, _ = run_here(job, validation=save_rows(tmp_path / "held-out.csv", held_out))
+    client, texts = start(store), [row.text for row in held_out]
     novelty = [one["novelty"] for one in answers(client, texts=texts)]
     found = metrics(client)
     assert found["gptclf_version_texts_total", "1", "toy"] == len(texts)

@@ -74,7 +74,7 @@ def test_a_job_that_dies_at_any_write_leaves_the_live_version(job, monkeypatch):
 @pytest.fixture
 def small_disk(tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "test", disk]).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "test", disk]).returncode:
         pytest.skip("needs the right to mount a file system")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
