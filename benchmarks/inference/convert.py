@@ -73,8 +73,7 @@ def _onnx_int8(model: Converted, folder: Path) -> None:
 def _openvino(model: Converted, folder: Path) -> None:
     import openvino
 
-    shapes = [([-1, -1], openvino.Type.i64), ([-1], openvino.Type.i64)]
-    graph = openvino.convert_model(_exportable(model), example_input=_EXAMPLE, input=shapes)
+    graph = openvino.convert_model(model.folder("onnx") / "model.onnx")
     openvino.save_model(graph, folder / "model.xml", compress_to_fp16=False)
 
 
