@@ -75,7 +75,7 @@ def compare(given: Namespace) -> Results:
                 ours=ours,
                 precision=worker.precision,
                 accuracy=sum(
-                    map(eq, bulk[name].labels, (row.labels[0] for row in rows), strict=True)
+                    map(eq, bulk[name].labels, (row.labels[0] for row in rows[:count]), strict=True)
                 )
                 / count,
                 agreement=sum(map(eq, bulk[name].labels, bulk[exact].labels, strict=True)) / count,
